@@ -2,19 +2,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
+VLLM_VENV ?= .venv-vllm
+PLAIN := not system and not engines and not yama
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-core test-oldest test-system soak lint bench scale scoreboard peers clean
+.PHONY: demo test test-core test-oldest test-system test-engines test-yama soak lint bench scale scoreboard peers clean
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/python examples/mpi_proxy.py --fault wedged
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -m "not system" -n 2 --dist worksteal $(PYTEST_ARGS)
+	$(BIN)/pytest -m "$(PLAIN)" -n 2 --dist worksteal $(PYTEST_ARGS)
 
 # The tests that need neither torch nor MPI, for another Python: make test-core PYTHON=python3.14 VENV=.venv-3.14
 test-core: $(VENV)/.has-test-core
-	$(BIN)/pytest -m "not system and not torch and not mpi" -n 3 --dist worksteal $(PYTEST_ARGS)
+	$(BIN)/pytest -m "$(PLAIN) and not torch and not mpi" -n 3 --dist worksteal $(PYTEST_ARGS)
 
 # The same, with each dependency at its lower bound.
 test-oldest: $(VENV)/.has-test-core
@@ -30,6 +32,14 @@ soak: $(VENV)/.has-test
 
 test-system: $(VENV)/.has-test-system $(VENV)/old-filelock
 	$(BIN)/pytest -m system $(PYTEST_ARGS)
+
+# Real vLLM on CPUs, as root. The first run installs it: about 3.5 GB.
+test-engines: $(VENV)/.has-test-core $(VLLM_VENV)/.has-initwatch
+	VLLM_VENV=$(abspath $(VLLM_VENV)) $(BIN)/pytest -m engines $(PYTEST_ARGS)
+
+# On Debian, as root, with qemu-system-x86, busybox-static, cpio and openmpi-bin.
+test-yama: $(VENV)/.has-test $(VENV)/kernel
+	$(BIN)/pytest -m yama $(PYTEST_ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -54,10 +64,23 @@ scoreboard: $(VENV)/.has-test $(VENV)/old-filelock
 	$(BIN)/python benchmarks/scoreboard.py
 
 clean:
-	rm -rf $(VENV)
+	rm -rf $(VENV) $(VLLM_VENV)
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
+
+$(VLLM_VENV)/.has-vllm: tests/engines/vllm/install
+	PYTHON=$(PYTHON) tests/engines/vllm/install $(VLLM_VENV)
+	@touch $@
+
+$(VLLM_VENV)/.has-initwatch: pyproject.toml $(VLLM_VENV)/.has-vllm
+	$(VLLM_VENV)/bin/python -m pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+$(VENV)/kernel: | $(VENV)/pyvenv.cfg
+	cd $(VENV) && apt-get download $$(apt-cache depends linux-image-amd64 | sed -n 's/ *Depends: //p')
+	dpkg-deb --extract $(VENV)/linux-image-*.deb $@
+	rm $(VENV)/linux-image-*.deb
 
 # Old versions retry ENOLCK for ever, which is one of the hangs in the corpus.
 $(VENV)/old-filelock: | $(VENV)/pyvenv.cfg

@@ -32,9 +32,10 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """CI installs every part, so there a skipped system test is a failure."""
+    """CI installs every part, so there a skipped system or engine test is a failure."""
     report = yield
-    if report.skipped and item.get_closest_marker("system") and os.environ.get("REQUIRE_SYSTEM_TESTS"):
+    is_required = item.get_closest_marker("system") or item.get_closest_marker("engines")
+    if report.skipped and is_required and os.environ.get("REQUIRE_SYSTEM_TESTS"):
         report.outcome = "failed"
         report.longrepr = f"skipped although REQUIRE_SYSTEM_TESTS is set: {report.longrepr[-1]}"
     return report

@@ -42,6 +42,22 @@ def running(process):
         return False
 
 
+def relay_of(environ):
+    """The relay process of the monitor that gave these variables."""
+    port = int(environ["INITWATCH_MONITOR"].rpartition(":")[2])
+
+    def find():
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if any(part.endswith("_relay/__main__.py") for part in process.cmdline()):
+                    listed = getattr(process, "net_connections", None) or process.connections
+                    if any(each.laddr.port == port and not each.raddr for each in listed("tcp")):
+                        return process
+        return None
+
+    return until(find, "a relay")
+
+
 class Job:
     """One process. `output` is its stdout and stderr together."""
 

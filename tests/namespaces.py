@@ -1,4 +1,4 @@
-"""Two hosts on one machine: network namespaces joined by a veth pair, with no way out."""
+"""Hosts on one machine: network namespaces with no way out, alone or joined by a veth pair."""
 
 import contextlib
 import os
@@ -27,21 +27,26 @@ class Host:
 
 
 @contextlib.contextmanager
-def two_hosts():
+def loopback_only(address="127.0.0.1"):
     if os.geteuid() != 0 or shutil.which("ip") is None:
         pytest.skip("network namespaces need root and iproute2")
-    tag = uuid.uuid4().hex[:8]
-    a, b = Host(f"iw-{tag}-a", "10.213.0.1"), Host(f"iw-{tag}-b", "10.213.0.2")
-    with contextlib.ExitStack() as cleanup:
-        for host in (a, b):
-            try:
-                _ip("netns", "add", host.name)
-            except subprocess.CalledProcessError as error:
-                pytest.skip(f"no network namespace can be made here: {error.stderr.decode().strip()}")
-            cleanup.callback(_ip, "netns", "delete", host.name)
+    host = Host(f"iw-{uuid.uuid4().hex[:8]}", address)
+    try:
+        _ip("netns", "add", host.name)
+    except subprocess.CalledProcessError as error:
+        pytest.skip(f"no network namespace can be made here: {error.stderr.decode().strip()}")
+    try:
+        _ip("-n", host.name, "link", "set", "lo", "up")
+        yield host
+    finally:
+        _ip("netns", "delete", host.name)
+
+
+@contextlib.contextmanager
+def two_hosts():
+    with loopback_only("10.213.0.1") as a, loopback_only("10.213.0.2") as b:
         _ip("-n", a.name, "link", "add", a.device, "type", "veth", "peer", "name", b.device, "netns", b.name)
         for host in (a, b):
             _ip("-n", host.name, "address", "add", f"{host.address}/24", "dev", host.device)
-            _ip("-n", host.name, "link", "set", "lo", "up")
             host.link("up")
         yield SimpleNamespace(a=a, b=b)

@@ -7,16 +7,16 @@ import functools
 import os
 import socket
 import sys
-import threading
 from time import monotonic
 
-from ._rank import marks
+from ._base import native
+from ._base.threads import wait_until
+from ._rank import marks, stacks
 from ._rank.board import BEAT, EXIT_AT, STAMP
 from ._rank.identity import group_settings, launcher_identity
 from ._rank.masking import conceal
 from ._rank.providers import check_provider
 from ._rank.tether import Tether
-from ._rank.threads import wait_until
 from ._rank.voice import Voice, check_logger
 from ._rank.watcher import Watcher
 from ._settings import DEFAULT_PERIOD, DISABLED_TICKET, Settings, parse_ticket, whole_number
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 # Both under `_switching`. `_latest` outlives disarm(), while its witness waits for the other ranks.
 _current: Arming | None = None
 _latest: Arming | None = None
-_switching = threading.RLock()
+_switching = native.RLock()
 _hooked_pid = 0
 _INTRODUCTION_SEC = 0.3
 _FORK_WAIT_SEC = 30.0
@@ -180,7 +180,7 @@ def arm_as(
             "pid": os.getpid(),
             "session": os.urandom(8).hex(),
             "armed_at": monotonic(),
-            "lead": (threading.get_ident(), threading.get_native_id()),
+            "lead": stacks.note_lead(),
             "settings": group_settings(),
             "first_line_only": first_line_only,
         }

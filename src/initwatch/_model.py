@@ -16,7 +16,8 @@ FORMAT = 1
 
 Liveness = Literal["alive", "frozen", "stopped", "dead", "unreachable", "unseen"]
 State = Literal["starting", "progressing", "stalled", "ready", "failed"]
-Stage = Literal["starting", "ready", "failed"]
+# `exited`: it left with no error and without saying ready. Whether that was success is not for it to say.
+Stage = Literal["starting", "ready", "failed", "exited"]
 
 # Checked as a message or a file is decoded. A witness keeps well within them.
 _BOUNDED = Meta(max_length=1024)
@@ -74,7 +75,9 @@ class Thread(Struct, omit_defaults=True, gc=False):
 class Progress(Struct, omit_defaults=True, gc=False):
     """The last time that one kind of work was seen to advance."""
 
-    kind: str  # read, mapped, written, received, sent, memory, child, cpu, moved or collective
+    # read, mapped, written, received, sent, memory, child, cpu, moved or collective. Or unmeasured: work may
+    # have advanced, and `target` says what could not be read.
+    kind: str
     age: float
     rate: float = 0.0  # Bytes a second; cores for child and cpu.
     target: str = ""  # The file, peer, command or line.
@@ -163,6 +166,8 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     missing: tuple[str, ...] = ()  # Evidence that could not be had, and why.
     failure: Failure | None = None
     exit: Exit | None = None
+    ended_by: str = ""  # The ancestor that had signalled it to end, before it raised or died.
+    never_armed: bool = False  # Set by the monitor, for a worker whose exit it saw itself.
     process: str = ""  # Set by a witness that is a thread: lets a monitor on this host find the process.
 
 

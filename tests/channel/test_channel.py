@@ -9,7 +9,7 @@ import zmq
 import initwatch
 from initwatch._channel import messages
 from initwatch._channel.keys import derive
-from initwatch._channel.messages import Question, Sighting
+from initwatch._channel.messages import Answer, Question, Sighting
 from initwatch._channel.sockets import Uplink
 from initwatch._model import Failure, Frame, Snapshot, Span
 from initwatch._monitor.world import World
@@ -29,7 +29,7 @@ def ask(address, keys):
     link = Uplink(address, keys)
     try:
         until(lambda: link.send(Question(fresh=False)))
-        return until(lambda: list(link.receive()))[0].reports[0]
+        return until(lambda: [each for each in link.receive() if isinstance(each, Answer)])[0].reports[0]
     finally:
         link.close()
 

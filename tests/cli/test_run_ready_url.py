@@ -32,12 +32,12 @@ def test_ranks_are_watched_until_the_url_answers_and_no_longer(jobs, server):
     options = ["--ready-url", f"http://{server.place}/health"]
     job = run(jobs, PYTHON, "-c", source, period=0.5, options=options, env={"RANK": 0, "WORLD_SIZE": 1})
     job.expect("initialization has not completed after .* rank 0")
-    assert len(jobs.survivors()) == 3  # initwatch, the rank and its witness.
+    assert len(jobs.survivors()) == 4  # initwatch, its bystander, the rank and its witness.
     server.status = 404
     job.expect("answers 404, which does not count as ready")
     server.status = 200
     job.expect("initialization completed after")
-    until(lambda: report(jobs)["state"] == "ready" and len(jobs.survivors()) == 2, "the witness to leave")
+    until(lambda: report(jobs)["state"] == "ready" and len(jobs.survivors()) == 3, "the witness to leave")
     job.tell()
     job.finish()
 

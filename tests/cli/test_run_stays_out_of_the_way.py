@@ -170,7 +170,7 @@ def test_a_given_world_size_names_ranks_that_never_came(jobs):
         (["--world-size", "0"], {}, "--world-size=0"),
         (["--ready-url", "ftp://user:secret@host/"], {}, "--ready-url='ftp://host/'"),
         (["--listen", "nowhere"], {}, "--listen='nowhere'"),
-        (["--listen", "BUSY"], {}, "Address already in use"),
+        (["--world-size", "two"], {}, "--world-size=two"),
         (["--connect", "BUSY"], {}, "INITWATCH_TOKEN"),
         (["--report-dir", "/dev/null/x"], {}, "name a folder"),
         ([], {"INITWATCH_WITNESS": "maybe"}, "INITWATCH_WITNESS"),
@@ -181,6 +181,24 @@ def test_bad_input_is_refused_in_one_line_before_the_command_starts(jobs, option
         options = [word.replace("BUSY", f"127.0.0.1:{taken.getsockname()[1]}") for word in options]
         (line,) = run(jobs, "echo", "ran", options=options, env=env).finish(2).splitlines()
     assert named in line
+    assert run(jobs, "echo", "ran", options=options, env={**env, "INITWATCH_DISABLE": 1}).finish() == "ran\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "shell", "named"),
+    [
+        (["--listen", "BUSY"], ":", "Address already in use"),
+        (["--world-size", 5000], "ulimit -n 256", "file descriptors"),
+        ([], "echo 'raise ImportError(\"broken\")' > msgspec.py; export PYTHONPATH=$PWD", "broken"),
+    ],
+)
+def test_a_command_that_cannot_be_watched_runs_after_one_line(jobs, options, shell, named):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        options = [str(word).replace("BUSY", f"127.0.0.1:{taken.getsockname()[1]}") for word in options]
+        prefix = ["bash", "-c", f'{shell}; exec "$@"', "bash"]
+        job = run(jobs, "sh", "-c", "echo ran; exit 7", options=options, prefix=prefix)
+        notice, ran = job.finish(7).splitlines()
+    assert "runs unwatched" in notice and named in notice and ran == "ran"
 
 
 def test_status_says_so_when_no_rank_is_found(jobs):

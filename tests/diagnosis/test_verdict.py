@@ -213,6 +213,53 @@ def test_only_the_first_to_go_is_blamed():
     ]
 
 
+RESET, GLOO = (
+    "ConnectionResetError: [Errno 104] Connection reset by peer",
+    "RuntimeError: [gloo] Connection closed by peer",
+)
+
+
+def left(number, ago):
+    return rank(number, stage="exited", automatic=True, liveness="dead", exit=Exit(status=0), ending_sec=ago)
+
+
+def by_parent(seen):
+    seen.ended_by = 'pid 7 "launcher"'
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("snapshots", "expected"),
+    [
+        ([died(0, 0.9), raised(1, 1.0, "EOFError: Ran out of input"), died(2, 0.99)], ("failed", [1])),
+        ([died(0, 0.1), raised(1, 1.0, RESET), died(2, 0.2)], ("failed", [1])),
+        ([died(0, 0.95), raised(1, 1.0, RESET), died(2, 0.2)], ("died", [0])),
+        ([died(0, 0.95, "SIGTERM"), raised(1, 1.0, GLOO)], ("died", [0])),
+        ([left(0, 2.0), raised(1, 1.0, RESET)], ("failed", [1])),
+        ([left(0, 2.0), raised(1, 1.0, GLOO)], ("died", [0])),
+        ([left(0, 2.0), left(1, 2.0), raised(2, 1.0, GLOO)], ("failed", [2])),
+        ([by_parent(died(0, 1.0)), raised(1, 0.9, GLOO)], ("failed", [])),
+        ([by_parent(died(0, 1.0)), died(1, 0.9, "SIGSEGV")], ("died", [1])),
+        ([by_parent(raised(0, 1.0, "KeyboardInterrupt")), left(1, 9.0)], ("failed", [])),
+        ([died(0, 1.0, "SIGTERM"), died(1, 0.99, "SIGTERM")], ("failed", [])),
+        ([died(0, 1.0, "SIGTERM"), by_parent(died(1, 0.99, "SIGTERM"))], ("died", [0])),
+    ],
+)
+def test_a_rank_that_only_followed_is_not_the_cause(snapshots, expected):
+    assert causes(snapshots) == causes(snapshots[::-1]) == [expected]
+
+
+def test_work_that_cannot_be_measured_is_no_stall_and_is_not_called_progress():
+    (finding,) = diagnose(world(2, r1=rank(1, sleeping(), progress=did("unmeasured"))), 2)
+    assert (state_of([finding]), finding.culprits) == (
+        "progressing",
+        [1],
+    ) and "may be slow or stuck" in finding.summary
+    assert causes(world(2, r1=rank(1, sleeping(), progress=did("unmeasured", age=PERIOD)))) == [
+        ("straggler", [1])
+    ]
+
+
 def test_a_provisional_verdict_does_not_wait_for_the_period():
     snapshots = [rank(0, sleeping(), period=600.0), rank(1, collective(), period=600.0)]
     (finding,) = diagnose(snapshots, 2, impatience=1.0)

@@ -28,6 +28,8 @@ import initwatch
 from tests.jobs import BIN, PATIENCE, ROOT, Log, clean_environ, until
 
 HABITS = ("recurse", "threads", "garbage", "fork", "spawn")
+PARTIES = ("rank", "witness", "relay", "monitor", "monitor's GIL", "all")
+SIGNALS = ("SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGPWR")
 # The exit status that each has without initwatch, and what a monitor should make of it.
 ENDINGS = {
     "ready": (0, "ready"),
@@ -40,7 +42,8 @@ ENDINGS = {
     "ctrl-c": (-signal.SIGINT, None),  # It may come before arm().
 }
 _HARM = re.compile(
-    r"HARM|Fatal Python|met a fault|lost its witness|Exception in thread initwatch|could not be logged"
+    r"HARM|Fatal Python|met a fault|lost its (witness|relay)"
+    r"|Assertion failed|Exception in thread initwatch|could not be logged"
 )
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -54,22 +57,57 @@ def plan_of(seed, seconds, has_torch):
         "habits": [habit for habit in HABITS if chance.random() < 0.6],
         "torch": chance.random() < 0.25 and has_torch and ending != "ctrl-c",  # Its import cannot bear one.
         "witness": chance.choice(["process", "process", "thread"]),
-        "monitor": chance.random() < 0.6,
-        "stops": chance.random() < 0.4,
+        "monitor": chance.choice([None, "Monitor", "Monitor", "run"]),
+        "pauses": [party for party in PARTIES if chance.random() < 0.35],
+        "signals": [name for name in SIGNALS if chance.random() < 0.2],
     }
 
 
-def pester(rank, plan):
-    """Stops and resumes it, and presses Ctrl-C when its time is up."""
+def is_ours(process, folder):
+    with contextlib.suppress(psutil.Error):
+        return any(part.endswith(f"{folder}/__main__.py") for part in process.cmdline())
+
+
+def members(party, rank, started):
+    """`started` is `initwatch run` or the rank. This process has the Monitor, and adopts the relay."""
+    everyone = psutil.Process().children(recursive=True)
+    monitor = (
+        [psutil.Process()] if started.pid == rank else [each for each in everyone if each.pid == started.pid]
+    )
+    return {
+        "rank": [each for each in everyone if each.pid == rank],
+        "witness": [each for each in everyone if is_ours(each, "_witness")],
+        "relay": [each for each in everyone if is_ours(each, "_relay")],
+        "monitor": monitor,
+        "all": [*everyone, *monitor],
+    }[party]
+
+
+def pause(party, rank, started, seconds):
+    if party == "monitor's GIL":
+        ctypes.PyDLL(None).usleep(int(seconds * 1e6))
+    elif pids := " ".join(str(each.pid) for each in members(party, rank, started)):
+        # From a shell, since this very process may be among them.
+        subprocess.run(
+            f"kill -STOP {pids}; sleep {seconds:.3f}; kill -CONT {pids}", shell=True, capture_output=True
+        )
+
+
+def pester(rank, started, plan):
+    """Pauses each party, signals the whole tree, and presses Ctrl-C when the time is up."""
     chance, until = random.Random(plan["seed"]), time.monotonic() + plan["seconds"]
-    while plan["stops"] and time.monotonic() < until:
-        time.sleep(chance.random() * min(plan["seconds"], 3) / 2)
-        rank.send_signal(signal.SIGSTOP)
-        time.sleep(chance.random() / 5)
-        rank.send_signal(signal.SIGCONT)
+    while (troubles := plan["pauses"] + plan["signals"]) and time.monotonic() < until:
+        time.sleep(chance.random() * min(plan["seconds"], 3) / 4)
+        if (trouble := chance.choice(troubles)) in PARTIES:
+            longest = chance.choice([0.2, 0.2, 0.2, min(plan["seconds"], 8)])
+            pause(trouble, rank, started, chance.random() * longest)
+        else:
+            for process in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(signal.Signals[trouble])
     if plan["ending"] == "ctrl-c":
         time.sleep(max(until - time.monotonic(), 0))
-        rank.send_signal(signal.SIGINT)
+        os.kill(rank, signal.SIGINT)
 
 
 def orphans():
@@ -80,49 +118,72 @@ def orphans():
     return psutil.Process().children(recursive=True)
 
 
+def misjudged(found, plan, text):
+    state = ENDINGS[plan["ending"]][1]
+    if state is None or found == state:
+        return []
+    # A witness that is a thread, or gave way to one when it was stopped, may not have got a word out.
+    may_be_unheard = plan["witness"] == "thread" or "the monitor has not yet heard" in text
+    is_wrong = found == "ready" or (found == "failed" and not may_be_unheard)
+    return [f"the monitor says {found}, not {state}"] if is_wrong or not may_be_unheard else []
+
+
 def start_up(python, plan):
     """What went wrong, and how many dumps were taken."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    (status, state), harms = ENDINGS[plan["ending"]], []
+    status, harms = ENDINGS[plan["ending"]][0], []
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / "dumps").write_bytes(bytes(8))
-        monitor = plan["monitor"] and stack.enter_context(
-            initwatch.Monitor(1, stall_warn_sec=0.05, logger=Log())
-        )
-        rank = subprocess.Popen(
-            [
+        monitor, prefix, log = None, [], Log()
+        if plan["monitor"] == "Monitor":
+            monitor = stack.enter_context(initwatch.Monitor(1, stall_warn_sec=0.05, logger=log))
+        elif plan["monitor"] == "run":
+            prefix = [
                 python,
-                "-u",
-                ROOT / "tests/harm/victim.py",
-                json.dumps({**plan, "counter": str(folder / "dumps")}),
-            ],
+                "-m",
+                "initwatch",
+                "run",
+                "--stall-warn-sec",
+                "0.05",
+                "--report-dir",
+                folder,
+                "--",
+            ]
+        told = json.dumps({**plan, "counter": str(folder / "dumps")})
+        started = subprocess.Popen(
+            [*prefix, python, "-u", ROOT / "tests/harm/victim.py", told],
             env={**clean_environ(), **(monitor.env() if monitor else {})},
+            bufsize=0,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-        output = rank.stdout.readline()
-        (pestering := threading.Thread(target=pester, args=(rank, plan))).start()
+        output = started.stdout.readline()
+        rank = int(output.split()[1]) if output.startswith(b"begun") else started.pid
+        (pestering := threading.Thread(target=pester, args=(rank, started, plan))).start()
         try:
-            output += rank.communicate(timeout=plan["seconds"] + PATIENCE * (1 + 4 * plan["torch"]))[0]
-            harms += [f"status {rank.returncode}, not {status}"] * (rank.returncode != status)
-            until(lambda: not orphans(), lambda: f"{orphans()} to end")
+            output += started.communicate(timeout=plan["seconds"] + PATIENCE * (1 + 4 * plan["torch"]))[0]
+            harms += [f"status {started.returncode}, not {status}"] * (started.returncode != status)
+            pestering.join()
+            text = output.decode(errors="replace")
+            if monitor and not harms:
+                is_owed = bool(misjudged("starting", plan, text))
+                harms += misjudged(monitor.poll(PATIENCE if is_owed else 0).state, plan, text)
+                monitor.close()
+            elif prefix and not harms:
+                harms += misjudged(json.loads((folder / "report.json").read_text())["state"], plan, text)
+            until(lambda: harms or not orphans(), lambda: f"{orphans()} to end")
         except (subprocess.TimeoutExpired, AssertionError) as error:
             output += getattr(error, "output", None) or b""
-            harms.append("it hung" if rank.poll() is None else f"it left {orphans()}")
+            harms.append("it hung" if started.poll() is None else f"it left {orphans()}")
             for process in orphans():
                 dump = [BIN / "py-spy", "dump", "--pid", str(process.pid)]
                 output += subprocess.run(dump, capture_output=True).stdout[:1500]
                 with contextlib.suppress(psutil.Error):
                     process.kill()
         pestering.join()
-        if monitor and state and not harms:
-            # A thread that goes with its rank may not have got a word out.
-            found = monitor.poll(PATIENCE if plan["witness"] == "process" else 0).state
-            if found != state and (plan["witness"] == "process" or found in ("ready", "failed")):
-                harms.append(f"the monitor says {found}, not {state}")
-        text = output.decode(errors="replace")
+        text = "\n".join([output.decode(errors="replace"), *log.matching(_HARM)])
         harms += [line for line in text.splitlines() if _HARM.search(line)][:3]
         dumps = int.from_bytes((folder / "dumps").read_bytes(), sys.byteorder)
     return [f"{harms} on {python} with {plan}\n{text[-3000:]}"] * bool(harms), dumps

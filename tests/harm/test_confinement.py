@@ -54,6 +54,27 @@ def test_a_confined_rank_is_watched_and_lost_evidence_is_named(jobs, log, prefix
         assert "finished" in job.finish() and not complaints(job.output)
 
 
+@pytest.mark.parametrize(
+    ("prefix", "first"),
+    [
+        pytest.param(NOBODY, "ctypes.CDLL(None).prctl(4, 0)", id="not dumpable"),
+        pytest.param(with_proc("-t tmpfs"), "", id="no proc"),
+    ],
+)
+def test_a_read_that_cannot_be_counted_is_no_stall(jobs, log, prefix, first):
+    source = f"""
+        import ctypes, initwatch, select, sys
+        {first}
+        with initwatch.arm(0), open(sys.executable, "rb", 0) as file:
+            while not select.select([0], [], [], 0.02)[0]: file.read(8)
+    """
+    with initwatch.Monitor(1, stall_warn_sec=1, logger=log) as monitor:
+        job = confined(jobs, prefix, source, env=monitor.env())
+        log.expect("PROGRESSING: rank 0 may be slow or stuck .* cannot be counted", count=3)
+        job.tell()
+        assert monitor.poll(PATIENCE).state == "ready" and not log.matching("STALLED: rank 0 is")
+
+
 def test_without_root_a_stopped_ranks_stack_is_read_from_outside(jobs, log):
     source = "import initwatch, signal\ninitwatch.arm(0)\ndef halt(): signal.raise_signal(19)\nhalt()"
     with initwatch.Monitor(1, stall_warn_sec=0.5, logger=log) as monitor:

@@ -260,13 +260,14 @@ def test_no_native_library_of_ours_loads_where_ctrl_c_could_interrupt_it(jobs):
 
 def test_ctrl_c_as_the_thread_witness_begins_to_load_leaves_no_import_running(jobs):
     job = jobs.python("""
-        import initwatch, threading
-        start = threading.Thread.start
+        import initwatch
+        from initwatch._base.threads import OwnThread, own_native_ids
+        start = OwnThread.start
         def interrupted(thread):
             start(thread)
             raise KeyboardInterrupt
-        threading.Thread.start = interrupted
+        OwnThread.start = interrupted
         try: initwatch.arm(0, witness="thread")
-        finally: print("threads:", threading.active_count())
+        finally: print("threads:", len(own_native_ids))
     """)
-    assert "threads: 1" in job.finish(-signal.SIGINT)
+    assert "threads: 0" in job.finish(-signal.SIGINT)

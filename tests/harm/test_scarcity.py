@@ -58,7 +58,7 @@ def test_a_monitor_with_no_thread_to_be_had_relies_on_the_host(jobs):
             print(monitor.wait().state, "INITWATCH_MONITOR" in monitor.env())
     """).finish()
     assert output.endswith("ready False\n")
-    assert ["too few threads" in line for line in complaints(output)] == [True]
+    assert ["no thread can start" in line for line in complaints(output)] == [True]
 
 
 def test_a_monitor_that_could_not_start_leaves_the_ranks_their_own_reports(jobs):
@@ -73,19 +73,10 @@ def test_a_monitor_that_could_not_start_leaves_the_ranks_their_own_reports(jobs)
     job.expect(f"(?s)^starting$.*{STALL}")
 
 
-def test_a_monitor_whose_host_has_used_up_the_descriptors_says_why_it_hears_nobody(jobs):
-    job = jobs.python("""
-        import contextlib, initwatch, os, resource
-        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-        with initwatch.Monitor(2, stall_warn_sec=0.5) as monitor:
-            with contextlib.suppress(OSError):
-                while True: os.open(os.devnull, os.O_RDONLY)
-            monitor.wait()
-    """)
-    job.expect("missing: the monitor ran out of file descriptors")
-
-
-@pytest.mark.parametrize("shell", ["ulimit -n 16", "ulimit -n 40", "exec 200</dev/null; ulimit -n 100"])
+@pytest.mark.parametrize(
+    "shell",
+    ["ulimit -n 6", "ulimit -n 10", "ulimit -n 16", "ulimit -n 40", "exec 200</dev/null; ulimit -n 100"],
+)
 def test_run_gives_the_commands_status_whatever_the_limit_on_descriptors(jobs, shell):
     job = jobs.start("bash", "-c", f"{shell}; exec initwatch run -- sh -c 'exit 7'")
     assert len(job.finish(7).splitlines()) <= 1
@@ -141,6 +132,14 @@ def test_with_pids_running_out_the_proxy_finishes(jobs, spare):
                 print(monitor.wait().state)
         """).finish()
     assert output.endswith("ready\n") and len(complaints(output)) == output.count("\n") - 1 <= 1, output
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("spare", range(1, 9))
+def test_with_pids_running_out_run_starts_the_command(jobs, spare):
+    command = ["initwatch", "run", "--", "sh", "-c", "exit 7"]
+    with a_pids_cgroup(1 + spare) as join:
+        assert len(jobs.python(f"{join}; os.execvp('initwatch', {command})").finish(7).splitlines()) <= 1
 
 
 def test_a_report_folder_that_cannot_be_written_costs_one_line(jobs, log, tmp_path):

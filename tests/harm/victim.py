@@ -136,6 +136,8 @@ def main():
     sys.unraisablehook = swallowed
     sys.setswitchinterval(chance.choice([1e-5, 1e-3, 5e-3]))
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    for name in plan["signals"]:
+        signal.signal(signal.Signals[name], signal.SIG_IGN)  # A handler would not outlast exec() or shutdown.
     gc.set_threshold(chance.choice([1, 10, 700]) * ("garbage" in plan["habits"]))
     count_dumps()
     habits = [
@@ -144,7 +146,7 @@ def main():
     for habit in habits:
         habit.start()
     try:
-        os.write(1, b"begun\n")
+        os.write(1, b"begun %d\n" % os.getpid())
         with initwatch.arm(0, stall_warn_sec=0.05, witness=plan["witness"]), initwatch.phase("load"):
             work()
             ENDINGS[plan["ending"]]()

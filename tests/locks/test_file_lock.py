@@ -265,3 +265,48 @@ def test_no_thread_is_left_and_none_starts_when_disabled(cache, monkeypatch):
     monkeypatch.setenv("INITWATCH_DISABLE", "1")
     with file_lock(cache / "a.lock"):
         assert not sentries()
+
+
+@pytest.mark.parametrize("spelling", ["a.lock", "./link/../a.lock"])
+def test_inside_a_plain_file_lock_on_the_same_path_it_raises_at_once(jobs, tmp_path, spelling):
+    (tmp_path / "link").mkdir()
+    job = jobs.python(f"""
+        import filelock, initwatch
+        with filelock.FileLock("{spelling}"), initwatch.file_lock("a.lock"): pass
+    """)
+    assert "RuntimeError: this thread already holds the lock" in job.finish(1)
+
+
+@pytest.mark.parametrize(
+    ("holds", "timeout", "said"),
+    [
+        (
+            "filelock.FileLock('a.lock').acquire()",
+            600,
+            "this thread already holds the lock .* can only time out",
+        ),
+        ("fcntl.flock(file := open('a.lock', 'w'), fcntl.LOCK_EX)", None, "no other thread can release it"),
+    ],
+)
+def test_a_wait_on_itself_that_may_yet_end_is_told_at_once(jobs, holds, timeout, said):
+    job = jobs.python(f"""
+        import fcntl, filelock, initwatch
+        held = {holds}
+        with initwatch.file_lock("a.lock", timeout={timeout}): pass
+    """)
+    job.expect(said)
+    assert "has waited" not in job.output
+
+
+def test_a_plain_file_lock_of_another_thread_is_waited_for(jobs):
+    job = jobs.python("""
+        import filelock, initwatch, threading
+        plain, held = filelock.FileLock("a.lock"), threading.Event()
+        def hold():
+            with plain: held.set(), input()
+        threading.Thread(target=hold).start(), held.wait()
+        with initwatch.file_lock("a.lock"): print("taken")
+    """, env={"INITWATCH_STALL_WARN_SEC": 0.1})  # fmt: skip
+    job.expect("has waited")
+    job.tell()
+    assert job.finish().endswith("taken\n") and "already holds" not in job.output

@@ -227,6 +227,29 @@ def test_disabled_it_relies_on_the_hosts_checks_and_says_so(monkeypatch, log):
         assert monitor.wait().state == "starting"  # With no check at all, it must not hold the job up.
 
 
+@pytest.mark.parametrize(
+    ("setting", "arguments"),
+    [
+        (
+            {
+                "INITWATCH_STALL_WARN_SEC": "soon",
+                "INITWATCH_WITNESS": "maybe",
+                "INITWATCH_MONITOR": "nowhere",
+            },
+            {},
+        ),
+        ({"INITWATCH_REPORT_DIR": "/dev/null/x"}, {}),
+        ({}, {"stall_warn_sec": "nan", "listen": "nowhere"}),
+    ],
+)
+def test_disabled_it_minds_no_wrong_setting(monkeypatch, log, setting, arguments):
+    for name, value in {"INITWATCH_DISABLE": "1", **setting}.items():
+        monkeypatch.setenv(name, value)
+    with initwatch.Monitor(1, ready_check=lambda: True, logger=log, **arguments) as monitor:
+        with initwatch.arm(0), initwatch.phase("load", stall_warn_sec="soon"):
+            assert monitor.wait().state == "ready"
+
+
 @pytest.mark.parametrize("fault", ["time.sleep(600)", "1 / 0"])
 def test_a_handler_or_provider_that_hangs_or_raises_does_not_stop_reports(jobs, log, fault):
     source = f"""
@@ -288,16 +311,17 @@ def test_witnesses_leave_when_the_startup_is_over(jobs):
         until(lambda: not any(witness.is_running() for witness in witnesses), "the witnesses to be reaped")
 
 
-def test_it_refuses_a_world_that_would_starve_the_host_of_descriptors(jobs):
+def test_it_refuses_a_world_beyond_the_hard_limit_on_descriptors_and_changes_no_limit(jobs):
     job = jobs.python("""
         import resource, initwatch
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 4096))
         try:
-            initwatch.Monitor(250)
+            initwatch.Monitor(2000).close()
+            initwatch.Monitor(4090)
         except ValueError as error:
             print(error, resource.getrlimit(resource.RLIMIT_NOFILE))
     """)
-    assert "`initwatch monitor` (256, 4096)" in job.finish()
+    assert "world_size=4090" in job.finish() and "`initwatch monitor` (256, 4096)" in job.output
 
 
 def test_forked_workers_and_a_closed_monitor_leave_nothing_behind(jobs):

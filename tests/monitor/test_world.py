@@ -107,6 +107,17 @@ def test_an_ending_is_final():
     assert len(clock.records) == 1
 
 
+def test_the_order_of_deaths_is_that_of_the_hosts_clock_and_not_of_their_news():
+    clock = Clocked(2)
+    clock.run(1, lambda: rank(0, elapsed_sec=clock.now), lambda: rank(1, elapsed_sec=clock.now))
+    for number, died_at, heard_at in ((0, 1.11, 1.12), (1, 1.10, 1.15)):
+        killed = rank(
+            number, liveness="dead", exit=Exit(signal="SIGKILL"), elapsed_sec=died_at, ending_sec=0.0
+        )
+        clock.world.take(killed, heard_at)
+    assert clock.run(3) == ("failed", [("died", [1])])
+
+
 def test_a_month_of_phases_and_stacks_does_not_grow_it():
     clock = Clocked(1)
     clock.say = lambda text, fields: None

@@ -1,15 +1,20 @@
+import contextlib
 import os
+import re
+import shutil
 import socket
+import sys
 import threading
+import time
 
 import pytest
 
-from initwatch._probes import locks, mounts, procfs, sockets, source
+from initwatch._probes import locks, mounts, procfs, pyspy, sockets, source
 from initwatch._probes.limit import Limiter, Unanswered
-from tests.jobs import PATIENCE, until
+from tests.jobs import PATIENCE, ROOT, until
 
 
-def test_a_hung_probe_costs_one_answer_and_is_not_run_again_until_it_returns():
+def test_a_hung_probe_is_not_run_again_until_it_returns_and_its_late_answer_is_dropped():
     limit, release, calls = Limiter(0.05), threading.Event(), []
 
     def hang():
@@ -17,18 +22,42 @@ def test_a_hung_probe_costs_one_answer_and_is_not_run_again_until_it_returns():
         release.wait(PATIENCE)
         return "late"
 
-    def ask():
+    def ask(probe):
         try:
-            return limit("mount", hang)
+            return limit("mount", probe)
         except Unanswered:
             return None
 
-    assert (ask(), ask()) == (None, None)
+    assert (ask(hang), ask(hang)) == (None, None)
     limit.seconds = PATIENCE
     assert limit("other", lambda: "fine") == "fine"
     release.set()
-    assert (until(ask), calls) == ("late", [1])
+    assert (until(lambda: ask(lambda: "fresh")), calls) == ("fresh", [1])
     limit.close()
+
+
+def test_a_probe_that_always_takes_longer_than_the_limit_still_answers():
+    limit = Limiter(0.1)
+
+    def ask():
+        with contextlib.suppress(Unanswered):
+            return limit("slow", lambda: time.sleep(0.15) or "answer")
+
+    assert until(ask) == "answer"
+    limit.close()
+
+
+@pytest.mark.system
+def test_the_oldest_py_spy_that_we_allow_reads_the_newest_python_that_we_support(jobs, tmp_path, monkeypatch):
+    python = shutil.which("python3.14", path=f"/opt/initwatch-python-3.14/bin:{os.environ['PATH']}")
+    if python is None:
+        pytest.skip("Python 3.14 is not installed")
+    oldest = re.search(r'"py-spy>=([\d.]+)', (ROOT / "pyproject.toml").read_text())[1]
+    jobs.start(sys.executable, "-m", "pip", "install", "--target", tmp_path, f"py-spy=={oldest}").finish()
+    monkeypatch.setattr(pyspy, "program", lambda: str(tmp_path / "bin/py-spy"))
+    job = jobs.start(python, "-c", "def wedge(): input('up\\n')\nwedge()")
+    job.expect("up")
+    assert pyspy.dump(job.pid, PATIENCE)[0]["frames"][-1][2] == "wedge"
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,12 @@ import time
 import pytest
 
 from initwatch import HangDetector
+from initwatch._base.threads import OwnThread, own_native_ids
 from tests.jobs import PATIENCE, until
 
 
 def test_it_has_the_surface_of_the_class_that_it_replaces():
+    before = set(own_native_ids)
     detector = HangDetector()
     assert (detector.timeout, detector.active, detector.detected(), detector.on_detected()) == (
         300,
@@ -19,8 +21,8 @@ def test_it_has_the_surface_of_the_class_that_it_replaces():
     with detector as entered:
         detector.start()
         assert entered is detector and detector.active
-        assert sum("hang-detector" in thread.name for thread in threading.enumerate()) == 1
-    assert not detector.active and not any("hang-detector" in thread.name for thread in threading.enumerate())
+        assert len(own_native_ids - before) == 1
+    assert not detector.active and not own_native_ids - before
 
 
 @pytest.mark.parametrize("timeout", [0, -1, float("nan"), float("inf"), "5"])
@@ -83,14 +85,14 @@ def test_a_disarmed_detector_never_sleeps_past_a_deadline_that_could_be_set_mean
 
 def test_start_does_not_erase_a_concurrent_checkpoint(monkeypatch):
     """PR 17531. The checkpoint is made in the middle of start()."""
-    detector, start = HangDetector(0.05), threading.Thread.start
+    detector, start = HangDetector(0.05), OwnThread.start
 
     def checkpoint_then_start(thread):
-        if "hang-detector" in thread.name:
+        if threading.get_ident() == threading.main_thread().ident:
             detector.checkpoint()
         start(thread)
 
-    monkeypatch.setattr(threading.Thread, "start", checkpoint_then_start)
+    monkeypatch.setattr(OwnThread, "start", checkpoint_then_start)
     with detector:
         until(detector.detected)
 

@@ -4,8 +4,10 @@ import logging
 import os
 import re
 import socket
+import sys
 import threading
 import time
+import traceback
 
 import pytest
 
@@ -23,7 +25,13 @@ def _disarmed():
 
 
 def ours():
-    return [thread.name for thread in threading.enumerate() if thread.name.startswith("initwatch")]
+    """The file of what each of our threads runs."""
+    stacks = [traceback.extract_stack(frame) for frame in sys._current_frames().values()]
+    return [
+        os.path.basename(each[1].filename)
+        for each in stacks
+        if each[0].name == "_run_own_thread" and each[1:]
+    ]
 
 
 def test_a_lapse_logs_one_record_with_every_thread(caplog):
@@ -128,7 +136,7 @@ def test_arming_twice_starts_one_watcher_and_arming_again_works(log):
         thread.start()
     for thread in arming:
         thread.join()
-    assert ours() == ["initwatch-watcher"]
+    assert ours() == ["watcher.py"]
     initwatch.disarm()
     with initwatch.arm(1, stall_warn_sec=0.05, logger=log):
         assert "rank 1 " in log.expect(STALL)

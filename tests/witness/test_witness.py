@@ -142,6 +142,18 @@ def test_on_its_own_host_the_monitor_sees_what_a_thread_cannot(jobs, log, number
         assert verdict(monitor, cause, [0])
 
 
+def test_a_look_that_meets_a_fault_of_ours_is_missing_evidence_and_no_stall(jobs, log):
+    source = """
+        import initwatch, initwatch._probes.procfs as procfs
+        procfs.totals = lambda pid: {}["rchar"]
+        with initwatch.arm(0, witness="thread"): input()
+    """
+    with initwatch.Monitor(1, stall_warn_sec=0.5, logger=log) as monitor:
+        jobs.python(source, env=monitor.env())
+        log.expect("PROGRESSING: rank 0 may be slow or stuck: the rank could not be looked at", count=3)
+    assert not log.matching("STALLED: rank 0 is")
+
+
 def test_it_reads_the_source_of_a_program_given_with_dash_c(jobs, log):
     with initwatch.Monitor(1, stall_warn_sec=0.5, logger=log) as monitor:
         jobs.start(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import threading
-import time
+
+from .._base.threads import Event, OwnThread, wait_until
 
 _DESCRIPTORS = 16
 _THREADS = 4  # It takes two, and its owner one.
@@ -26,28 +26,25 @@ def _try_descriptors() -> None:
             os.close(descriptor)
 
 
-def _wait_for_release(thread: threading.Thread) -> None:
-    """The kernel counts a thread for a moment after join() has returned."""
-    thread.join()
-    give_up = time.monotonic() + 1.0
-    while os.path.exists(f"/proc/self/task/{thread.native_id}") and time.monotonic() < give_up:
-        time.sleep(0.0002)
-
-
 def _try_threads() -> None:
-    done = threading.Event()
-    spare: list[threading.Thread] = []
+    spare: dict[OwnThread, Event] = {}
     try:
         while len(spare) < _THREADS:
-            thread = threading.Thread(target=done.wait, name="initwatch-headroom", daemon=True)
+            done = Event()
+            thread = OwnThread(done.wait)
             thread.start()
-            spare.append(thread)
+            spare[thread] = done
     except RuntimeError:
         raise Exhausted("too few threads can start") from None
     finally:
-        done.set()
-        for thread in spare:
-            _wait_for_release(thread)
+        for done in spare.values():
+            done.set()
+        wait_until(lambda: not any(map(_is_counted, spare)), 1.0)
+
+
+def _is_counted(thread: OwnThread) -> bool:
+    """The kernel counts a thread for a moment after its last line."""
+    return thread.is_alive() or os.path.exists(f"/proc/self/task/{thread.native_id}")
 
 
 def make_sure_of_headroom() -> None:

@@ -8,7 +8,6 @@ from msgspec import Struct
 from .._model import Report, Snapshot
 
 LARGEST = 1 << 22  # A peer that sends more in one message is disconnected.
-MOST_RANKS = 1 << 20
 
 
 class Sighting(Struct, tag=True):
@@ -31,7 +30,7 @@ class Goodbye(Struct, tag=True):
 
 
 class Receipt(Struct, tag=True, omit_defaults=True):
-    """To a witness: for each sighting, and unprompted with serial 0."""
+    """To a witness: for each sighting, and unprompted with serial 0. Also at once for a question."""
 
     serial: int = 0
     period: float = 0.0  # The monitor's own.

@@ -18,7 +18,7 @@ from .._settings import parse_period
 from .errors import UsageError
 from .outside import roles, search
 from .outside.conclusion import Scene, conclude
-from .outside.stakeout import Stakeout, exit_of
+from .outside.stakeout import Stakeout, exit_of_zombie
 from .printing import add_form_arguments, print_reports
 
 _DEFAULT_SEC, _LEAST_SEC, _MOST_SEC = 3.0, 1.0, 3600.0
@@ -77,7 +77,7 @@ def _pythons(everyone: Sequence[int], pids: Sequence[int], limit: Limiter) -> tu
 
 def _zombies(world: list[roles.Member], everyone: Sequence[int]) -> dict[int, Exit]:
     parents = {member.process.ancestors[:1] for member in world}
-    ends = {pid: exit_of(pid) for pid in everyone if search.ancestors(pid)[:1] in parents}
+    ends = {pid: exit_of_zombie(pid) for pid in everyone if search.ancestors(pid)[:1] in parents}
     return {pid: end for pid, end in ends.items() if end.signal or end.status}
 
 

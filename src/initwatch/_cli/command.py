@@ -2,7 +2,8 @@
 
 The command stays in this process group, so it gets first-hand what the terminal or a killpg() sends.
 Passing those on too would turn one Ctrl-C into two. A bystander process in the group tells them apart:
-a signal that it got as well went to everybody.
+a signal that it got as well went to everybody. It is a child of this process, so that the same holds
+for a signal sent to each process of the tree.
 """
 
 from __future__ import annotations
@@ -18,18 +19,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 _ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 _STOPPING = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
-_PASSED = {
-    *_ENDING,
-    *_STOPPING,
-    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGCONT, signal.SIGWINCH, signal.SIGURG),
-    *(signal.SIGABRT, signal.SIGXCPU),
-    *range(getattr(signal, "SIGRTMIN", 0), getattr(signal, "SIGRTMAX", -1) + 1),
+# All but those that cannot be caught, and those that this process can bring on itself.
+_PASSED = signal.valid_signals() - {
+    *(signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ),
+    *(signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL),
 }
 _ANSWER_SEC = 2.0
 # It has the signals blocked, is asked whether one is pending, and drops those that nobody asks about.
-# It leaves this process's children, and its command line holds nothing that `pkill -f initwatch` would match.
+# Its command line holds nothing that `pkill -f initwatch` would match.
 _BYSTANDER = """import os, select, time, _signal as s
-if os.fork(): os._exit(0)
 wait = getattr(s, "sigtimedwait", lambda numbers, _: s.sigwait(numbers))
 def take(number): return number in s.sigpending() and bool(wait([number], 0))
 stale = set()
@@ -63,10 +61,11 @@ class _Bystander:
         ]
         python = os.path.realpath(sys.executable)
         environ = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ}
-        with contextlib.suppress(OSError):  # Every signal is then passed on.
-            os.waitpid(os.posix_spawn(python, [python, "-sSc", _BYSTANDER], environ, file_actions=actions), 0)
-        os.close(ear)
-        os.close(mouth)
+        try:
+            os.posix_spawn(python, [python, "-sSc", _BYSTANDER], environ, file_actions=actions)
+        finally:
+            os.close(ear)
+            os.close(mouth)
 
     def got(self, number: int) -> bool:
         self._serial = (self._serial + 1) % 256
@@ -86,24 +85,14 @@ class Command:
     def __init__(self, argv: Sequence[str]) -> None:
         self._argv = list(argv)
         self._inherited = _inherited_descriptors()
-        while (plug := os.open(os.devnull, os.O_RDWR)) < 3:
+        while (null := os.open(os.devnull, os.O_RDWR)) < 3:
             pass  # A closed stream's number must not go to a socket. The command still finds it closed.
-        os.close(plug)
+        self._null = null
         signal.signal(signal.SIGCHLD, lambda *_: None)  # Were it ignored, the exit status would be lost.
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED, signal.SIGCHLD})
-        self._bystander = _Bystander(self._inherited)
-        self._limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._raise_limit()
+        self._bystander: _Bystander | None = None
         self._pid = 0
         self._early: set[int] = set()  # Signals from before the command was there to get them.
-
-    def _raise_limit(self) -> None:
-        """Each rank's connection costs a descriptor."""
-        hard = self._limit[1]
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (10240 if hard == resource.RLIM_INFINITY else hard, hard)
-            )
 
     def start(self, environ: Mapping[str, str]) -> None:
         def spawn(argv: list[str]) -> int:
@@ -111,31 +100,27 @@ class Command:
             return os.posix_spawnp(argv[0], argv, environ, setsigmask=self._mask, setsigdef=restored)
 
         self._early = set(signal.sigpending())
-        resource.setrlimit(resource.RLIMIT_NOFILE, self._limit)
         try:
             self._pid = spawn(self._argv)
         except OSError as error:
             if error.errno != errno.ENOEXEC:
                 raise
             self._pid = spawn(["/bin/sh", "-c", 'exec "$@"', "sh", *self._argv])  # A script with no #! line.
-        finally:
-            self._raise_limit()
+        with contextlib.suppress(OSError):  # Every signal is then passed on.
+            self._bystander = _Bystander(self._inherited)  # Second, so that the command is the first child.
         # When the command closes a pipe or lets go of a lock, that must not stay open here.
-        null = os.open(os.devnull, os.O_RDWR)
         for descriptor in self._inherited:
-            if descriptor != 2:
-                try:
-                    os.dup2(null, descriptor, inheritable=False)
-                except OSError:  # It lies above the limit, so no socket can take its number.
-                    os.close(descriptor)
-        os.close(null)
+            if descriptor < 2:
+                os.dup2(self._null, descriptor, inheritable=False)
+            elif descriptor > 2:
+                os.close(descriptor)
 
     def wait(self, told_to_end: Callable[[], None]) -> int:
         """Passes signals on until the command ends. Returns its status, or minus the signal that ended it."""
         told_to_stop = is_stopped = False
         while True:
             number = signal.sigwait({*_PASSED, signal.SIGCHLD})
-            if number in _ENDING:
+            if number in _ENDING and signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
                 told_to_end()
             if number != signal.SIGCHLD:
                 self._pass_on(number)
@@ -152,7 +137,9 @@ class Command:
                 told_to_stop = False
 
     def _pass_on(self, number: int) -> None:
-        went_to_all = self._bystander.got(number) and number not in self._early
+        went_to_all = (
+            self._bystander is not None and self._bystander.got(number) and number not in self._early
+        )
         self._early.discard(number)
         with contextlib.suppress(OSError):
             # One SIGCONT too many does no harm, and one too few would.

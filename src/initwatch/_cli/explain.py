@@ -3,30 +3,35 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
+
+from msgspec import structs
 
 from .._diagnosis.stacks_alone import conclude
 from .._diagnosis.verdict import state_of
 from .._dumps.merging import merge
 from .._dumps.reader import Reader
 from .._model import Report
-from .._monitor import saved
+from .._monitor import earlier, saved
 from .._render import page, text, timeline, trace
-from .._render.plain import clean
+from .._render.plain import clean, seconds
 from .errors import UsageError
 
 _STDIN = "-"
 _MOST_FILES = 100_000
+_MOST_ATTEMPTS = 16
 # How each of a folder's files begins, so that one is known under any name.
 _BEGINNINGS = {
-    saved.DETAILS: rb'\{\s*"format":\s*\d+,\s*"report"',
-    saved.REPORT: rb'\{\s*"(format"\s*:\s*\d+,\s*"state|elapsed_sec"\s*:\s*[\d.]+,\s*"findings)"',
-    saved.EVENTS: rb'\{"event":\s*"start",\s*"format"',
+    earlier.DETAILS: rb'\{\s*"format":\s*\d+,\s*"report"',
+    earlier.REPORT: rb'\{\s*"(format"\s*:\s*\d+,\s*"state|elapsed_sec"\s*:\s*[\d.]+,\s*"findings)"',
+    earlier.EVENTS: rb'\{"event":\s*"start",\s*"format"',
 }
 
 
@@ -63,12 +68,12 @@ def _report_files(path: Path) -> dict[str, Path]:
     """Empty where `path` is a log, or a folder of logs."""
     if path.is_dir():
         if not saved.holds_report(path):  # `initwatch run` keeps one folder for each attempt.
-            inside = [each for each in _files_under(path) if each.name in saved.FILES]
+            inside = [each for each in _files_under(path) if each.name in earlier.FILES]
             if not inside:
                 return {}
             path = max(inside, key=lambda each: each.stat().st_mtime_ns).parent
             print(f"initwatch explain: reading the latest report folder, {clean(str(path))}", file=sys.stderr)
-    elif path.name in saved.FILES and path.is_file():
+    elif path.name in earlier.FILES and path.is_file():
         path = path.parent
     elif path.is_file():
         with path.open("rb") as file:
@@ -77,7 +82,7 @@ def _report_files(path: Path) -> dict[str, Path]:
         return {name: path for name, beginning in _BEGINNINGS.items() if re.match(beginning, head)}
     else:
         return {}
-    return {name: path / name for name in (saved.REPORT, saved.DETAILS, saved.EVENTS)}
+    return {name: path / name for name in (earlier.REPORT, earlier.DETAILS, earlier.EVENTS)}
 
 
 def _from_logs(inputs: list[str]) -> Report:
@@ -113,14 +118,38 @@ def _from_logs(inputs: list[str]) -> Report:
     return Report(state_of(findings), elapsed, size, findings, found.snapshots, found.notes)
 
 
-def _read(inputs: list[str]) -> Report:
+def _earlier_attempts(folder: Path) -> dict[Path, Report]:
+    """The newest first: those of earlier runs, and this run's worlds that failed or stalled."""
+    found = {}
+    for name in (earlier.FOLDER, earlier.WORLDS):
+        with contextlib.suppress(OSError):
+            for each in earlier.numbered(folder / name)[-_MOST_ATTEMPTS:]:
+                with contextlib.suppress(saved.Unusable):
+                    report = saved.load({earlier.REPORT: each / earlier.REPORT})
+                    if name == earlier.FOLDER or report.state in ("failed", "stalled"):
+                        found[each] = report
+    return dict(reversed(found.items()))
+
+
+def _read(inputs: list[str]) -> tuple[Report, dict[Path, Report]]:
     try:
         folders = [files for name in inputs if name != _STDIN and (files := _report_files(Path(name)))]
         if not folders:
-            return _from_logs(inputs)
+            return _from_logs(inputs), {}
         if len(folders) < len(inputs) or any(files != folders[0] for files in folders):
             raise UsageError("give one report folder, or only logs")
-        return saved.load(folders[0])
+        report = saved.load(folders[0])
+        if (
+            earlier.DETAILS not in folders[0] or earlier.REPORT not in folders[0]
+        ):  # One file, under another name.
+            return report, {}
+        others = _earlier_attempts(folders[0][earlier.REPORT].parent)
+        ranks = report.to_dict()["ranks"]
+        return report, {
+            path: each
+            for path, each in others.items()
+            if path.parent.name != earlier.WORLDS or each.to_dict()["ranks"] != ranks
+        }
     except saved.Unusable as error:
         raise UsageError(str(error)) from None
     except OSError as error:
@@ -129,12 +158,21 @@ def _read(inputs: list[str]) -> Report:
         ) from None
 
 
-def _as_text(report: Report, every_stack: bool) -> str:
+def _told_of(folder: Path, report: Report) -> str:
+    gist = f": {report.findings[0].summary}" if report.findings else ""
+    command = shlex.join(["initwatch", "explain", str(folder)])
+    return clean(f"{report.state.upper()} after {seconds(report.elapsed_sec)}{gist}. See `{command}`")
+
+
+def _as_text(report: Report, every_stack: bool, earlier_attempts: list[str]) -> str:
     first, *rest = text.render(report, every_stack=every_stack).split("\n")
     if not report.elapsed_sec and report.findings:  # Stacks do not say for how long.
         first = re.sub(r"initialization has not completed after \S+ s\. ", "", first, count=1)
     if not report.findings:
         rest = timeline.summary_lines(timeline.of(report)) + rest
+    # Above the stacks, which may run to hundreds of lines.
+    at = next((at for at, line in enumerate(rest) if line.endswith("(most recent call last):")), len(rest))
+    rest[at:at] = [f"  earlier  {each}" for each in earlier_attempts]
     return "\n".join([first, *rest]).replace("see `initwatch status --stacks`", "add --stacks to see them")
 
 
@@ -160,7 +198,7 @@ def _check_outputs(outputs: list[str], inputs: list[str]) -> None:
                 f"cannot write {name}: {'it is a folder' if path.is_dir() else 'no such folder'}"
             )
         if path.is_file() and (
-            path.name in saved.FILES
+            path.name in earlier.FILES
             or (path.suffix in (".log", ".out", ".err", ".txt") and path.stat().st_size)
             or any(os.path.exists(each) and path.samefile(each) for each in inputs)
         ):
@@ -182,10 +220,18 @@ def main(arguments: argparse.Namespace) -> int:
         _check_outputs([name for name, _ in outputs], inputs)
     except OSError as error:
         raise UsageError(f"cannot write {error.filename}: {error.strerror}") from None
-    report = _read(inputs)
+    report, attempts = _read(inputs)
+    told = [_told_of(path, each) for path, each in attempts.items()]
     for name, render in outputs:
-        _write(name, render(report))
+        _write(
+            name,
+            render(structs.replace(report, notes=[*report.notes, *(f"Earlier: {each}" for each in told)])),
+        )
     if arguments.trace and not timeline.of(report).lanes:
         print("initwatch explain: this input has no times, so the trace has no timeline", file=sys.stderr)
-    print(json.dumps(report.to_dict()) if arguments.json else _as_text(report, arguments.stacks))
+    if arguments.json:
+        listed = [{"folder": str(path), **each.to_dict()} for path, each in attempts.items()]
+        print(json.dumps({**report.to_dict(), **({"earlier_attempts": listed} if listed else {})}))
+    else:
+        print(_as_text(report, arguments.stacks, told))
     return 0

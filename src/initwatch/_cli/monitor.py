@@ -11,12 +11,11 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-from .._channel.messages import MOST_RANKS
 from .._monitor.monitor import Monitor
-from .._monitor.poller import check_descriptors
 from .._rank.streams import write_stderr
+from .._relay.handle import check_descriptors
 from .._render import text
-from .._settings import Settings, parse_address, parse_period
+from .._settings import MOST_RANKS, Settings, parse_address, parse_period
 from .errors import UsageError
 
 if sys.platform != "win32":
@@ -117,6 +116,9 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError(error) from None
     except OSError as error:
         raise UsageError(error.strerror or error) from None
+    for name in ("SIGUSR1", "SIGUSR2"):  # A scheduler sends them to the whole job, to ask for a checkpoint.
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that the folder is finished.
     with monitor, _variables_for_ranks(monitor) as variables:
         address, size = monitor.env()["INITWATCH_MONITOR"], arguments.world_size

@@ -1,32 +1,30 @@
-"""`initwatch run -- COMMAND`: a monitor, and every Python rank under the command armed."""
+"""`initwatch run -- COMMAND`: a monitor, and every Python rank under the command armed.
+
+Only a wrong option or setting keeps the command from starting. So all that watching needs is imported
+late, where a library that is missing or broken costs one line.
+"""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import errno
 import os
 import sys
-import threading
-from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
-import zmq
-
-from .._channel.headroom import Exhausted
-from .._channel.keys import derive
-from .._channel.messages import MOST_RANKS
-from .._channel.sockets import Uplink
-from .._integrations.session import Session, arming_variables
-from .._monitor.poller import check_descriptors
 from .._rank.streams import write_stderr
-from .._rank.threads import OwnThread
 from .._render.plain import clean
-from .._settings import Settings, look_interval, parse_address, parse_period
+from .._settings import MOST_RANKS, Settings, parse_address, parse_period
 from .errors import UsageError
 from .ready_url import ReadyUrl
 
+if TYPE_CHECKING:
+    from .command import Command
+    from .watching import Watching
+
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126  # As in a shell.
-_LEAST_CONNECT_SEC, _MOST_CONNECT_SEC = 10.0, 120.0
-_WRONG_URL = (401, 403, 404, 405)
+_SCARCE = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="report after this long without progress: 90, 90s, 10m (default 600)",
     )
-    add("--world-size", metavar="N", type=int, help="the ranks to expect (default: learned from the ranks)")
+    add("--world-size", metavar="N", help="the ranks to expect (default: learned from the ranks)")
     add("--report-dir", metavar="DIR", help="keep report.json and the timeline here")
     add(
         "--ready-url",
@@ -55,30 +53,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the command, as you would type it")
 
 
-class _Options:
+class Options:
     """All is checked before the command starts. Raises ValueError."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         settings = Settings()
-        self.argv: list[str] = arguments.command[arguments.command[:1] == ["--"] :]
-        if not self.argv or not self.argv[0]:
-            raise ValueError("name the command to run, as in: initwatch run -- torchrun train.py")
         given = arguments.stall_warn_sec
         self.period = settings.period() if given is None else parse_period(given, "--stall-warn-sec")
-        self.world_size: int | None = arguments.world_size
-        if self.world_size is not None and not 1 <= self.world_size <= MOST_RANKS:
-            raise ValueError(f"--world-size={self.world_size} is not between 1 and {MOST_RANKS}")
+        self.world_size = None if arguments.world_size is None else _world_size(arguments.world_size)
         self.report_dir = os.path.expanduser(arguments.report_dir or "") or settings.report_dir()
         self.url = None if arguments.ready_url is None else ReadyUrl(arguments.ready_url)
         listen, connect = arguments.listen, arguments.connect
         self.listen = None if listen is None else parse_address(listen, "--listen", listening=True)
         self.connect = None if connect is None else parse_address(connect, "--connect")
-        self.disabled, self.token = settings.disabled(), settings.token() or ""
+        self.token = settings.token() or ""
         settings.witness(), settings.brief()  # Here, and not once in every rank.
-        if self.connect and not self.token and not self.disabled:
+        if self.connect and not self.token:
             raise ValueError(
                 "--connect needs INITWATCH_TOKEN, set to the same secret as on the host that listens"
             )
+
+
+def _world_size(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if 1 <= int(text) <= MOST_RANKS:
+            return int(text)
+    raise ValueError(f"--world-size={text:.80} is not between 1 and {MOST_RANKS}")
 
 
 def _own_environ() -> dict[str, str]:
@@ -90,73 +90,45 @@ def _own_environ() -> dict[str, str]:
     return environ
 
 
-@contextlib.contextmanager
-def _in_background(task: Callable[[threading.Event], None]) -> Iterator[None]:
-    stop = threading.Event()
+def _say_unwatched(why: object) -> None:
+    write_stderr(
+        clean(f"initwatch: no monitor could start, so the command runs unwatched ({why})"), patience=0
+    )
+
+
+def _watch(options: Options, environ: dict[str, str]) -> Watching | None:
     try:
-        OwnThread("run", lambda: task(stop)).start()
-    except RuntimeError as error:
-        write_stderr(f"initwatch: --ready-url and --connect are not checked ({error})")
+        from .watching import Watching
+
+        return Watching(options, environ)
+    except UsageError:
+        raise
+    except Exception as error:
+        _say_unwatched(getattr(error, "strerror", None) or error)
+        return None
+
+
+def _close(watching: Watching, status: int | None) -> None:
     try:
-        yield
-    finally:
-        stop.set()
+        watching.close(status)
+    except Exception as error:  # The status is the command's, whatever happens here.
+        write_stderr(clean(f"initwatch: the monitor met a fault as it closed ({error!r})"))
 
 
-def _await_readiness(url: ReadyUrl, session: Session, stop: threading.Event) -> None:
-    """For every attempt, and only while there is one that starts."""
-    while not stop.wait(min(look_interval(session.period), 1.0)):
-        if session.is_starting and url.answers():
-            session.ready()
-        elif url.status in _WRONG_URL:
-            session.voice.fault(
-                f"--ready-url {url.shown} answers {url.status}, which does not count as ready"
-            )
-
-
-def _await_monitor(options: _Options, stop: threading.Event) -> None:
-    """Ranks that were armed by a hook do not complain, so a wrong address or token is told of here."""
-    patience = min(max(options.period, _LEAST_CONNECT_SEC), _MOST_CONNECT_SEC)
-    with (
-        contextlib.suppress(Exhausted),  # Each rank says that for itself.
-        contextlib.closing(Uplink(options.connect or "", derive(options.token))) as link,
-    ):
-        if not link.socket.poll(int(patience * 1000), zmq.POLLOUT) and not stop.is_set():
-            write_stderr(
-                f"initwatch: no monitor answers at {options.connect} (not listening, out of reach, or another "
-                "INITWATCH_TOKEN). The job runs on, and its ranks keep trying"
-            )
-
-
-def _watch(options: _Options, environ: dict[str, str], stack: contextlib.ExitStack) -> Session | None:
-    """Starts what runs beside the command, and adds its variables to `environ`."""
-    if options.disabled:
-        return None
-    if options.connect:
-        environ.update(arming_variables(environ, options.connect, options.token, options.period))
-        stack.enter_context(_in_background(lambda stop: _await_monitor(options, stop)))
-        return None
+def _start(command: Command, environ: dict[str, str], watching: Watching | None) -> Watching | None:
+    """Returns what still watches it."""
     try:
-        if options.world_size:
-            check_descriptors(options.world_size)
-        session = Session(
-            options.period,
-            world_size=options.world_size,
-            listen=options.listen,
-            report_dir=options.report_dir,
-            expects_ready=options.url is not None,
-        )
-    except ValueError as error:
-        raise UsageError(error) from None
-    except (OSError, RuntimeError, zmq.ZMQError) as error:
-        if options.listen and "cannot listen" in str(error):
-            raise UsageError(getattr(error, "strerror", error)) from None
-        write_stderr(clean(f"initwatch: no monitor could start, so the command runs unwatched ({error})"))
+        command.start(environ | (watching.variables if watching else {}))
+    except OSError as error:
+        if watching is None:
+            raise
+        _close(watching, None)
+        if error.errno not in _SCARCE:
+            raise
+        _say_unwatched("there are not processes or memory enough for both")
+        command.start(environ)
         return None
-    environ.update(stack.enter_context(session).env(environ))
-    if (url := options.url) is not None:
-        stack.enter_context(_in_background(lambda stop: _await_readiness(url, session, stop)))
-    return session
+    return watching
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -164,28 +136,22 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError("it needs Linux or another Unix; here, call initwatch.arm() in each rank")
     from .command import Command, end_as
 
+    argv: list[str] = arguments.command[arguments.command[:1] == ["--"] :]
+    if not argv or not argv[0]:
+        raise UsageError("name the command to run, as in: initwatch run -- torchrun train.py")
     try:
-        options = _Options(arguments)
+        options = None if Settings().disabled() else Options(arguments)
     except ValueError as error:
         raise UsageError(error) from None
-    command, environ = Command(options.argv), _own_environ()
-    with contextlib.ExitStack() as stack:
-        session = _watch(options, environ, stack)
-        try:
-            command.start(environ)
-        except OSError as error:
-            missing = isinstance(error, FileNotFoundError)
-            write_stderr(
-                clean(
-                    f"initwatch run: {options.argv[0]}: {'command not found' if missing else error.strerror}"
-                )
-            )
-            return _NOT_FOUND if missing else _NOT_RUNNABLE
-        status = command.wait(session.expect_endings if session else lambda: None)
-        try:
-            if session is not None:
-                session.hear_out()
-            stack.close()
-        except Exception as error:  # The status is the command's, whatever happens here.
-            write_stderr(clean(f"initwatch: the monitor met a fault as it closed ({error!r})"))
+    command, environ = Command(argv), _own_environ()
+    watching = None if options is None else _watch(options, environ)
+    try:
+        watching = _start(command, environ, watching)
+    except OSError as error:
+        missing = isinstance(error, FileNotFoundError)
+        write_stderr(clean(f"initwatch run: {argv[0]}: {'command not found' if missing else error.strerror}"))
+        return _NOT_FOUND if missing else _NOT_RUNNABLE
+    status = command.wait(watching.expect_endings if watching else lambda: None)
+    if watching is not None:
+        _close(watching, status)
     return end_as(status)

@@ -18,7 +18,7 @@ from .._channel.keys import derive
 from .._channel.messages import Answer, Question
 from .._channel.sockets import Uplink
 from .._model import Report
-from .._monitor import registry, saved
+from .._monitor import earlier, registry, saved
 from .._monitor.registry import Running
 from .._probes.limit import Limiter, Unanswered
 from .._rank.masking import mask
@@ -79,12 +79,15 @@ class Line:
 
     def read(self, fresh: bool = True) -> list[Report]:
         link = self._link or self._connect()
-        give_up, connected = time.monotonic() + _ANSWER_SEC, link.send(Question(fresh))
+        asked, connected = time.monotonic(), link.send(Question(fresh))
+        patience = 2 * _CONNECT_SEC  # The relay lets us in even if the monitor is stopped.
         while connected:
-            if time.monotonic() > give_up:
-                raise NoAnswer(f"the monitor at {self._address} gave no answer in {seconds(_ANSWER_SEC)}")
+            if time.monotonic() > asked + patience:
+                hint = "" if patience == _ANSWER_SEC else ": its process is stopped, or holds the GIL"
+                raise NoAnswer(f"the monitor at {self._address} gave no answer in {seconds(patience)}{hint}")
             link.socket.poll(200)
             for message in link.receive():
+                patience = _ANSWER_SEC
                 if isinstance(message, Answer):
                     return message.reports or [Report("starting", 0.0, 0, [], [], ["It has no ranks now."])]
             connected = bool(link.socket.poll(0, zmq.POLLOUT))
@@ -108,7 +111,7 @@ class Folder:
             raise UsageError(
                 f"{self._path} holds no report, and no monitor of yours on this host writes there"
             )
-        files = {name: self._path / name for name in saved.FILES}
+        files = {name: self._path / name for name in earlier.FILES}
         report = saved.load(files)
         if report.state not in ("ready", "failed"):
             age = time.time() - max(path.stat().st_mtime for path in files.values() if path.is_file())
@@ -170,7 +173,7 @@ def _at(address: str, token: str | None) -> Line:
 def _in_folder(target: str) -> Line | Folder | None:
     """Can hang."""
     path = os.path.realpath(os.path.expanduser(target))
-    if os.path.basename(path) in saved.FILES and os.path.isfile(path):
+    if os.path.basename(path) in earlier.FILES and os.path.isfile(path):
         path = os.path.dirname(path)
     if not os.path.isdir(path):
         if os.path.exists(path):

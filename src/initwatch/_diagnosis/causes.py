@@ -7,6 +7,7 @@ from collections.abc import Callable
 from .._model import Finding, Thread
 from .._render.plain import phase_path, rank_list, seconds
 from . import locks
+from .endings import ended
 from .standing import Standing
 from .waits import LOCK_KINDS, Wait, classify
 from .wording import activity, finding, hosts_of, lately, line_of, numbers, says
@@ -50,6 +51,8 @@ def own_cause(each: Standing) -> tuple[str, object]:
     if not each.stuck:
         progress = each.progress
         checkpoints = seen.quiet_sec < each.patience and each.has_checkpoint
+        if progress is not None and progress.kind == "unmeasured" and not checkpoints:
+            return "unmeasured", None
         return "busy" if progress is not None and progress.kind == "cpu" and not checkpoints else "slow", None
     if seen.liveness in ("unreachable", "stopped"):
         return seen.liveness, None
@@ -184,7 +187,9 @@ def _straggler(group: Group) -> Finding:
 def _skipped(group: Group) -> Finding:
     ranks, first = numbers(group), group[0]
     if first.seen.liveness == "dead":
-        fact = "it said ready and exited"
+        seen = first.seen
+        fact = "it said ready and exited" if seen.stage == "ready" else f"it {ended(seen.exit)}"
+        fact += f", after a signal from {seen.ended_by}" if seen.ended_by else ""
     else:
         fact = f"it said ready, and is now in {line_of(first)}"
     summary = (
@@ -200,7 +205,9 @@ def _sign_of_life(each: Standing) -> str:
     where = f" in phase {phase_path(seen.phase)}" if seen.phase else ""
     if seen.paused:
         return f"inside initwatch.pause(){where}"
-    if each.progress is not None and (each.progress.kind != "cpu" or seen.quiet_sec >= each.patience):
+    if each.progress is not None and (
+        each.progress.kind not in ("cpu", "unmeasured") or seen.quiet_sec >= each.patience
+    ):
         return lately(each.progress)
     if seen.liveness == "unreachable":
         return f"out of reach for {seconds(seen.silent_sec)}, less than its period"
@@ -220,6 +227,17 @@ def _slow(group: Group) -> Finding:
     evidence = [f"rank {each.seen.rank} is {_sign_of_life(each)}" for each in shown]
     summary = f"{says(ranks, 'is', 'are')} slow: {_sign_of_life(shown[0])}"
     return finding("slow", ranks, summary, evidence, "wait; if this is too slow, look at what it is doing")
+
+
+def _unmeasured(group: Group) -> Finding:
+    ranks, first = numbers(group), group[0]
+    assert first.progress is not None
+    summary = f"{rank_list(ranks)} may be slow or stuck" + (
+        f" at {first.wait.where}" if first.wait.where else ""
+    )
+    evidence = [f"it is in {line_of(first)}; whether that advances cannot be seen"]
+    step = "read its stack below; with initwatch.checkpoint() in that step, its progress would show"
+    return finding("slow", ranks, f"{summary}: {first.progress.target}", evidence, step)
 
 
 def _busy(group: Group) -> Finding:
@@ -250,4 +268,5 @@ EXPLAIN: dict[str, Callable[[Group], Finding]] = {
     "skipped": _skipped,
     "slow": _slow,
     "busy": _busy,
+    "unmeasured": _unmeasured,
 }

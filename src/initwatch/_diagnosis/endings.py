@@ -1,25 +1,35 @@
-"""Ranks that died or raised, told apart from those that only followed."""
+"""Ranks that died or raised, told apart from those that only followed.
+
+The first to go is the cause, unless it followed something. A rank followed if its own parent or launcher
+ended it, or if it raised over a lost peer and some peer did go first. A killed rank's sockets close a
+moment before its death shows, so a death counts as first if it is seen up to `DEATH_SHOWS_SEC` later.
+To keep that apart from the deaths that the error itself brings, as when the launcher ends the job, such
+a rank stays in `fail()` for longer than that.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
 
-from .._model import Finding, Snapshot
-from .._render.plain import rank_list
+from .._model import Exit, Finding, Snapshot
+from .._render.plain import rank_list, seconds
 from .waits import place
 from .wording import finding, says
 
-_LOST_A_PEER = re.compile(
+DEATH_SHOWS_SEC = 0.6
+
+_CONNECTION_LOST = re.compile(
     r"(?i)(connection|socket|pipe) (was )?(likely )?(closed|reset|aborted)|broken ?pipe|by (the )?(remote )?peer"
-    r"|remote process exited|failed to recv|BrokenBarrier|^EOFError|ConnectionResetError|MPI_ERR_PROC_FAILED"
+    r"|remote process exited|failed to recv|BrokenBarrier|ConnectionResetError|MPI_ERR_PROC_FAILED"
     r"|nccl(Remote|System)Error|communicator was aborted|^SignalException|DistNetworkError(?!.*(in use|listen))"
 )
-_GAVE_UP_WAITING = re.compile(
-    r"(?i)(gloo|nccl|Dist\w+Error|c10d|monitoredBarrier).*(timed? ?out|failed to pass)"
-)
+# The libraries whose connections lead to other ranks. Any other connection may lead anywhere.
+_BETWEEN_RANKS = r"(?i)(gloo|nccl|Dist\w+Error|c10d|monitoredBarrier|MPI_ERR|BrokenBarrier)"
+_GAVE_UP_WAITING = re.compile(rf"{_BETWEEN_RANKS}.*(timed? ?out|failed to pass)")
 _LINGER_SEC = 5.0  # A teardown that takes longer is stuck.
 _CRASHES = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE")
+REQUESTS_TO_END = ("SIGTERM", "SIGINT", "SIGHUP")
 
 
 def has_gone_wrong(seen: Snapshot) -> bool:
@@ -35,21 +45,50 @@ def has_gone_wrong(seen: Snapshot) -> bool:
     return seen.stage == "starting"
 
 
-def is_second_hand(seen: Snapshot) -> bool:
-    """It raised over something that another rank did."""
+def _errors(seen: Snapshot) -> tuple[str, ...]:
+    return () if seen.failure is None else (seen.failure.message, *seen.failure.causes)
+
+
+def _lost_a_rank(seen: Snapshot) -> bool:
+    return any(_CONNECTION_LOST.search(text) and re.search(_BETWEEN_RANKS, text) for text in _errors(seen))
+
+
+def points_at_another_rank(seen: Snapshot) -> bool:
+    """Its error says that another rank has gone, or never came."""
+    return _lost_a_rank(seen) or any(map(_GAVE_UP_WAITING.search, _errors(seen)))
+
+
+def may_be_second_hand(seen: Snapshot) -> bool:
+    """Its error is one that a peer's going could have caused."""
     if seen.failure is None:
         return False
-    texts = (seen.failure.message, *seen.failure.causes)
-    return any(_LOST_A_PEER.search(text) or _GAVE_UP_WAITING.search(text) for text in texts)
+    # The end of a file raises EOFError too.
+    on_a_pipe = any(
+        frame.file.endswith("multiprocessing/connection.py") for frame in seen.failure.frames[-1:]
+    )
+    return on_a_pipe or points_at_another_rank(seen) or any(map(_CONNECTION_LOST.search, _errors(seen)))
 
 
-def _how(seen: Snapshot) -> str:
-    end = seen.exit
+def _was_asked_to_end(seen: Snapshot) -> bool:
+    return seen.failure is None and seen.exit is not None and seen.exit.signal in REQUESTS_TO_END
+
+
+def is_in_doubt(seen: Snapshot) -> bool:
+    """News of the other ranks may yet clear this one."""
+    return may_be_second_hand(seen) or _was_asked_to_end(seen)
+
+
+def how(end: Exit | None) -> str:
     if end is None:
         return "began to exit"
     if end.signal:
         return f"killed by {end.signal}" + (", out of memory (OOM)" if end.oom else "")
     return "ended, with an unknown status" if end.status is None else f"exited with status {end.status}"
+
+
+def ended(end: Exit | None) -> str:
+    """`was killed by SIGKILL`, `exited with status 1`"""
+    return f"was {how(end)}" if end and end.signal else how(end)
 
 
 def death(seen: Snapshot) -> Finding:
@@ -61,14 +100,18 @@ def death(seen: Snapshot) -> Finding:
         step = f"find who sent SIGKILL on {seen.host}: the OOM killer (`dmesg`), the scheduler, or a person"
     elif end is not None and end.signal in (*_CRASHES, "SIGABRT"):
         step = "read this rank's stderr or core dump: native code crashed"
-    elif end is not None and end.status == 0:
+    elif end is not None and end.status == 0 and not seen.automatic and not seen.never_armed:
         step = "find why it left early; if it had finished starting, call initwatch.disarm() first"
     else:
         step = "read the last lines of this rank's own output, and the launcher's"
-    evidence = [f"pid {seen.pid} on {seen.host} {'was ' if end and end.signal else ''}{_how(seen)}, {when}"]
+    summary = f"rank {seen.rank} died: {how(end)}"
+    if seen.never_armed:
+        when = "before it had armed"
+        summary += f", {when}"
+    evidence = [f"pid {seen.pid} on {seen.host} {ended(end)}, {when}"]
     if end is not None and end.oom:
         evidence.append("the kernel's count of OOM kills rose at that moment")
-    return finding("died", [seen.rank], f"rank {seen.rank} died: {_how(seen)}", evidence, step)
+    return finding("died", [seen.rank], summary, evidence, step)
 
 
 def _failure(group: list[Snapshot]) -> Finding:
@@ -87,9 +130,67 @@ def _failure(group: list[Snapshot]) -> Finding:
             "traceback: " + " > ".join(f"{each.function} ({place(each)})" for each in failure.frames[-8:])
         )
     step = "mend what the traceback shows; the other ranks cannot finish without this one"
-    if is_second_hand(group[0]):
-        step = "this error points at another rank, but none was seen to go; read the other ranks' output"
+    if points_at_another_rank(group[0]):
+        step = "this error points at another rank, but none was seen to fail; read the other ranks' output"
     return finding("failed", ranks, f"{rank_list(ranks)} raised {failure.message[:200]}", evidence, step)
+
+
+def _ago(seen: Snapshot) -> float:
+    return seen.ending_sec or 0.0
+
+
+def clean_exits(snapshots: Sequence[Snapshot]) -> list[str]:
+    """Evidence for a failure that has no culprit."""
+    left = sorted((seen for seen in snapshots if seen.stage == "exited"), key=_ago, reverse=True)
+    by_themselves = [seen for seen in left if not seen.ended_by]
+    lines = []
+    if by_themselves:
+        ranks = [seen.rank for seen in by_themselves]
+        lead = _ago(by_themselves[0]) - _ago(left[1]) if left[1:] and left[0] is by_themselves[0] else 0.0
+        first = f", rank {ranks[0]} first by {seconds(lead)}" if lead >= DEATH_SHOWS_SEC else ""
+        lines.append(
+            f"{rank_list(ranks)} had exited with no error{first}; so does a worker that catches its own"
+        )
+    if sent_away := [seen for seen in left if seen.ended_by]:
+        lines.append(f"{says([s.rank for s in sent_away], 'was', 'were')} ended by {sent_away[0].ended_by}")
+    return lines
+
+
+def _ended_from_above(gone: list[Snapshot], snapshots: Sequence[Snapshot]) -> Finding:
+    ranks, sender = [seen.rank for seen in gone if seen.ended_by], gone[0].ended_by
+    summary = f"{says(ranks, 'was', 'were')} ended by the job itself, from {sender}"
+    evidence = [f"{sender}, a parent or launcher, sent the signal before any rank had failed"]
+    step = "read that process's output for why it gave up"
+    return finding("failed", [], summary, evidence + clean_exits(snapshots), step)
+
+
+def _ended_together(group: list[Snapshot]) -> Finding:
+    ranks, end = [seen.rank for seen in group], how(group[0].exit)
+    evidence = [f"they got the same signal within {seconds(DEATH_SHOWS_SEC)}, and no rank had failed before"]
+    step = "find who ended the job: read its parent's or launcher's output, and the scheduler's"
+    return finding("failed", [], f"{rank_list(ranks)} were ended together: {end}", evidence, step)
+
+
+def _suspects(snapshots: Sequence[Snapshot], gone: list[Snapshot]) -> list[Snapshot]:
+    """Ranks that are leaving or have left with no error. Their sockets have closed all the same."""
+    only_complaints = all(may_be_second_hand(seen) or seen.ended_by for seen in gone)
+    complaints = [seen for seen in gone if may_be_second_hand(seen)] if only_complaints else []
+    first_complaint = max(map(_ago, complaints), default=float("inf"))
+    # One that a hook armed may simply have finished, so it is suspected only if others then miss a peer.
+    leaving = [
+        seen
+        for seen in snapshots
+        if seen.stage == "starting" and seen.ending_sec is not None and not has_gone_wrong(seen)
+        if not seen.automatic or _ago(seen) > first_complaint
+    ]
+    left = [
+        seen
+        for seen in snapshots
+        if seen.stage == "exited" and _ago(seen) > first_complaint - DEATH_SHOWS_SEC
+    ]
+    # When most have finished, the odd ones are those that went on.
+    is_early = any(map(_lost_a_rank, complaints)) and 2 * len(left) <= len(snapshots)
+    return leaving + [seen for seen in left if is_early or seen.ended_by]
 
 
 def endings(snapshots: Sequence[Snapshot]) -> list[Finding]:
@@ -97,25 +198,26 @@ def endings(snapshots: Sequence[Snapshot]) -> list[Finding]:
     gone = [seen for seen in snapshots if has_gone_wrong(seen)]
     if not gone:
         return []
-    # One that is still tearing down has already closed its sockets. If a hook armed it, it may simply
-    # have finished, and is suspected only when the others complain of a lost peer.
-    leaving = (
-        s for s in snapshots if s.stage == "starting" and s.ending_sec is not None and not has_gone_wrong(s)
-    )
-    only_complaints = all(map(is_second_hand, gone))
-    gone += [seen for seen in leaving if only_complaints or not seen.automatic]
-    gone.sort(key=lambda seen: -(seen.ending_sec or 0.0))
-    # A killed rank's sockets close before its death shows, so its peers can raise first.
-    first_hand = [seen for seen in gone if not is_second_hand(seen)]
-    if is_second_hand(gone[0]):
-        # Whoever the launcher then asked to leave is no cause either.
-        first_hand = [
-            seen for seen in first_hand if seen.exit is None or seen.exit.signal not in ("SIGTERM", "SIGINT")
-        ]
-        first_hand = [
-            seen for seen in first_hand if (gone[0].ending_sec or 0.0) - (seen.ending_sec or 0.0) < 1.0
-        ]
+    gone = sorted(gone + _suspects(snapshots, gone), key=_ago, reverse=True)
+    first_hand = [seen for seen in gone if not seen.ended_by and not may_be_second_hand(seen)]
+    if first_hand[:1] != gone[:1]:
+        first_hand = [seen for seen in first_hand if _ago(gone[0]) - _ago(seen) < DEATH_SHOWS_SEC]
     first = (first_hand or gone)[0]
+    together = [
+        seen for seen in first_hand if seen.exit == first.exit and _ago(first) - _ago(seen) < DEATH_SHOWS_SEC
+    ]
+    if first.ended_by:
+        return [_ended_from_above(gone, snapshots)]
+    if _was_asked_to_end(first) and len(together) > 1:
+        return [_ended_together(together)]
+    findings = _own_faults(first, first_hand)
+    blamed = {rank for each in findings for rank in each.culprits}
+    if followed := [seen.rank for seen in gone if seen.rank not in blamed]:
+        findings[0].evidence.append(f"{rank_list(followed)} ended or raised afterwards, as a consequence")
+    return findings
+
+
+def _own_faults(first: Snapshot, first_hand: list[Snapshot]) -> list[Finding]:
     died = first.failure is None and (first.exit is not None or not has_gone_wrong(first))
     findings = [death(first)] if died else []
     findings += [
@@ -129,11 +231,7 @@ def endings(snapshots: Sequence[Snapshot]) -> list[Finding]:
             seen.failure is not None and (first.exit is None or _origin(seen) == _origin(first))
         ):
             raised.setdefault(_origin(seen), []).append(seen)
-    findings += [_failure(group) for group in list(raised.values())[:20]]
-    blamed = {rank for each in findings for rank in each.culprits}
-    if followed := [seen.rank for seen in gone if seen.rank not in blamed]:
-        findings[0].evidence.append(f"{rank_list(followed)} ended or raised afterwards, as a consequence")
-    return findings
+    return findings + [_failure(group) for group in list(raised.values())[:20]]
 
 
 def _origin(seen: Snapshot) -> object:

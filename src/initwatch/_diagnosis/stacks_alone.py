@@ -29,7 +29,7 @@ _HOLDER = re.compile(r"(?:held by|holder,) pid (\d+)")
 
 
 def _is_background(frames: Stack) -> bool:
-    return bool(frames) and frames[0].file.endswith("threading.py")
+    return bool(frames) and frames[0].file.endswith(("threading.py", "_base/threads.py"))
 
 
 def _prepared(thread: Thread) -> Thread:

@@ -184,5 +184,5 @@ def standing(seen: Snapshot, impatience: float | None = None) -> Standing:
 
 def _telling(progress: Progress, patience: float) -> tuple[int, bool, float]:
     """Bytes say more than CPU time, and that more than memory or a new line. Then what is named, and fresh."""
-    rank = {"cpu": 1, "memory": 2, "moved": 3, "collective": 3}.get(progress.kind, 0)
+    rank = {"cpu": 1, "memory": 2, "moved": 3, "collective": 3, "unmeasured": 4}.get(progress.kind, 0)
     return rank, progress.age > patience / 2 or not progress.target, -progress.rate

@@ -17,7 +17,7 @@ from .wording import by_wait, finding, numbers
 
 _GRAVITY = {cause: order for order, cause in enumerate(CAUSES)}
 _MOST_OF_A_KIND = 12  # Findings of one cause. The rest share the last.
-_ADVANCING = ("slow", "busy", "arriving", "lock_moving")
+_ADVANCING = ("slow", "busy", "arriving", "lock_moving", "unmeasured")
 Roots = dict[tuple[str, object], list[Standing]]
 
 
@@ -73,7 +73,8 @@ def _with_survivors(findings: list[Finding], ranks: dict[int, Standing]) -> list
     living = {rank: each for rank, each in ranks.items() if each.seen.ending_sec is None}
     waiting = [living[node] for node in Graph(living, set()).edges if isinstance(node, int)]
     findings[0].waiting, findings[0].waiting_in = numbers(waiting), by_wait(waiting)
-    if endings.is_second_hand(ranks[findings[0].culprits[0]].seen):  # It may have tired of a stuck rank.
+    # This rank may have timed out waiting for another, so also look for stalls among the survivors.
+    if any(endings.points_at_another_rank(ranks[rank].seen) for rank in findings[0].culprits[:1]):
         stalls = _Inquiry(living, [], None, False).findings()
         findings += [each for each in stalls if each.culprits and CAUSES[each.cause] == "stalled"]
     return findings
@@ -192,7 +193,9 @@ class _Inquiry:
             blamed = []
         elif others:
             # Ranks that fell quiet at about one time are in step, though some have lapsed and some not yet.
-            at_work = [each for key in roots if key[0] in ("slow", "busy") for each in roots[key]]
+            at_work = [
+                each for key in roots if key[0] in ("slow", "busy", "unmeasured") for each in roots[key]
+            ]
             latest = min((_since_progress(each) for each in at_work), default=float("inf"))
             blamed = [each for each in sleepers if each.idle - latest >= 0.75 * each.patience]
             # A rank that has set itself a shorter period than theirs has said that it should not take this long.

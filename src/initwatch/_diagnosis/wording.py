@@ -84,6 +84,8 @@ def activity(progress: Progress) -> str:
     target, rate = progress.target, f"{size(progress.rate)}/s"
     if progress.kind == "cpu":
         return f"computing on {progress.rate:.0%} of a core"
+    if progress.kind == "unmeasured":
+        return f"perhaps at work ({target})"
     if progress.kind == "child":
         child = f"a busy child, {target}" if target else "busy child processes"
         return f"running {child}" + (f", on {progress.rate:.0%} of a core" if progress.rate else "")

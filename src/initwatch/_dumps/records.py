@@ -43,9 +43,9 @@ _OF_ALL = re.compile(r"\d+ of (\d{1,9}) ranks are ready")
 _WAITS_IN = re.compile(r"rank \d+ waits in ([\w. ]+?)(?: \(| of group| from rank| to rank| for other)")
 # For a first line whose details are not in the log, as with INITWATCH_RANK_LOG=brief. The first match wins.
 _CAUSE_OF_SUMMARY = {
-    "died": r"^rank \d+ died",
-    "failed": r"^ranks? \S+ (raised|\w+ exiting)|^the host reports",
-    "slow": r"(is|are) slow: |is at work|changing hands|not armed yet|passing through",
+    "died": r"^rank \d+ died|^the worker with pid",
+    "failed": r"^ranks? \S+ (raised|\w+ exiting)|^the host reports|^the command |(was|were) ended ",
+    "slow": r"(is|are) slow: |is at work|changing hands|not armed yet|passing through|slow or stuck",
     "busy": r"an endless loop",
     "never_started": r"never started",
     "unreachable": r"(is|are) unreachable",

@@ -19,7 +19,7 @@ from .._rank.marks import phase
 from .._rank.streams import write_stderr
 from .._render.plain import clean
 from .._settings import Settings
-from . import launchers
+from . import kill_notes, launchers
 from .imports import Imports
 
 TYPE_CHECKING = False
@@ -48,7 +48,7 @@ def _harmless(function: Callable[..., Any]) -> Callable[..., Any]:
         except Exception as error:
             if not _faulted:
                 _faulted = True
-                write_stderr(clean(f"initwatch: pid {os.getpid()} may run unwatched: {error}"))
+                write_stderr(clean(f"initwatch: pid {os.getpid()} may run unwatched: {error}"), patience=0)
             return None
 
     return guarded
@@ -62,6 +62,7 @@ def start() -> None:
     session, monitor = settings.find("AUTO"), settings.find("MONITOR")
     if session is not None and monitor is not None and session[1] == monitor[1] and not settings.disabled():
         install()
+        kill_notes.install()
         arm_from_variables(settings.find("LONE") is not None)
 
 

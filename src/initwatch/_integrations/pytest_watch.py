@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
 from collections import deque
 from collections.abc import Callable, Generator
 from time import monotonic
@@ -17,8 +16,8 @@ from typing import Any
 import pytest
 from msgspec import structs
 
+from .._base.threads import Event, OwnThread, wait_for_end
 from .._model import Report, Thread
-from .._rank.threads import OwnThread
 from .._render import text
 from .._render.plain import clean, seconds
 from .._settings import Settings
@@ -38,24 +37,24 @@ class _Countdown:
     def __init__(self, timeout: float, look: Callable[[], object], speak: Callable[[], None]) -> None:
         margin = min(max(timeout / 30, _LEAST_MARGIN_SEC), _MOST_MARGIN_SEC, timeout / 4)
         self._due, self._look, self._speak = monotonic() + timeout - margin, look, speak
-        self._cancelled = threading.Event()
-        self._thread = OwnThread("countdown", self._run)
+        self._cancelled = Event()
+        self._thread = OwnThread(self._run)
         self._thread.start()
 
     def _wait(self, until: float) -> bool:
-        return not self._cancelled.wait(min(max(until - monotonic(), 0.0), threading.TIMEOUT_MAX))
+        return not self._cancelled.wait(until - monotonic())
 
     def _run(self) -> None:
         if self._wait(self._due - _LOOK_SEC):
             # Apart, so that a look that takes long cannot make the report late.
-            OwnThread("look", self._look).start()
+            OwnThread(self._look).start()
             self._wait(self._due)
             if monotonic() >= self._due:
                 self._speak()
 
     def cancel(self) -> None:
         self._cancelled.set()
-        self._thread.join(2.0)
+        wait_for_end(self._thread, 2.0)
 
 
 def _sessions(*reports: Report) -> set[str]:

@@ -6,24 +6,20 @@ import contextlib
 import os
 import secrets
 from collections.abc import Mapping
-from time import monotonic
 
-import zmq
-
-from .._channel.keys import derive
-from .._channel.messages import Answer, Question
-from .._channel.sockets import Uplink
-from .._model import Report
+from .._base import native
+from .._base.board_file import is_board
+from .._base.threads import wait_until
+from .._model import Exit, Report
 from .._monitor.job import Job
 from .._monitor.monitor import variables
-from .._monitor.poller import Poller
-from .._probes.procfs import is_board
+from .._monitor.poller import LOOK_SEC, Poller
+from .._monitor.world import ReadyBy
 from .._rank.voice import Voice, check_logger
 from .._settings import Settings, spellings
 from .auto import CLAIM
 
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
-_ANSWER_SEC = 4.0
 _OWN_WITNESSES_SEC, _FAR_WITNESSES_SEC = 3.0, 0.7
 
 
@@ -55,7 +51,7 @@ def _is_a_bereaved_witness(pid: int) -> bool:
 
 
 class Session:
-    """`period` is as `stall_warn_sec`. `expects_ready`: the caller will call `ready()`, so log until then."""
+    """`period` is as `stall_warn_sec`. `ready_by` is as in `_monitor.world`."""
 
     def __init__(
         self,
@@ -65,7 +61,7 @@ class Session:
         world_size: int | None = None,
         listen: str | None = None,
         report_dir: str | None = None,
-        expects_ready: bool = False,
+        ready_by: ReadyBy = "ranks",
     ) -> None:
         check_logger(logger)
         settings = Settings()
@@ -74,9 +70,7 @@ class Session:
         self._token = settings.token() or secrets.token_urlsafe(24)
         self._lone = world_size == 1
         self._pid: int | None = os.getpid()  # None once closed.
-        self._job = Job(
-            world_size, self.period, self.voice, report_dir=report_dir, expects_ready=expects_ready
-        )
+        self._job = Job(world_size, self.period, self.voice, report_dir=report_dir, ready_by=ready_by)
         self._poller = Poller(self._job, listen, self._token, self.voice, report_dir)
 
     def env(self, environ: Mapping[str, str]) -> dict[str, str]:
@@ -88,53 +82,47 @@ class Session:
 
         `fresh` has the ranks looked at now, which takes up to 2 s.
         """
-        if fresh and self._pid is not None and self.is_starting:
-            self._have_a_look()
-        with self._poller.changed:
+        with self._poller.lock:
+            is_looking = fresh and self._pid is not None and self._poller.order_looks()
+        if is_looking:
+            native.sleep(LOOK_SEC)
+        with self._poller.lock:
             return self._job.reports()
 
-    def _have_a_look(self) -> None:
-        link = Uplink(self._poller.address, derive(self._token))
-        give_up = monotonic() + _ANSWER_SEC
-        try:
-            if link.socket.poll(int(_ANSWER_SEC * 1000), zmq.POLLOUT) and link.send(Question()):
-                while (left := give_up - monotonic()) > 0 and link.socket.poll(int(left * 1000)):
-                    if any(isinstance(message, Answer) for message in link.receive()):
-                        return
-        finally:
-            link.close()
-
     @property
-    def is_starting(self) -> bool:
-        with self._poller.changed:
-            return self._job.is_starting
+    def is_unsettled(self) -> bool:
+        with self._poller.lock:
+            return self._job.is_unsettled
 
     def ready(self) -> None:
         """The job serves, so every rank may disarm."""
-        with self._poller.changed:
+        with self._poller.lock:
             self._job.host_says_ready()
 
     def seal(self, *, incomplete_too: bool) -> None:
         """Later ranks make new worlds, even while the present ones live on."""
-        with self._poller.changed:
+        with self._poller.lock:
             self._job.seal(incomplete_too=incomplete_too)
 
     def expect_endings(self) -> None:
         """The job was told to end, so its ranks' deaths are no news, and the last verdict stands."""
-        with self._poller.changed:
+        with self._poller.lock:
             self._job.expect_endings()
 
     def hear_out(self) -> None:
         """After the job has ended: waits a moment for the witnesses, which outlive their ranks."""
-        job, changed = self._job, self._poller.changed
+        job, poller = self._job, self._poller
         bereaved = []
         with contextlib.suppress(OSError):
             bereaved = [
                 int(pid) for pid in os.listdir("/proc") if pid.isdigit() and _is_a_bereaved_witness(int(pid))
             ]
-        with changed:
-            changed.wait_for(lambda: not any(map(_is_a_bereaved_witness, bereaved)), _OWN_WITNESSES_SEC)
-            changed.wait_for(lambda: not (job.has_ranks and job.is_starting), _FAR_WITNESSES_SEC)
+        wait_until(lambda: not any(map(_is_a_bereaved_witness, bereaved)), _OWN_WITNESSES_SEC)
+        poller.wait_until(lambda: not (job.has_ranks and job.is_starting), _FAR_WITNESSES_SEC)
+
+    def command_ended(self, end: Exit, *, url: str = "", url_is_anothers: bool = False) -> None:
+        with self._poller.lock:
+            self._job.command_ended(end, url=url, url_is_anothers=url_is_anothers)
 
     def close(self) -> None:
         """Stops watching. The ranks carry on."""
@@ -142,7 +130,7 @@ class Session:
             return
         self._pid = None
         self._poller.close()
-        with self._poller.changed:
+        with self._poller.lock:
             self._job.close()
         self.voice.flush(1.0)
 

@@ -31,6 +31,12 @@ def kernel_holders(path: str) -> list[int]:
     return []
 
 
+def lists_holders() -> bool:
+    if sys.platform == "linux":
+        return locks.are_listed()
+    return False
+
+
 def boot_id() -> str:
     """Names the running kernel, or "". Host names do not: containers have their own, and clones share one."""
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:

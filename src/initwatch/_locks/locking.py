@@ -17,10 +17,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Literal
 
+from .._base.threads import is_own_thread
 from .._render.plain import clean, seconds
 from . import holders, local, paths
-from .evidence import kernel_holders
-from .native import FORBIDDEN, NativeLock, is_broken
+from .evidence import kernel_holders, lists_holders
+from .native import FORBIDDEN, NativeLock, is_broken, is_held_by_this_thread
 from .waiting import Wait, warn, with_file_system
 
 Fallback = Literal["local", "raise", "unlocked"]
@@ -52,6 +53,11 @@ def file_lock(
     if fallback not in _FALLBACKS:
         raise ValueError(f"fallback={fallback!r:.80} is not one of {', '.join(_FALLBACKS)}")
     return _FileLock(shown, None if timeout is None else float(timeout), fallback)
+
+
+def _has_other_threads() -> bool:
+    others = (each for each in threading.enumerate() if each is not threading.current_thread())
+    return any(not is_own_thread(each.name, ()) for each in others)
 
 
 class _FileLock:
@@ -94,7 +100,10 @@ class Hold:
                 while contended := self._attempt():
                     if unless and unless():
                         return False
+                    is_first = wait.contended is None
                     wait.found_held(contended)
+                    if is_first and self._timeout != 0:  # With 0 the caller only asks.
+                        self._refuse_to_wait_on_itself()
                     time.sleep(min(nap, self._time_left(contended)))
                     nap = min(nap * 1.5, _LONGEST_NAP)
                 if self.taken:
@@ -122,14 +131,33 @@ class Hold:
                 except Exception as error:
                     warn(f"could not release the lock {clean(lock.path)} cleanly: {clean(str(error))}")
 
+    def _refuse_to_wait_on_itself(self) -> None:
+        """Asked at the first attempt, since a thread that waits here takes no other lock meanwhile."""
+        wait, owner = self.wait, _owners.get(self.wait.real_path)
+        is_here = wait.holder is not None and (wait.holder.host, wait.holder.pid) == (self.host, self._pid)
+        if owner is not None and owner[0] == self._pid:
+            is_nested = owner[1] is threading.current_thread()
+        else:
+            may_be_here = is_here or (wait.holder is None and not lists_holders())
+            is_nested = may_be_here and is_held_by_this_thread(wait.real_path)
+        held = f"already holds the lock {clean(wait.path)}"
+        if is_nested and self._timeout is None:
+            raise RuntimeError(
+                f"this thread {held}, so waiting for it would be a deadlock: the lock is not reentrant"
+            )
+        if is_nested:
+            warn(
+                f"this thread {held}, so it can only time out: the lock is not reentrant", lock_path=wait.path
+            )
+        elif is_here and not _has_other_threads():
+            # Not certain enough to raise: a greenlet or a signal handler may let go.
+            warn(
+                f"this process {held} by other means, and no other thread can release it", lock_path=wait.path
+            )
+
     def _time_left(self, contended: str) -> float:
         wait = self.wait
         if self._timeout is None:
-            if _owners.get(wait.real_path) == (self._pid, threading.current_thread()):
-                raise RuntimeError(
-                    f"this thread already holds the lock {clean(wait.path)}, so waiting for it would be "
-                    "a deadlock: the lock is not reentrant"
-                )
             return _LONGEST_NAP
         waited = wait.waited()
         if waited < self._timeout:

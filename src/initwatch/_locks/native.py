@@ -6,6 +6,7 @@ An attempt never waits. It has one of three outcomes: taken, held by another, or
 from __future__ import annotations
 
 import errno
+import gc
 import os
 import sys
 import time
@@ -25,6 +26,22 @@ _held: set[NativeLock] = set()
 def is_broken(error: OSError) -> bool:
     """Whether the error says that locking does not work here, rather than that the path is wrong."""
     return error.errno in _BROKEN or getattr(error, "winerror", None) in _BROKEN_ON_WINDOWS
+
+
+def is_held_by_this_thread(real_path: str) -> bool:
+    """By a plain filelock.FileLock, which by default counts as locked only on the thread that took it.
+
+    filelock offers no list of its locks, so the collector looks through every object. Ask only when it is likely.
+    """
+    kinds: list[type] = [filelock.BaseFileLock]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    for lock in gc.get_referrers(*kinds):
+        if type(lock) in kinds:
+            with suppress(AttributeError, OSError):  # Another thread is in the middle of making it.
+                if lock.is_thread_local() and lock.is_locked and os.path.samefile(lock.lock_file, real_path):
+                    return True
+    return False
 
 
 class NativeLock:

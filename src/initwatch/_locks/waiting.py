@@ -14,6 +14,7 @@ from contextlib import suppress
 
 from .. import _arming
 from .._rank import declared
+from .._rank.voice import handle_past, has_lost_a_stream
 from .._render.plain import clean, seconds
 from .._settings import Settings
 from .evidence import file_system
@@ -30,10 +31,13 @@ def warn(text: str, **fields: object) -> None:
     armed = _arming.current()
     logger = (armed and armed.logger) or logging.getLogger("initwatch")
     with suppress(Exception):  # A broken logger must not cost the job its lock.
-        if isinstance(logger, logging.Logger):
-            logger.warning("initwatch: %s", text, extra=fields)
-        else:
+        if not isinstance(logger, logging.Logger):
             logger.warning(f"initwatch: {text}")
+        elif not has_lost_a_stream(logger):
+            logger.warning("initwatch: %s", text, extra=fields)
+        elif logger.isEnabledFor(logging.WARNING):
+            arguments = logger.name, logging.WARNING, __file__, 0, "initwatch: %s", (text,), None
+            handle_past(logger, logger.makeRecord(*arguments, extra=fields))
 
 
 def with_file_system(path: str, real_path: str) -> str:

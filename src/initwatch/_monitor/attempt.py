@@ -8,16 +8,18 @@ from typing import Any
 
 from msgspec import structs
 
-from .._model import Report, Snapshot
+from .._diagnosis import endings
+from .._diagnosis.wording import finding
+from .._model import Exit, Report, Snapshot
 from .._rank.voice import Voice
 from .job_folder import JobFolder
 from .origin import Origin
-from .world import World
+from .world import ReadyBy, World
 
 
 def exited_cleanly(seen: Snapshot) -> bool:
     end = seen.exit
-    finished = seen.stage == "ready" or (seen.automatic and seen.stage == "starting")
+    finished = seen.stage in ("ready", "exited") or (seen.automatic and seen.stage == "starting")
     return finished and end is not None and not end.signal and not end.status
 
 
@@ -42,7 +44,7 @@ class Attempt(World):
         folder: JobFolder | None,
         began: float,
         *,
-        may_never_be_ready: bool,
+        ready_by: ReadyBy,
         notes: tuple[str, ...],
     ) -> None:
         self.number, self.origin = number, origin  # Number 0 stands in while there is no rank.
@@ -53,14 +55,16 @@ class Attempt(World):
         self.ended_at: float | None = None
         self._claimed_size: int | None = None
         self._sessions: set[str] = set()
-        self._job_folder, self._may_never_be_ready = folder, may_never_be_ready
+        self._job_folder = folder
+        self._is_silenced = False
         super().__init__(
             world_size,
             period,
             _Edited(voice, self._edit),
             None,
             began,
-            may_never_be_ready=may_never_be_ready,
+            may_never_be_ready=ready_by != "host",
+            ready_by=ready_by,
             notes=notes,
         )
 
@@ -68,6 +72,7 @@ class Attempt(World):
         was_hushed, self._hushed = self._hushed, self._waits_for_another_world()
         if (
             self._hushed
+            or self._is_silenced
             or (was_hushed and self.report.state in ("progressing", "ready"))
             or self._was_shut_down()
         ):
@@ -88,15 +93,17 @@ class Attempt(World):
         return blameless and report.world_size == 1 and self.has_company
 
     def _was_shut_down(self) -> bool:
-        """A program that starts its own workers ends them with SIGTERM when all has gone well, too."""
-        findings = self.report.findings
-        if not self._may_never_be_ready or self.origin.family or not findings or not findings[0].culprits:
+        """A program that starts its own workers ends them with SIGTERM when all has gone well, too.
+
+        This is for a parent that leaves no note of its signal, such as a shell.
+        """
+        snapshots = self.report.snapshots
+        if self._ready_by == "host" or self.origin.family or self._host_error or self._stall_before:
             return False
-        first = self.holder(findings[0].culprits[0])
-        terminated = first is not None and first.exit is not None and first.exit.signal == "SIGTERM"
-        return terminated and all(
-            seen.automatic and not seen.phase and "init_process_group" in seen.passed
-            for seen in self.report.snapshots
+        ends = {seen.exit.signal for seen in snapshots if seen.exit is not None and seen.stage != "exited"}
+        return ends == {"SIGTERM"} and all(
+            seen.automatic and not seen.phase and not seen.failure and "init_process_group" in seen.passed
+            for seen in snapshots
         )
 
     def _save(self, report: Report, now: float) -> None:
@@ -108,7 +115,7 @@ class Attempt(World):
 
     def ask(self, now: float) -> Report:
         report = super().ask(now)
-        if self.number == 0 and report.notes:
+        if self.number == 0 and self.is_blind and report.state != "failed":
             report.findings = []  # Nothing says that there is a rank to wait for.
         if self._label:
             return structs.replace(report, notes=[*report.notes, f"this is {self._label}"])
@@ -140,6 +147,7 @@ class Attempt(World):
     def forget(self, rank: int) -> None:
         self._sessions.discard(self.roster.entries.pop(rank).seen.session)
         self.roster.ready.discard(rank)
+        self.roster.exited.discard(rank)
         self._threaded.discard(rank)
         self._vanished.discard(rank)
 
@@ -161,6 +169,30 @@ class Attempt(World):
         """Its launcher has begun another attempt."""
         self.close(now)
         self.over = self.superseded = True
+        self.is_undecided = False
+
+    def supersede(self, now: float) -> None:
+        """Another world has begun since this one ended, so the command has gone on to its next step."""
+        went_well = not any(entry.seen.ended_by for entry in self.roster.entries.values())
+        if self.is_undecided and self._ready_by == "command" and went_well:
+            self.host_says_ready(now)
+        self.superseded, self.is_undecided = True, False
+
+    def keep_verdict(self, note: str, now: float) -> None:
+        """Ends it as it stands."""
+        self.over, self.is_undecided = True, False
+        self._notes.append(note)
+        self.report = structs.replace(self.report, notes=list(self._notes))
+        self._save(self.report, now)
+
+    def command_failed(self, end: Exit, before: str, now: float, *, silently: bool) -> None:
+        """`before` says what had not happened yet."""
+        summary = f"the command {endings.ended(end)}{before}"
+        evidence = [summary, *endings.clean_exits(self.roster.snapshots(now))]
+        step = "read the command's own output above, from its first error"
+        self._is_silenced = silently
+        self.host_says_failed(finding("failed", [], summary, evidence, step), now)
+        self.close(now)
 
     def release(self, keep_report: bool) -> set[str]:
         """Lets go of what a world that is over no longer needs. Returns its sessions."""

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-import threading
 from collections import deque
 from collections.abc import Iterable
 
+from .._base import native
 from .roster import Event
 
 _MOST_BYTES = 8 << 20
@@ -22,7 +22,7 @@ class Backlog:
     def __init__(self) -> None:
         self._lines: deque[bytes] = deque()
         self._size = 0
-        self._lock = threading.Lock()
+        self._lock = native.Lock()
 
     def add(self, lines: list[bytes]) -> None:
         with self._lock:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import os
 from collections import deque
+from pathlib import Path
 
 import msgspec
 from msgspec import Struct, structs
@@ -16,6 +17,7 @@ from .. import _files
 from .._model import FORMAT, Report, Stack
 from .._rank.errands import Errands
 from .._rank.voice import Voice
+from . import earlier
 from .backlog import Backlog
 
 _LARGEST_EVENTS = 16 << 20  # Then it becomes events.1.jsonl, in place of the one before.
@@ -53,9 +55,10 @@ class Details(Struct):
 
 class Folder:
     def __init__(self, path: str, voice: Voice) -> None:
+        """What an earlier monitor has left there is put aside first."""
         self.path = os.path.abspath(path)
         self._voice = voice
-        self._errands = Errands("report-folder", self._fault, most=2)
+        self._errands = Errands(self._fault, most=2)
         self._events = Backlog()
         self._report: deque[Report] = deque(maxlen=1)  # Only the newest is worth writing.
         mistakes: list[OSError] = []
@@ -65,6 +68,8 @@ class Folder:
                 os.makedirs(self.path, mode=0o700, exist_ok=True)
             except (FileExistsError, NotADirectoryError) as error:
                 mistakes.append(error)
+            else:
+                earlier.put_aside(Path(self.path))
 
         self._errands.add(create)
         self._errands.flush(1.0)
@@ -87,19 +92,19 @@ class Folder:
     def _write(self) -> None:
         report = self._report.pop() if self._report else None
         if report is not None:
-            self._replace("report.json", json.dumps(report.to_dict()).encode() + b"\n")
+            self._replace(earlier.REPORT, json.dumps(report.to_dict()).encode() + b"\n")
         try:
             while lines := self._events.oldest(_CHUNK):
                 self._append(b"".join(lines))
                 self._events.remove(lines)  # Only now: the disk may have room again next time.
         finally:
             if report is not None:
-                self._replace("details.json", msgspec.json.encode(Details.of(report)))
+                self._replace(earlier.DETAILS, msgspec.json.encode(Details.of(report)))
 
     def _replace(self, name: str, data: bytes) -> None:
         _files.replace(os.path.join(self.path, name), data)
 
     def _append(self, data: bytes) -> None:
-        path = os.path.join(self.path, "events.jsonl")
+        path = os.path.join(self.path, earlier.EVENTS)
         if _files.append_lines(path, data) > _LARGEST_EVENTS:
-            os.replace(path, os.path.join(self.path, "events.1.jsonl"))
+            os.replace(path, os.path.join(self.path, earlier.OLDER_EVENTS))

@@ -11,13 +11,14 @@ from collections import OrderedDict
 from collections.abc import Callable
 from time import monotonic
 
-from .._diagnosis.endings import has_gone_wrong
+from .._diagnosis.endings import REQUESTS_TO_END, ended, has_gone_wrong
 from .._diagnosis.verdict import state_of
-from .._model import Report, Snapshot, State
+from .._model import Exit, Report, Snapshot, State
 from .._rank.voice import Voice
 from .attempt import Attempt, exited_cleanly
 from .job_folder import JobFolder
 from .origin import Origin
+from .world import ReadyBy
 
 MOST_WORLDS = 512  # At one time.
 _MOST_ENDED = 16
@@ -39,11 +40,11 @@ class Job:
         voice: Voice,
         *,
         report_dir: str | None = None,
-        expects_ready: bool = False,
+        ready_by: ReadyBy = "ranks",
         clock: Callable[[], float] = monotonic,
     ) -> None:
         self._size, self._period, self._voice, self._clock = world_size, period, voice, clock
-        self._expects_ready = expects_ready
+        self._ready_by = ready_by
         self._folder = None if report_dir is None else JobFolder(report_dir, voice)
         self._began = clock()
         self._made = 0
@@ -52,6 +53,7 @@ class Job:
         self._dismissed: OrderedDict[str, None] = OrderedDict()
         self._ancestors: OrderedDict[tuple[str, int], tuple[Snapshot, float]] = OrderedDict()  # With a child.
         self._endings_expected_until = -float("inf")
+        self._was_told_to_end = False
         # It stands in until the first rank arrives.
         self._vacant: Attempt | None = self._make(world_size, Origin(), self._began, vacant=True)
 
@@ -65,7 +67,7 @@ class Job:
             self._voice,
             self._folder,
             began,
-            may_never_be_ready=not self._expects_ready,
+            ready_by=self._ready_by,
             notes=(_NO_RANK,) if vacant and size is None else (),
         )
 
@@ -76,6 +78,10 @@ class Job:
     @property
     def is_starting(self) -> bool:
         return any(not world.over for world in self.all())
+
+    @property
+    def is_unsettled(self) -> bool:
+        return any(not world.over or world.is_undecided for world in self.all())
 
     def all(self) -> list[Attempt]:
         """The current worlds, the gravest first. One that has ended is current until another begins."""
@@ -102,7 +108,34 @@ class Job:
             world.host_says_ready(self._clock())
 
     def expect_endings(self) -> None:
-        self._endings_expected_until = self._clock() + _EXPECTED_SEC
+        self._endings_expected_until, self._was_told_to_end = self._clock() + _EXPECTED_SEC, True
+
+    def command_ended(self, end: Exit, *, url: str = "", url_is_anothers: bool = False) -> None:
+        """Decides the worlds that are neither ready nor failed. `url` is the one that was awaited."""
+        now, went_badly = self._clock(), bool(end.signal or end.status)
+        # A job may outlive a signal and go on to finish well. A bad ending is put down to it for good.
+        just_told = now < self._endings_expected_until or end.signal in REQUESTS_TO_END
+        was_stopped = just_told or (self._was_told_to_end and (went_badly or bool(url)))
+        for world in self.all():
+            world.close(now)
+        has_spoken = any(world.report.state == "failed" for world in self.all())
+        for world in self.all():
+            state = world.report.state
+            if state == "failed":
+                continue
+            if state == "ready" and (was_stopped or not (went_badly and url_is_anothers)):
+                if went_badly and not was_stopped:
+                    world.keep_verdict(f"Later the command {ended(end)}.", now)
+            elif was_stopped:
+                world.keep_verdict(f"The command was told to stop, and {ended(end)}.", now)
+            elif went_badly or url:
+                before = f" before {url} answered" if url else ""
+                before = f", and what answers at {url} is another server" if url_is_anothers else before
+                # With neither a rank nor a URL, the command's own status is all that there is to say.
+                world.command_failed(end, before, now, silently=has_spoken or not (url or self.has_ranks))
+                has_spoken = True
+            elif world.roster.all_done:
+                world.host_says_ready(now)
 
     def seal(self, *, incomplete_too: bool) -> None:
         """Ranks that arrive from now on belong to none of the worlds so far, whoever starts them."""
@@ -122,7 +155,7 @@ class Job:
         world = self._homes.get(seen.session) or self._place(seen, now)
         if world is None:
             self._dismiss(seen)
-        elif now < self._endings_expected_until and has_gone_wrong(seen) and not exited_cleanly(seen):
+        elif now < self._endings_expected_until and (has_gone_wrong(seen) or seen.exit is not None):
             world.over |= not world.is_ending
         elif not world.over:
             world = self._mind_twins(world, seen, now)
@@ -240,7 +273,8 @@ class Job:
         armed_at = min(now - seen.elapsed_sec for seen in party)
         for world in self._worlds:
             # What began before a world had ended ran beside it, and does not replace it.
-            world.superseded |= world.over and (world.ended_at or now) - 1.0 < armed_at
+            if world.over and (world.ended_at or now) - 1.0 < armed_at:
+                world.supersede(now)
         # A lone process beside the job, such as a proxy that spawns it, is not what the given size is about.
         size = None if first.world_size == 1 else self._size
         began = armed_at if self.has_ranks else self._began
@@ -270,9 +304,9 @@ def apparent_state(report: Report) -> State:
 
 
 def gravity(report: Report) -> tuple[int, bool]:
-    """Sorts the gravest first. A stall with a culprit comes before one without."""
+    """Sorts the gravest first. A stall or failure with a culprit comes before one without."""
     state = apparent_state(report)
-    blameless = state == "stalled" and not any(each.culprits for each in report.findings)
+    blameless = state in ("stalled", "failed") and not any(each.culprits for each in report.findings)
     return _GRAVITY.index(state), blameless
 
 

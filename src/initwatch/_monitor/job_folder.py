@@ -11,6 +11,7 @@ from time import monotonic
 from .._model import Report
 from .._rank.voice import Voice
 from .backlog import Backlog
+from .earlier import WORLDS
 from .folder import Folder
 
 _MOST_FOLDERS = 256
@@ -51,7 +52,7 @@ class JobFolder:
         if 1 < number <= _MOST_FOLDERS:
             for each in (1, 2) if number == 2 else (number,):
                 try:
-                    folder = Folder(os.path.join(self._top.path, "worlds", str(each)), self._voice)
+                    folder = Folder(os.path.join(self._top.path, WORLDS, str(each)), self._voice)
                 except ValueError as error:
                     self._voice.fault("only the gravest world's report is written", error)
                 else:

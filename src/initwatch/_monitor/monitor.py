@@ -5,22 +5,36 @@ from __future__ import annotations
 import atexit
 import os
 import secrets
-import threading
+import time
 from collections.abc import Callable
-from time import monotonic, sleep
+from time import monotonic
 
 from msgspec import structs
 
-from .._channel.headroom import Exhausted
-from .._channel.messages import MOST_RANKS
+from .._base import native
+from .._diagnosis.wording import finding
 from .._model import Report
+from .._rank.masking import mask
 from .._rank.voice import Voice, check_logger
+from .._relay.handle import check_descriptors
+from .._relay.port import CannotListen
 from .._render import text
-from .._settings import DISABLED_TICKET, Settings, make_ticket, parse_address, spellings, whole_number
-from .poller import OneWorld, Poller, check_descriptors
+from .._render.plain import clean
+from .._settings import (
+    DEFAULT_PERIOD,
+    DISABLED_TICKET,
+    MOST_RANKS,
+    Settings,
+    make_ticket,
+    parse_address,
+    spellings,
+    whole_number,
+)
+from .poller import OneWorld, Poller
+from .workers import Workers
 from .world import World
 
-_CHECK_SEC = 0.05
+_CHECK_SEC = 0.025
 _FLUSH_SEC = 0.3
 
 
@@ -41,7 +55,7 @@ def variables(**values: str) -> dict[str, str]:
 
 
 class Monitor:
-    """Watches one world of ranks from a thread in this process, and logs who holds it up and why.
+    """Watches one world of ranks, from a thread and a small relay process, and logs who holds it up and why.
 
     `listen="tcp://HOST:PORT"` opens it to other hosts. `error_check()` may return an exception and
     `ready_check()` true; both are the host's own channels, and are called on the thread that polls.
@@ -66,29 +80,35 @@ class Monitor:
                 raise TypeError(f"{name}= takes a function, not {check!r:.80}")
         check_logger(logger)
         self._disabled = settings.disabled()
-        self._period = settings.period(stall_warn_sec)
-        address = None if listen is None else parse_address(listen, "listen", listening=True)
-        folder = os.path.expanduser(os.fsdecode(report_dir)) if report_dir else settings.report_dir()
-        if not self._disabled:
-            check_descriptors(size)
         self._token = settings.token() or secrets.token_urlsafe(24)
         self._error_check, self._ready_check = error_check, ready_check
         self._error: BaseException | None = None
+        self._workers = Workers(size)
         self._pid = os.getpid()
         self._closed = self._flushed = False
         self._voice = Voice(logger)
-        self._world = World(size, self._period, self._voice, folder, monotonic())
         self._poller: Poller | None = None
+        try:
+            self._period = settings.period(stall_warn_sec)
+            address = None if listen is None else parse_address(listen, "listen", listening=True)
+            folder = os.path.expanduser(os.fsdecode(report_dir)) if report_dir else settings.report_dir()
+            if not self._disabled:
+                check_descriptors(size)
+            self._world = World(size, self._period, self._voice, folder, monotonic())
+        except ValueError:
+            if not self._disabled:
+                raise
+            self._world = World(size, DEFAULT_PERIOD, self._voice, None, monotonic())
         if self._disabled:
             self._go_blind("initwatch is disabled (INITWATCH_DISABLE)")
         else:
             try:
                 self._poller = Poller(OneWorld(self._world), address, self._token, self._voice, folder)
+            except CannotListen:
+                raise
             except OSError as error:
-                if address is not None and not isinstance(error, Exhausted):
-                    raise  # The caller's own choice of address.
                 self._go_blind(f"no rank can be heard ({error.strerror or error})")
-        self._changed = self._poller.changed if self._poller else threading.Condition()
+        self._lock = self._poller.lock if self._poller else native.RLock()
         atexit.register(self.close)
 
     def _go_blind(self, why: str) -> None:
@@ -111,9 +131,20 @@ class Monitor:
             return variables(DISABLE="1") if self._disabled else variables(STALL_WARN_SEC=repr(self._period))
         return variables(MONITOR=self._poller.address, TOKEN=self._token, STALL_WARN_SEC=repr(self._period))
 
+    def watch(self, workers: object) -> None:
+        """Hands over the workers, so that one that dies before it arms ends `wait()` too.
+
+        Each is a pid, a `subprocess.Popen` or a `multiprocessing.Process`. Give a list in rank order, a
+        dict by rank, or a launcher alone.
+        """
+        self._workers.add(workers)
+
     def poll(self, timeout: float | None = 0) -> Report:
         """The report, after waiting up to `timeout` seconds for the startup to end. Never raises for a rank."""
         give_up = float("inf") if timeout is None else monotonic() + timeout
+        return self._poll_until(lambda: monotonic() >= give_up)
+
+    def _poll_until(self, gives_up: Callable[[], bool]) -> Report:
         if os.getpid() != self._pid:
             raise RuntimeError(
                 "this Monitor belongs to the process that made it, and cannot be polled after fork"
@@ -121,29 +152,30 @@ class Monitor:
         world = self._world
         while not world.over and not self._closed:
             self._run_checks()
-            until = min(give_up, monotonic() + _CHECK_SEC)
-            if self._poller is None and not world.over:  # Nobody notifies; see `threads.wait_until`.
-                sleep(max(until - monotonic(), 0.0))
-            with self._changed:
+            with self._lock:
                 if self._poller is None:
                     world.tick(monotonic())
-                if self._changed.wait_for(lambda: world.over, max(until - monotonic(), 0.0)):
-                    break
-            # A failure that is still being sorted out is worth the moment that this takes.
-            if monotonic() >= give_up and not world.is_ending:
-                return structs.replace(world.report, elapsed_sec=monotonic() - world.roster.began)
+                # A failure that is still being sorted out is worth the moment that this takes.
+                if not world.over and not world.is_ending and gives_up():
+                    return structs.replace(world.report, elapsed_sec=monotonic() - world.roster.began)
+            if not world.over:
+                time.sleep(_CHECK_SEC)  # The job's own sleep, so that under gevent its other greenlets run.
+        with self._lock:  # The poller's thread may be in the middle of the last turn.
+            report = world.report
         if not self._flushed:  # The caller may well exit now.
             self._flushed = True
             self._voice.flush(_FLUSH_SEC)
             world.flush(_FLUSH_SEC)
-        return world.report
+        return report
+
+    def _cannot_learn_of_readiness(self) -> bool:
+        return self._world.is_blind and self._ready_check is None
 
     def wait(self) -> Report:
         """Waits, with no deadline, until all ranks are ready. Raises StartupFailed if one dies or raises."""
         # A fault of ours must not leave a healthy job waiting for an error.
         awaits_an_error = self._disabled and self._error_check is not None
-        unknowable = self._poller is None and self._ready_check is None and not awaits_an_error
-        report = self.poll(0 if unknowable else None)
+        report = self._poll_until(lambda: self._cannot_learn_of_readiness() and not awaits_an_error)
         if report.state == "failed":
             raise StartupFailed(report) from self._error
         if report.state != "ready" and self._closed:
@@ -151,15 +183,25 @@ class Monitor:
         return report
 
     def _run_checks(self) -> None:
+        self._workers.look(monotonic())
+        with self._lock:
+            hears = self._poller is None or self._poller.is_listening
+            clean_exits_too = hears and not self._cannot_learn_of_readiness()
+            self._workers.tell(self._world, monotonic(), clean_exits_too=clean_exits_too)
         if self._world.is_ending and self._error is not None:
             return
         error = self._error_check() if self._error_check else None
         if isinstance(error, BaseException):
             self._error = error  # The host may return each error only once.
-            with self._changed:
-                self._world.host_says_failed(error, monotonic())
+            message = clean(mask(f"{type(error).__name__}: {error}"), 500)
+            step = "read that error; no rank's witness has seen a rank die or raise"
+            told = finding(
+                "failed", [], f"the host reports {message}", [f"error_check returned {message}"], step
+            )
+            with self._lock:
+                self._world.host_says_failed(told, monotonic())
         elif self._ready_check is not None and self._ready_check():
-            with self._changed:
+            with self._lock:
                 self._world.host_says_ready(monotonic())
 
     def close(self) -> None:
@@ -170,7 +212,7 @@ class Monitor:
         atexit.unregister(self.close)
         if self._poller is not None:
             self._poller.close()
-        with self._changed:
+        with self._lock:
             self._world.close(monotonic())
         self._world.flush(1.0)
         self._voice.flush(1.0)

@@ -2,40 +2,30 @@
 
 from __future__ import annotations
 
-import errno
-import os
-import sys
-import threading
-from collections.abc import Iterable
-from time import monotonic, sleep
+from collections.abc import Callable, Iterable
+from time import monotonic
 from typing import NamedTuple, Protocol
 
-import zmq
 from msgspec import structs
 
-from .._channel.headroom import Exhausted
+from .._base import native
+from .._base.threads import OwnThread, wait_for_end, wait_until
+from .._channel import messages
 from .._channel.messages import Answer, Goodbye, Question, Receipt, Sighting
-from .._channel.ration import Ration
-from .._channel.sockets import Listener
 from .._model import Snapshot
 from .._rank.masking import conceal
-from .._rank.threads import OwnThread, wait_for_end
 from .._rank.voice import Voice
+from .._relay.handle import Relay, Reply, Unavailable
 from . import registry
 from .world import World
 
-if sys.platform != "win32":
-    import resource
-
-_TICK_MS, _RESTING_TICK_MS = 40, 150
-_BATCH, _GATHER_SEC = 500, 0.03
+_TICK_SEC, _RESTING_TICK_SEC = 0.04, 0.15
 _OWN_PAUSE_SEC = 0.5
-_MIND_SEC = 0.2
 _GOODBYES_SEC = 1.0
 _FORGET_SEC = 60.0
-_LOOK_SEC = 1.7  # How long the ranks are watched before a question is answered.
-_SPARE_DESCRIPTORS = 48
+LOOK_SEC = 1.7  # How long the ranks are watched before a question is answered.
 _MOST_QUESTIONS = 32
+_NO_DESCRIPTORS = "the monitor ran out of file descriptors, so it may not hear every rank: raise `ulimit -Hn`"
 
 
 class _Witness(NamedTuple):
@@ -62,46 +52,42 @@ class OneWorld:
         return (self._world,)
 
 
-def check_descriptors(world_size: int) -> None:
-    """Each rank's connection costs one, and the host program must not go short."""
-    if sys.platform == "win32":
-        return
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    try:
-        in_use = len(os.listdir("/dev/fd"))
-    except OSError:
-        in_use = 0
-    needed = in_use + world_size + world_size // 16 + _SPARE_DESCRIPTORS
-    if limit != resource.RLIM_INFINITY and needed > limit:
-        raise ValueError(
-            f"a monitor for world_size={world_size} needs {needed} file descriptors and this process may open "
-            f"{limit}: raise `ulimit -n`, or run it apart with `initwatch monitor`"
-        )
-
-
 class Poller:
     def __init__(
         self, worlds: Worlds, listen: str | None, token: str, voice: Voice, report_dir: str | None
     ) -> None:
-        # Held whenever a world is touched, and notified after each turn.
-        self.changed = threading.Condition()
+        self.lock = native.RLock()  # Held whenever a world is touched.
         self._worlds, self._voice = worlds, voice
         conceal(token)
-        self._listener = Listener(listen, token)
-        self.address = self._listener.address
+        self._relay = Relay(listen, token, voice)
+        self.address = self._relay.port.address
         self._questions: dict[bytes, float] = {}
+        self._replies: list[Reply] = []  # Sent after each turn.
         self._stopping = False
         self._closing = self._said_closing = False
         self._staying: dict[str, _Witness] = {}  # By session, the least lately heard first.
-        self._turned_at = self._minded_at = monotonic()
-        self._ration = Ration(self._turned_at)
-        self._thread = OwnThread("monitor", self._run)
+        self._turned_at = monotonic()
+        self._thread = OwnThread(self._run)
         try:
             self._thread.start()
         except RuntimeError:
-            self._listener.close()
-            raise Exhausted("no thread can start") from None
-        self._entry = registry.enter(self._listener.local_address, token, report_dir)
+            self._relay.close()
+            raise Unavailable("no thread can start") from None
+        self._entry = registry.enter(self._relay.port.local_address, token, report_dir)
+
+    @property
+    def is_listening(self) -> bool:
+        """False while news may be waiting for a relay."""
+        return not self._relay.is_late or bool(self._relay.lost_for_good)
+
+    def wait_until(self, condition: Callable[[], object], timeout: float) -> bool:
+        """`condition` is asked under the lock."""
+
+        def holds() -> object:
+            with self.lock:
+                return condition()
+
+        return wait_until(holds, timeout)
 
     def close(self) -> None:
         """Stays a moment for the witnesses, which would otherwise look for the monitor in vain and say so.
@@ -115,89 +101,81 @@ class Poller:
             owed = any(witness.says_goodbye for witness in self._staying.values())
             return not owed and all(len(world.heard_from) >= world.roster.size for world in ready)
 
-        with self.changed:
-            self._closing = True
-            self.changed.wait_for(all_know, _GOODBYES_SEC)
+        self._closing = True
+        self.wait_until(all_know, _GOODBYES_SEC)
         self._stopping = True
         wait_for_end(self._thread, 5.0)
         registry.leave(self._entry)
 
     def _run(self) -> None:
-        listener, sockets = self._listener, zmq.Poller()
-        sockets.register(listener.socket, zmq.POLLIN)
-        sockets.register(listener.gate, zmq.POLLIN)
+        relay, resting = self._relay, False
         try:
-            resting = gathering = False
             while not self._stopping:
-                if not self._ration.is_left or gathering:
-                    sleep(_GATHER_SEC)
-                sockets.poll(_RESTING_TICK_MS if resting else _TICK_MS)
-                with self.changed:
-                    try:
-                        # A turn for each message would cost more than the messages do.
-                        gathering = self._turn() < _BATCH and len(self._staying) > _BATCH
-                        resting = not self._closing and all(world.is_at_rest for world in self._worlds.all())
-                    except Exception as error:
-                        self._voice.fault("the monitor met a fault, and carries on", error)
-                    self.changed.notify_all()
+                try:
+                    received = relay.receive(_RESTING_TICK_SEC if resting else _TICK_SEC)
+                    with self.lock:
+                        self._turn(received)
+                        worlds = list(self._worlds.all())
+                        resting = not self._closing and all(world.is_at_rest for world in worlds)
+                        ranks = sum(world.roster.size for world in worlds)
+                    replies, self._replies = self._replies, []
+                    relay.send(replies, ranks)
+                except Exception as error:
+                    self._voice.fault("the monitor met a fault, and carries on", error)
+                    native.sleep(_TICK_SEC)
         finally:
-            listener.close(linger=0.1)
+            relay.close()
 
-    def _turn(self) -> int:
-        """Returns how many messages it took."""
+    def _turn(self, received: list[tuple[bytes, bytes]]) -> None:
         now = monotonic()
         gap, self._turned_at = now - self._turned_at, now
         worlds = self._worlds
-        if gap > _OWN_PAUSE_SEC:  # Stopped, starved, or kept from the GIL by the host.
+        # This process was stopped, starved or kept from the GIL; or the relay is not at work.
+        if gap > _OWN_PAUSE_SEC or self._relay.is_late:
             for each in worlds.all():
                 each.roster.excuse(gap)
-        self._listener.admit()
-        self._ration.renew(now, sum(each.roster.size for each in worlds.all()))
-        taken = 0
-        for peer, message in self._listener.receive(_BATCH, self._ration):
-            taken += 1
-            if isinstance(message, Sighting):
-                self._take_sighting(peer, message, now)
-            elif isinstance(message, Goodbye):
-                self._staying.pop(message.session, None)
-            elif isinstance(message, Question):
-                self._take_question(peer, message, now)
-            else:
-                self._voice.fault("the monitor drops messages that are malformed or past its limits", message)
-        self._mind_descriptors(now)
+        for peer, data in received:
+            self._take(peer, data, now)
         for world in worlds.all():
+            self._mind_the_relay(world)
             world.tick(now)
             if world.has_news:
                 world.has_news = False
                 self._tell(world, structs.replace(world.receipt(0, now), look=not world.over))
         if self._closing and not self._said_closing:
             self._said_closing = True
-            for witness in self._staying.values():
-                self._listener.send(witness.peer, Receipt(closing=True))
+            self._reply([witness.peer for witness in self._staying.values()], Receipt(closing=True))
         while self._staying and now - self._staying[oldest := next(iter(self._staying))].heard > _FORGET_SEC:
             del self._staying[oldest]
         if due := [peer for peer, when in self._questions.items() if when <= now]:
-            answer = Answer([each.ask(now) for each in worlds.all()])
-            for peer in due:
-                del self._questions[peer]
-                self._listener.send(peer, answer)
-        return taken
+            self._questions = {peer: when for peer, when in self._questions.items() if when > now}
+            self._reply(due, Answer([each.ask(now) for each in worlds.all()]))
 
-    def _mind_descriptors(self, now: float) -> None:
-        """A world's size may be learned late, and the host may use up what was free at the start."""
-        if now < self._minded_at + _MIND_SEC:
-            return
-        self._minded_at = now
-        short = [each.roster for each in self._worlds.all() if not each.over and each.roster.lacks_ranks]
+    def _mind_the_relay(self, world: World) -> None:
+        if self._relay.lost_for_good and not world.is_blind:
+            why = f"no rank can be heard any more ({self._relay.lost_for_good})"
+            self._voice.fault(why)
+            world.go_blind(f"{why}.")
+        elif self._relay.is_full and not world.over and world.roster.lacks_ranks:
+            self._voice.fault(_NO_DESCRIPTORS)
+            world.roster.missing = (_NO_DESCRIPTORS,)
+
+    def _reply(self, peers: list[bytes], message: Receipt | Answer) -> None:
+        self._replies.append((peers, messages.encode(message)))
+
+    def _take(self, peer: bytes, data: bytes, now: float) -> None:
         try:
-            if short:
-                os.close(os.open(os.devnull, os.O_RDONLY))
-        except OSError as error:
-            if error.errno == errno.EMFILE:
-                what = "the monitor ran out of file descriptors, so it may not hear every rank: raise `ulimit -n`"
-                self._voice.fault(what)
-                for roster in short:
-                    roster.missing = (what,)
+            message = messages.decode_upward(data)
+        except messages.Malformed as error:
+            what = "the monitor drops messages that are malformed or past its limits"
+            self._voice.fault(what, str(error)[:200])
+            return
+        if isinstance(message, Sighting):
+            self._take_sighting(peer, message, now)
+        elif isinstance(message, Goodbye):
+            self._staying.pop(message.session, None)
+        else:
+            self._take_question(peer, message, now)
 
     def _take_sighting(self, peer: bytes, sighting: Sighting, now: float) -> None:
         seen = sighting.snapshot
@@ -213,21 +191,24 @@ class Poller:
             receipt = world.receipt(sighting.serial, now)
             receipt.over |= world.roster.has_no_room_for(seen)  # Or each would keep a descriptor.
         receipt.closing = self._closing
-        self._listener.send(peer, receipt)
+        self._reply([peer], receipt)
 
-    def _take_question(self, peer: bytes, question: Question, now: float) -> None:
-        worlds = self._worlds.all() if question.fresh else ()
+    def order_looks(self) -> bool:
+        """Has the ranks looked at now, where that could tell more. True if so. Call it under the lock."""
         unsettled = [
             each
-            for each in worlds
+            for each in self._worlds.all()
             if each.roster.entries and not each.over and each.report.state != "stalled"
         ]
+        for world in unsettled:
+            world.has_news = True
+        return bool(unsettled)
+
+    def _take_question(self, peer: bytes, question: Question, now: float) -> None:
+        self._reply([peer], Receipt())
         if len(self._questions) < _MOST_QUESTIONS:
-            for world in unsettled:
-                world.has_news = True
-            self._questions.setdefault(peer, now + _LOOK_SEC * bool(unsettled))
+            self._questions.setdefault(peer, now + (LOOK_SEC if question.fresh and self.order_looks() else 0))
 
     def _tell(self, world: World, receipt: Receipt) -> None:
-        for entry in world.roster.entries.values():
-            if (witness := self._staying.get(entry.seen.session)) is not None:
-                self._listener.send(witness.peer, receipt)
+        witnesses = (self._staying.get(entry.seen.session) for entry in world.roster.entries.values())
+        self._reply([witness.peer for witness in witnesses if witness is not None], receipt)

@@ -7,12 +7,13 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from .._channel.messages import MOST_RANKS
 from .._model import Snapshot, Span, Stack
+from .._settings import MOST_RANKS
 
 _LEAST_SILENCE_SEC = 1.25  # A shorter one is a busy machine.
 _LONG_SILENCE_SEC = 90.0  # Shown as unreachable, whatever the period.
 _MOST_EXTRA = 32
+_SAME_CLOCK_SEC = 2.0
 _SPANS_IN_ALL = 400_000
 _BEGAN_LATE = (
     "the monitor began after other ranks had armed, so this one may have been ready, and gone quiet, before"
@@ -24,6 +25,9 @@ class Entry(Struct, gc=False):
     seen: Snapshot
     heard: float
     finished: tuple[Span, ...] = ()
+    clock_lag: float = float(
+        "inf"
+    )  # The least that this clock was ever ahead of the rank's, as news arrived.
 
 
 class Roster:
@@ -32,6 +36,8 @@ class Roster:
         self.given_size, self.period, self.began = world_size, period, now
         self.entries: dict[int, Entry] = {}
         self.ready: set[int] = set()
+        self.exited: set[int] = set()
+        self._clock_lags: dict[str, float] = {}  # By host.
         self._extra: dict[str, Entry] = {}  # Second claims to a rank, and ranks outside the world.
         self._claimed_sizes: Counter[int] = Counter()
         self._highest = 0
@@ -53,16 +59,13 @@ class Roster:
     def all_ready(self) -> bool:
         return len(self.ready) == self.size
 
+    @property
+    def all_done(self) -> bool:
+        return len(self.ready) + len(self.exited) == self.size
+
     def take(self, seen: Snapshot, now: float) -> list[Event]:
         if not 0 <= seen.rank < MOST_RANKS:
             return []
-        if seen.automatic and seen.stage == "starting" and seen.exit is not None and not seen.exit.signal:
-            if not seen.exit.status:  # Armed by a hook, it is ready when it exits cleanly.
-                seen.stage, seen.ready_sec, seen.ending_sec = (
-                    "ready",
-                    seen.elapsed_sec - (seen.ending_sec or 0.0),
-                    None,
-                )
         self._share(seen)
         entry = self.entries.get(seen.rank)
         if entry is not None and entry.seen.session == seen.session:
@@ -104,9 +107,7 @@ class Roster:
         old = entry.seen
         if (old.host, old.pid) == (seen.host, seen.pid):
             return seen.armed_at >= old.armed_at
-        return (old.exit is not None and old.stage != "ready") or (
-            old.stage != "ready" and self._is_silent(entry, now)
-        )
+        return old.stage not in ("ready", "exited") and (old.exit is not None or self._is_silent(entry, now))
 
     def _share(self, seen: Snapshot) -> None:
         if len(self._stacks) > 1024 + 8 * len(self.entries):
@@ -138,12 +139,38 @@ class Roster:
         running = tuple(span for span in seen.spans if span.end is None)
         seen.spans = entry.finished + running if running else entry.finished
         entry.seen, entry.heard = seen, now
+        entry.clock_lag = min(entry.clock_lag, now - seen.armed_at - seen.elapsed_sec)
+        if len(self._clock_lags) <= len(self.entries) or seen.host in self._clock_lags:
+            self._clock_lags[seen.host] = min(
+                self._clock_lags.get(seen.host, entry.clock_lag), entry.clock_lag
+            )
         (self.ready.add if seen.stage == "ready" else self.ready.discard)(rank)
+        (self.exited.add if seen.stage == "exited" else self.exited.discard)(rank)
         at = round(now - self.began, 4)
-        if seen.stage != before.stage:
+        if seen.stage not in (before.stage, "exited"):
             events.append({"event": seen.stage, "rank": rank, "at": at})
         if seen.exit is not None:
             events.append({"event": "exited", "rank": rank, "at": at, **structs.asdict(seen.exit)})
+        return events
+
+    def declare_ready(self, now: float, *, exited_too: bool) -> list[Event]:
+        """The startup as a whole has succeeded, so each rank's has."""
+        events: list[Event] = []
+        for rank, entry in self.entries.items():
+            seen = entry.seen
+            if (seen.stage == "starting" and seen.exit is None) or (seen.stage == "exited" and exited_too):
+                took = (
+                    seen.elapsed_sec - (seen.ending_sec or 0.0)
+                    if seen.exit
+                    else now - self.began - seen.armed_sec
+                )
+                spans = tuple(
+                    span if span.end is not None else Span(span.name, span.start, took) for span in seen.spans
+                )
+                entry.seen = structs.replace(
+                    seen, stage="ready", ready_sec=took, ending_sec=None, phase=(), spans=spans
+                )
+                events.append({"event": "ready", "rank": rank, "at": round(seen.armed_sec + took, 4)})
         return events
 
     def excuse(self, seconds: float) -> None:
@@ -161,6 +188,15 @@ class Roster:
             self._patience or float("inf"), _LONG_SILENCE_SEC
         )
 
+    def _since_sent(self, entry: Entry, now: float) -> float:
+        """By the rank's own clock, so that the order of endings does not depend on whose news came faster.
+
+        Ranks on one host share a clock. Two machines may share a name, though, and then the lags differ.
+        """
+        shared = self._clock_lags.get(entry.seen.host, entry.clock_lag)
+        lag = shared if entry.clock_lag - shared < _SAME_CLOCK_SEC else entry.clock_lag
+        return now - lag - entry.seen.armed_at - entry.seen.elapsed_sec
+
     def snapshots(self, now: float) -> list[Snapshot]:
         """The whole roster in rank order, then the extra claims."""
         found = []
@@ -176,7 +212,7 @@ class Roster:
                 continue
             seen, age = entry.seen, now - entry.heard
             if seen.ending_sec is not None:
-                seen = structs.replace(seen, ending_sec=seen.ending_sec + age)
+                seen = structs.replace(seen, ending_sec=seen.ending_sec + self._since_sent(entry, now))
             if self._is_silent(entry, now):
                 seen = structs.replace(seen, liveness="unreachable", silent_sec=age, period=self._patience)
             found.append(seen)

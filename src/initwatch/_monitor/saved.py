@@ -14,16 +14,11 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct, structs
 
-from .._channel.messages import MOST_RANKS
 from .._model import CAUSES, FORMAT, Exit, Finding, Liveness, Report, Snapshot, Span, State
+from .._settings import MOST_RANKS
+from .earlier import DETAILS, EVENTS, FILES, OLDER_EVENTS, REPORT
 from .folder import Details
 
-REPORT, DETAILS, EVENTS, OLDER_EVENTS = FILES = (
-    "report.json",
-    "details.json",
-    "events.jsonl",
-    "events.1.jsonl",
-)
 LARGEST_FILE = 1 << 29
 _T = TypeVar("_T")
 
@@ -75,6 +70,7 @@ class _Event(Struct):
     status: int | None = None
     signal: str = ""
     oom: bool = False
+    awaits_url: bool = False
     world_size: int | None = None
     state: State = "starting"
     findings: list[_Told] = []
@@ -152,12 +148,14 @@ class _Replay:
         self._spans: dict[int, list[Span]] = defaultdict(list)
         self._verdict: _Event | None = None
         self._size, self._last = 0, 0.0
+        self._awaits_url = False
         self.torn = 0
 
     def take(self, event: _Event) -> None:
         if event.event == "start":
             self.runs += 1
             self._begin()
+            self._awaits_url = event.awaits_url
         self._last, self._size = max(self._last, event.at + event.sec), event.world_size or self._size
         if event.event == "verdict":
             self._verdict = event
@@ -196,7 +194,8 @@ class _Replay:
                 if rank in self._ranks:
                     self._ranks[rank].liveness = liveness  # type: ignore[assignment]
         report = Report(verdict.state, self._last, size, findings, snapshots)
-        if self._size and verdict.state == "starting" and all(seen.stage == "ready" for seen in snapshots):
+        all_ready = all(seen.stage == "ready" for seen in snapshots)
+        if self._size and verdict.state == "starting" and all_ready and not self._awaits_url:
             report.state = "ready"
         return report
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import time
+from typing import Literal
 
 from msgspec import structs
 
@@ -15,7 +16,6 @@ from .._diagnosis import endings
 from .._diagnosis.verdict import diagnose, state_of
 from .._model import FORMAT, Exit, Finding, Report, Snapshot, State, finding_dict
 from .._probes import procfs
-from .._rank.masking import mask
 from .._rank.voice import Voice
 from .._render.plain import clean
 from .._settings import look_interval
@@ -25,11 +25,17 @@ from .folder import Folder
 from .roster import Event, Roster
 
 _GRACE_SEC = 0.2  # After a failure, for the news of what caused it.
-_SECOND_HAND_GRACE_SEC = 0.7
+_DOUBTFUL_GRACE_SEC = endings.DEATH_SHOWS_SEC + 0.05
 _SETTLE_SEC = 0.5
 _PROVISIONAL_SEC = 1.0
 _SIGHTINGS_A_SECOND = 400  # That only tell of a new phase, from all ranks together.
 _THINKING_SHARE = 0.05
+
+# Beside the host's own word, what makes a world ready:
+#   ranks    each has said so, or was armed by a hook and has exited cleanly;
+#   command  each has said so. A clean exit counts only once the command that started it has ended well;
+#   host     nothing.
+ReadyBy = Literal["ranks", "command", "host"]
 
 
 class World:
@@ -42,11 +48,15 @@ class World:
         now: float,
         *,
         may_never_be_ready: bool = False,
+        ready_by: ReadyBy = "ranks",
         notes: tuple[str, ...] = (),
     ) -> None:
         self.roster = Roster(world_size, period, now)
         self.period = period
-        self.over = False  # Ready or failed, for good.
+        self.over = False  # It takes no more news of its ranks.
+        self.is_undecided = False  # All its ranks have exited, and it is neither ready nor failed yet.
+        self.is_blind = bool(notes)  # No rank can be heard, so none is judged.
+        self._ready_by = ready_by
         self._voice, self._notes = voice, list(notes)
         self._announcer = Announcer(period, may_never_be_ready=may_never_be_ready)
         self._folder = None if report_dir is None else Folder(report_dir, voice)
@@ -58,6 +68,7 @@ class World:
                 "time": time.time(),
                 "period": period,
                 "world_size": world_size,
+                **({"awaits_url": True} if ready_by == "host" else {}),
             }
         ]
         self.heard_from: set[int] = set()  # Also after it is over.
@@ -84,6 +95,7 @@ class World:
             self.heard_from.add(seen.rank)
         if self.over:
             return
+        self._classify_exit(seen)
         events = self.roster.take(seen, now)
         self._events += events
         self._changed = True
@@ -100,8 +112,22 @@ class World:
                     self.has_news, self._next_look = True, now + look_interval(self.period)
             if seen.threads:
                 self._curious_until = now + 3 * look_interval(self.period)
-        if endings.has_gone_wrong(seen) or (events and self.roster.all_ready):
+        if endings.has_gone_wrong(seen) or (events and self.roster.all_done):
             self._next_thought = now  # A launcher may end this process within milliseconds.
+
+    def _classify_exit(self, seen: Snapshot) -> None:
+        """A rank that a hook armed never says ready, so it may end without anything being wrong."""
+        if not seen.automatic or seen.stage != "starting" or seen.exit is None:
+            return
+        is_clean = not seen.exit.signal and not seen.exit.status
+        if self._ready_by == "ranks":
+            if is_clean and not seen.ended_by:
+                seen.stage, seen.ready_sec = "ready", seen.elapsed_sec - (seen.ending_sec or 0.0)
+                seen.ending_sec = None
+        elif not seen.ended_by:
+            seen.stage = "exited" if is_clean else seen.stage
+        elif self._ready_by == "command" and self.report.state != "stalled":
+            seen.stage = "exited"  # A program ends its workers when all has gone well, too.
 
     @property
     def is_ending(self) -> bool:
@@ -120,20 +146,20 @@ class World:
         )
 
     def go_blind(self, why: str) -> None:
-        """No rank can be heard, so none is judged."""
         self._notes.append(why)
+        self.is_blind = True
 
     def host_says_ready(self, now: float) -> None:
-        self._host_is_ready, self._changed, self._next_thought = True, True, now
-        self.tick(now)
+        self._host_is_ready = True
+        self._think_again(now)
 
-    def host_says_failed(self, error: BaseException, now: float) -> None:
-        message = clean(mask(f"{type(error).__name__}: {error}"), 500)
-        step = "read that error; no rank's witness has seen a rank die or raise"
-        self._host_error = Finding(
-            "failed", [], [], f"the host reports {message}", [f"error_check returned {message}"], step
-        )
+    def host_says_failed(self, finding: Finding, now: float) -> None:
+        """`finding` stands unless a rank is seen to have died or raised."""
+        self._host_error = self._host_error or finding
         self.over = self.report.state == "failed" and self.over  # The ranks may have said ready meanwhile.
+        self._think_again(now)
+
+    def _think_again(self, now: float) -> None:
         self._changed, self._next_thought = True, now
         self.tick(now)
 
@@ -141,7 +167,7 @@ class World:
         due = now - self.roster.began >= self._announcer.due
         stale = now - self._thought_at >= min(look_interval(self.period), 0.25)
         if (
-            self.over
+            (self.over and not self.is_undecided)
             or now < self._next_thought
             or not (self._changed or due or stale or self._failed_at or self._candidate)
         ):
@@ -159,42 +185,72 @@ class World:
         if self.over or self._failed_at is not None:
             return self.report
         report = self._think(now)
-        if report.state == "starting":
+        if report.state == "starting" and not self.roster.all_done:
             report.findings = diagnose(report.snapshots, self.roster.given_size, impatience=_PROVISIONAL_SEC)
         return report
 
+    def _is_ready(self) -> bool:
+        said_so = self._host_is_ready or (self.roster.all_ready and self._ready_by != "host")
+        return said_so and self._failed_at is None and self._host_error is None
+
     def _think(self, now: float) -> Report:
         roster = self.roster
+        if is_ready := self._is_ready():
+            self._events += roster.declare_ready(now, exited_too=self._ready_by != "host")
         elapsed, snapshots = now - roster.began, roster.snapshots(now)
         self._lapsed |= 0 < self.period <= elapsed
         state: State = "starting"
         findings: list[Finding] = []
-        wrong = any(endings.has_gone_wrong(seen) for seen in snapshots[: roster.size])
-        if (self._host_is_ready or roster.all_ready) and self._failed_at is None and self._host_error is None:
+        notes = list(self._notes)
+        if is_ready:
             state = "ready"
-        elif wrong or (self._lapsed and not self._notes and self._host_error is None):
+            for seen in snapshots:
+                if seen.liveness == "unseen" and (roster.entries or roster.given_size):
+                    seen.stage = "ready"
+        elif any(endings.has_gone_wrong(seen) for seen in snapshots[: roster.size]):
+            findings, state = diagnose(snapshots, roster.size), "failed"
+        elif self._host_error is not None:
+            pass
+        elif roster.all_done:
+            awaited = "--ready-url does not answer" if self._ready_by == "host" else "the command still runs"
+            did = (
+                "have exited"
+                if len(roster.exited) == roster.size
+                else "are ready or have exited"
+                if roster.exited
+                else "are ready"
+            )
+            notes.append(f"All ranks {did}, but {awaited}.")
+        elif self._lapsed and not self.is_blind:
             findings = diagnose(snapshots, roster.size)
             state = state_of(findings)
         if self._host_error is not None:
             if findings:
-                findings[0].evidence += self._host_error.evidence
-            state, findings = "failed", findings or [self._host_error]
-        return Report(state, elapsed, roster.size, findings, snapshots, self._notes)
+                findings[0].evidence += self._host_error.evidence[:1]
+            state, findings = "failed", findings or [structs.replace(self._host_error)]
+        return Report(state, elapsed, roster.size, findings, snapshots, notes)
 
     def _adopt(self, report: Report, now: float) -> None:
         verdict, speak = verdict_of(report), True
+        if self.report.state == "stalled":  # Somebody may end it for hanging.
+            self._stall_before = f"before that the job was stalled: {self.report.findings[0].summary}"
+        if report.state == "progressing" and all(seen.ending_sec is None for seen in report.snapshots):
+            self._stall_before = ""
+        all_exited = self.roster.all_done and all(seen.exit is not None for seen in report.snapshots)
+        self.is_undecided = report.state == "starting" and all_exited
         if report.state == "failed":
             self._failed_at = self._failed_at or now
-            if self.report.state == "stalled":  # Somebody may have killed it for hanging.
-                self._stall_before = f"before that the job was stalled: {self.report.findings[0].summary}"
-            if self._stall_before and self._stall_before not in report.findings[0].evidence:
-                report.findings[0].evidence.append(self._stall_before)
-            culprits = report.findings[0].culprits
-            doubtful = not culprits or endings.is_second_hand(report.snapshots[culprits[0]])
+            first = report.findings[0]
+            first.evidence = [*first.evidence, *filter(None, [self._stall_before])]
+            # With no culprit, news of one may be on its way. The host's error is certain by itself.
+            doubtful = not first.culprits or endings.is_in_doubt(report.snapshots[first.culprits[0]])
+            is_hosts = not first.culprits and self._host_error is not None
             self.over = now - self._failed_at >= (
-                _SECOND_HAND_GRACE_SEC if doubtful and culprits else _GRACE_SEC
+                _DOUBTFUL_GRACE_SEC if doubtful and not is_hosts else _GRACE_SEC
             )
             speak = self.over or not doubtful
+        elif self.is_undecided:
+            self.over, speak = True, self._ready_by == "host"
         elif report.state == "stalled" and verdict != verdict_of(self.report):
             # Ranks report at different moments, so a new stall must stand for one round of them.
             if self._candidate is None or self._candidate[0] != verdict:
@@ -203,7 +259,7 @@ class World:
                 return
         self._candidate = None
         self.over |= report.state == "ready"
-        self.has_news |= self.over
+        self.has_news |= self.over and not self.is_undecided
         if verdict != verdict_of(self.report):
             told = [finding_dict(each) for each in report.findings]
             self._events.append(
@@ -230,11 +286,12 @@ class World:
         content = (
             [(each.cause, each.culprits, each.waiting) for each in report.findings],
             [(seen.liveness, seen.phase, seen.stage) for seen in report.snapshots],
+            report.notes,
         )
         if (
             events
             or content != self._written
-            or self.over
+            or (self.over and not self.is_undecided)
             or now - self._written_at >= max(look_interval(self.period), 1.0)
         ):
             self._written, self._written_at = content, now
@@ -253,7 +310,8 @@ class World:
                 self._threaded.discard(rank)
             elif not procfs.is_alive(seen.pid):
                 if rank in self._vanished:  # For one more round, its last words could still arrive.
-                    self.take(structs.replace(seen, liveness="dead", exit=Exit(), ending_sec=0.0), now)
+                    dead = structs.replace(seen, liveness="dead", exit=Exit(), ending_sec=0.0)
+                    self.take(structs.replace(dead, elapsed_sec=seen.elapsed_sec + silence), now)
                 self._vanished.add(rank)
             elif procfs.is_stopped(seen.pid):
                 ages = {
@@ -267,7 +325,7 @@ class World:
             self._folder.flush(timeout)
 
     def close(self, now: float) -> None:
-        if self._failed_at is not None:
-            self._failed_at -= _SECOND_HAND_GRACE_SEC  # No more news will come.
-        self._changed, self._next_thought = True, now
-        self.tick(now)
+        self._think_again(now)
+        if self._failed_at is not None and not self.over:
+            self._failed_at = now - 2 * _DOUBTFUL_GRACE_SEC  # No more news will come.
+            self._think_again(now)

@@ -27,6 +27,7 @@ class Parent:
         self.pidfd = None if os.path.samestat(os.fstat(descriptor), os.stat(os.devnull)) else descriptor
         self._oom_kills = [procfs.oom_kills()] * 2
         self._counted_at = time.monotonic()
+        self._told_to_end = False
 
     def has_ended(self) -> bool:
         if os.getppid() != self._pid:
@@ -34,6 +35,12 @@ class Parent:
         if time.monotonic() - self._counted_at > _OOM_WINDOW_SEC:
             self._oom_kills, self._counted_at = [self._oom_kills[1], procfs.oom_kills()], time.monotonic()
         return False
+
+    def has_told_us_to_end(self) -> bool:
+        """A job that ends its children may then wait for them. Anybody else's signal is meant for the job."""
+        while info := signal.sigtimedwait((signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM), 0):
+            self._told_to_end |= info.si_pid == self._pid
+        return self._told_to_end
 
     def _wait_status(self) -> int | None:
         for _ in range(3):
@@ -57,8 +64,13 @@ class Parent:
         status = self._wait_status()
         if status is None:
             return Exit()
-        if not os.WIFSIGNALED(status):
-            return Exit(status=os.WEXITSTATUS(status))
-        number = os.WTERMSIG(status)
-        name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
-        return Exit(signal=name, oom=name == "SIGKILL" and procfs.oom_kills() > self._oom_kills[0])
+        end = exit_of(os.waitstatus_to_exitcode(status))
+        end.oom = end.signal == "SIGKILL" and procfs.oom_kills() > self._oom_kills[0]
+        return end
+
+
+def exit_of(code: int) -> Exit:
+    """From a status, or minus a signal, as in `Popen.returncode`."""
+    if code >= 0:
+        return Exit(status=code)
+    return Exit(signal=next((known.name for known in signal.Signals if known == -code), f"signal {-code}"))

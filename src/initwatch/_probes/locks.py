@@ -37,6 +37,11 @@ def _holds(pid: int, real_path: str) -> bool | None:
         return False
 
 
+def are_listed() -> bool:
+    """Not under gVisor, nor where /proc shows only processes."""
+    return os.path.exists("/proc/locks")
+
+
 def kernel_holders(path: str) -> list[int]:
     """Live processes on this host that hold an flock, POSIX or OFD lock on the path."""
     try:

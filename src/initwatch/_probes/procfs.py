@@ -12,6 +12,8 @@ import time
 
 from msgspec import Struct
 
+from .._base.board_file import is_board
+
 _TICK = 1 / os.sysconf("SC_CLK_TCK") if hasattr(os, "sysconf") else 0.01
 _MOST_THREADS = 1024
 _MOST_DESCRIPTORS = 4096
@@ -54,6 +56,12 @@ def _numbers(path: str) -> dict[bytes, int]:
     except OSError:
         return {}
     return {row[0].rstrip(b":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+
+
+def _io(folder: str) -> dict[bytes, int]:
+    """Empty unless the bytes read and written are both counted. gVisor writes `char` for `rchar`."""
+    io = {b"rchar" if name == b"char" else name: count for name, count in _numbers(f"{folder}/io").items()}
+    return io if {b"rchar", b"syscr", b"wchar", b"syscw"} <= io.keys() else {}
 
 
 class Stat(Struct, frozen=True):
@@ -135,7 +143,7 @@ def task(pid: int, tid: int, before: Task | None = None) -> Task:
     precise = len(times) == 2 and times[0] > 0
     if precise and before is not None and before.sched == sched and before.state not in "RTt":
         return before  # It has not run, so nothing has changed.
-    seen, io = stat(pid, tid), _numbers(f"{folder}/io")
+    seen, io = stat(pid, tid), _io(folder)
     return Task(
         name=seen.name,
         state=seen.state,
@@ -164,7 +172,7 @@ def tasks(pid: int, before: dict[int, Task]) -> dict[int, Task]:
 
 def totals(pid: int) -> Task | None:
     """The I/O of the whole process, finished threads and reaped children included. None if refused."""
-    io = _numbers(f"/proc/{pid}/io")
+    io = _io(f"/proc/{pid}")
     if not io:
         return None
     return Task(read=io[b"rchar"], reads=io[b"syscr"], written=io[b"wchar"], writes=io[b"syscw"])
@@ -173,7 +181,8 @@ def totals(pid: int) -> Task | None:
 def resident(pid: int) -> tuple[int, int]:
     """The bytes in memory of its mapped files, and of its own."""
     status = _numbers(f"/proc/{pid}/status")
-    return (status.get(b"RssFile", 0) + status.get(b"RssShmem", 0)) * 1024, status.get(b"RssAnon", 0) * 1024
+    own = status.get(b"RssAnon", status.get(b"VmRSS", 0))  # gVisor has only the sum.
+    return (status.get(b"RssFile", 0) + status.get(b"RssShmem", 0)) * 1024, own * 1024
 
 
 def children(pid: int, tids: list[int] | None = None) -> dict[int, int]:
@@ -235,11 +244,6 @@ def descriptors(pid: int) -> dict[int, str]:
     return found
 
 
-def is_board(target: str) -> bool:
-    """The memory that a rank shares with its witness, as `_rank.child` names it."""
-    return "initwatch-board" in target and target.endswith(" (deleted)")
-
-
 def is_file(target: str) -> bool:
     is_special = target.startswith(("/dev/", "/proc/", "/sys/")) and not target.startswith("/dev/shm/")
     return target.startswith("/") and not is_special and not is_board(target)
@@ -248,7 +252,7 @@ def is_file(target: str) -> bool:
 def position(pid: int, descriptor: int) -> tuple[int, str]:
     """The offset, and "r", "w" or "rw"."""
     fields = read(f"/proc/{pid}/fdinfo/{descriptor}", 128).split()
-    if len(fields) < 4:
+    if len(fields) < 4 or fields[0] != b"pos:":
         raise FileNotFoundError(descriptor)
     return int(fields[1]), ("r", "w", "rw", "")[int(fields[3], 8) & 3]
 
@@ -289,5 +293,8 @@ def oom_kills() -> int:
 
 def fingerprint(pid: int) -> str:
     """Names this very process, such that only an observer in the same pid namespace computes the same."""
-    boot = read("/proc/sys/kernel/random/boot_id").decode().strip()
+    try:
+        boot = read("/proc/sys/kernel/random/boot_id").decode().strip()
+    except FileNotFoundError:  # gVisor. Its namespaces' numbers are the same in every sandbox.
+        boot = f"{os.uname().nodename}-{_numbers('/proc/stat').get(b'btime')}".replace(" ", "")
     return f"{boot} {os.readlink('/proc/self/ns/pid')} {stat(pid).started}"

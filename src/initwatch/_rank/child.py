@@ -1,21 +1,24 @@
-"""Starts and reaps the witness process, which must inherit nothing of the rank's."""
+"""Starts and reaps initwatch's own processes, which must inherit nothing of the job's."""
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import functools
 import os
 import sys
 
+from .streams import is_standard, open_descriptors
+
 if sys.platform == "linux":
     import fcntl
+    import posix  # gevent replaces the spawn and the wait in `os`.
 
 _KEPT_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "PYTHONHOME", "LANG", "LC_ALL", "LC_CTYPE", "PYTHONUTF8",
                    "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX")  # fmt: skip
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_MAIN = os.path.join(_PACKAGE, "_witness", "__main__.py")
+PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_MAIN = os.path.join(PACKAGE, "_witness", "__main__.py")
 _SIGKILL = 9
 _PIDFD_OPEN = 434  # On x86-64 and arm64 alike.
-_PR_SET_PTRACER = 0x59616D61
 
 
 def can_start() -> bool:
@@ -29,18 +32,8 @@ def can_start() -> bool:
     )
 
 
-def anonymous_file() -> int:
-    """Conda's Pythons are built for an old C library, and lack memfd_create, pidfd_open and setsid in spawn."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("initwatch-board")
-    path = f"{'/dev/shm' if os.access('/dev/shm', os.W_OK) else '/tmp'}/initwatch-board-{os.urandom(8).hex()}"
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-    os.unlink(path)
-    return descriptor
-
-
 def import_path() -> list[str]:
-    """Where the witness finds its libraries: installed ones before the job's own folders."""
+    """Where such a process finds its libraries: installed ones before the job's own folders."""
     folders = [
         os.path.abspath(entry) for entry in sys.path if isinstance(entry, str) and entry not in ("", ".")
     ]
@@ -62,24 +55,39 @@ class LowDescriptorsFilled:
             os.close(descriptor)
 
 
-def _let_it_read_us(pid: int) -> None:
-    """Under Yama's default a child may read its parent only by invitation."""
+def spawn(main: str, descriptors: list[int], *, with_stderr: bool, **variables: str) -> int:
+    """Runs the file `main` in a session of its own, with `descriptors` as 3 and up. Returns the pid.
+
+    It has every signal blocked from its first instruction: what is sent to the job's whole tree, such as
+    SIGUSR1 for a checkpoint, is not meant for it.
+    """
+    first_free, copies = 3 + len(descriptors), []
     try:
-        with open("/proc/sys/kernel/yama/ptrace_scope", "rb") as scope:
-            if scope.read().strip() != b"1":
-                return
-        import ctypes
-
-        ctypes.CDLL(None).prctl(_PR_SET_PTRACER, *map(ctypes.c_ulong, (pid, 0, 0, 0)))
-    except (OSError, ImportError, AttributeError):
-        pass  # The witness names what it then cannot read.
-
-
-def _open_descriptors() -> list[int]:
-    try:
-        return [int(name) for name in os.listdir("/proc/self/fd")]
-    except OSError:
-        return []  # The witness closes them itself, a moment later.
+        for descriptor in descriptors:
+            copies.append(fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, first_free))
+        silent = (0, 1) if with_stderr and is_standard(2) else (0, 1, 2)
+        actions: list[tuple[int | str, ...]] = [
+            *((os.POSIX_SPAWN_DUP2, copy, number) for number, copy in enumerate(copies, 3)),
+            *((os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in silent),
+            # Without /proc it closes them itself, a moment later.
+            *((os.POSIX_SPAWN_CLOSE, each) for each in open_descriptors() if each >= first_free),
+        ]
+        # -S: no sitecustomize and no .pth file, so no auto-arm hook either.
+        start = functools.partial(
+            posix.posix_spawn,
+            sys.executable,
+            [sys.executable, "-S", "-s", main],
+            {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ} | variables,
+            file_actions=actions,
+            setsigmask=_signal.valid_signals(),
+        )
+        try:
+            return start(setsid=True)
+        except NotImplementedError:  # Conda's Pythons are built for an old C library.
+            return start(setpgroup=0)
+    finally:
+        for descriptor in copies:
+            os.close(descriptor)
 
 
 def _own_pidfd() -> int:
@@ -100,41 +108,18 @@ class Child:
     """The witness gets its socket as descriptor 3, the board as 4 and a pidfd of the rank as 5."""
 
     def __init__(self, socket_end: int, board: int) -> None:
-        copies = []
+        pidfd = _own_pidfd()
         try:
-            copies.append(_own_pidfd())
-            for descriptor in (socket_end, board, copies[0]):
-                copies.append(fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 6))
-            actions: list[tuple[int | str, ...]] = [
-                *((os.POSIX_SPAWN_DUP2, copy, number) for number, copy in enumerate(copies[1:], 3)),
-                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-                (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
-                *((os.POSIX_SPAWN_CLOSE, each) for each in _open_descriptors() if each > 5),
-            ]
-            # -S: no sitecustomize and no .pth file, so no auto-arm hook either.
-            spawn = functools.partial(
-                os.posix_spawn,
-                sys.executable,
-                [sys.executable, "-S", "-s", _MAIN],
-                {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ},
-                file_actions=actions,
-                setsigmask=(),
-            )
-            try:
-                self.pid = spawn(setsid=True)
-            except NotImplementedError:
-                self.pid = spawn(setpgroup=0)
+            self.pid = spawn(_MAIN, [socket_end, board, pidfd], with_stderr=True)
         finally:
-            for descriptor in copies:
-                os.close(descriptor)
+            os.close(pidfd)
         self._reaped = False
-        _let_it_read_us(self.pid)
 
     def gone(self) -> bool:
         """Reaps it if it has ended."""
         if not self._reaped:
             try:
-                self._reaped = os.waitpid(self.pid, os.WNOHANG)[0] != 0
+                self._reaped = posix.waitpid(self.pid, os.WNOHANG)[0] != 0
             except ChildProcessError:
                 self._reaped = True  # The job reaped it, or ignores SIGCHLD.
         return self._reaped

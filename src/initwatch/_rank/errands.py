@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 
-from .threads import OwnThread, wait_for_end
+from .._base import native
+from .._base.threads import OwnThread, wait_for_end
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,20 +18,19 @@ class Errands:
     While one hangs, the newest `most` wait and older ones are dropped.
     """
 
-    def __init__(self, name: str, on_fault: Callable[[BaseException], None], most: int = 32) -> None:
-        self._name = name
+    def __init__(self, on_fault: Callable[[BaseException], None], most: int = 32) -> None:
         self._on_fault = on_fault
         self._tasks: deque[Callable[[], object]] = deque(maxlen=most)
-        self._lock = threading.Lock()
-        self._runner: threading.Thread | None = None  # Under the lock: the thread that takes tasks.
-        self._last: threading.Thread | None = None
+        self._lock = native.Lock()
+        self._runner: OwnThread | None = None  # Under the lock: the thread that takes tasks.
+        self._last: OwnThread | None = None
 
     def add(self, task: Callable[[], object]) -> None:
         with self._lock:
             self._tasks.append(task)
             if self._runner is not None:
                 return
-            self._runner = OwnThread(self._name, self._run)
+            self._runner = OwnThread(self._run)
             try:
                 self._runner.start()
                 self._last = self._runner

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import threading
 from time import monotonic
 
+from .._base import native
+from .._base.threads import Event, OwnThread, accept_signals, wait_for_end
 from .._settings import Settings
 from . import stacks
 from .deadline import LAPSED, NEVER, Deadline
 from .providers import Providers, check_provider
-from .threads import OwnThread, accept_signals, wait_for_end
 from .voice import Voice
 
 TYPE_CHECKING = False
@@ -47,8 +47,8 @@ class HangDetector:
         self._stamp = NEVER  # Written by the job's threads alone. NEVER: disarmed.
         self._detected = False  # Written by the detector's thread.
         self._providers = Providers()
-        self._switching = threading.RLock()
-        self._running: tuple[threading.Thread, threading.Event, int] | None = None
+        self._switching = native.RLock()
+        self._running: tuple[OwnThread, Event, int] | None = None
 
     def start(self) -> None:
         with self._switching:
@@ -57,8 +57,9 @@ class HangDetector:
             # Cleared before checkpoints count, so that none made during start() is erased.
             self._stamp = NEVER
             self.active = True
-            stop = threading.Event()
-            thread = OwnThread("hang-detector", lambda: self._watch(stop))
+            stacks.note_lead()
+            stop = Event()
+            thread = OwnThread(lambda: self._watch(stop))
             try:
                 thread.start()
                 self._running = thread, stop, os.getpid()
@@ -108,7 +109,7 @@ class HangDetector:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def _watch(self, stop: threading.Event) -> None:
+    def _watch(self, stop: Event) -> None:
         deadline, voice = Deadline(), Voice()
         while not stop.is_set():
             now, timeout = monotonic(), self.timeout
@@ -117,7 +118,7 @@ class HangDetector:
             # No checkpoint made during this wait can fall due before the wait ends.
             stop.wait(max(min(deadline.due, now + min(timeout, 60)) - monotonic(), 0.0))
 
-    def _fire(self, voice: Voice, stop: threading.Event) -> None:
+    def _fire(self, voice: Voice, stop: Event) -> None:
         try:
             lines = stacks.as_lines(stacks.capture())
             voice.say(f"Hang detected after {self.timeout} seconds.", level=logging.ERROR)

@@ -1,4 +1,4 @@
-"""The socket pair between a rank and its witness: whole messages, and never an unbounded wait.
+"""The socket pair to a witness or a relay: whole messages, and never an unbounded wait.
 
 Both ends run one interpreter and trust each other, so `marshal` serves, and costs no import.
 """
@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import marshal
 import os
-import select
 import socket
-import threading
 import time
+
+from .._base import native
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,26 +18,6 @@ if TYPE_CHECKING:
 
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 _MOST_UNSENT = 1 << 20
-
-
-class Poller:
-    """select() cannot take a descriptor above 1023, so poll() is used where there is one."""
-
-    def __init__(self, descriptors: list[int], or_writable: int | None = None) -> None:
-        self._lists = descriptors, [] if or_writable is None else [or_writable]
-        self._poll = select.poll() if hasattr(select, "poll") else None
-        for descriptor in descriptors:
-            if self._poll is not None:
-                self._poll.register(
-                    descriptor, select.POLLIN | (select.POLLOUT if descriptor == or_writable else 0)
-                )
-
-    def wait(self, timeout: float) -> list[int]:
-        """The readable ones."""
-        if self._poll is None:
-            return select.select(*self._lists, [], max(timeout, 0.0))[0]
-        events = self._poll.poll(timeout * 1000 if timeout > 0 else 0)
-        return [descriptor for descriptor, event in events if event != select.POLLOUT] if events else []
 
 
 def identity(descriptor: int) -> tuple[int, int] | None:
@@ -52,13 +32,13 @@ def identity(descriptor: int) -> tuple[int, int] | None:
 class Line:
     """Any thread may send. One thread receives and closes."""
 
-    def __init__(self, end: socket.socket, unread: bytes = b"") -> None:
+    def __init__(self, end: socket.socket) -> None:
         end.setblocking(False)
         self._socket = end
         self._identity = identity(end.fileno())
-        self._unread = unread
-        self._unsent = b""
-        self._sending = threading.RLock()
+        self._unread = bytearray()
+        self._unsent = bytearray()
+        self._sending = native.RLock()
         self.ended = False
 
     def fileno(self) -> int:
@@ -67,6 +47,10 @@ class Line:
     def is_ours(self) -> bool:
         return self.fileno() >= 0 and identity(self.fileno()) == self._identity
 
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)
+
     def send(self, kind: str, body: Any = None, *, patience: float = 0.0) -> None:
         """What does not fit now goes out during later calls. Past a bound, messages are dropped."""
         data = marshal.dumps((kind, body))
@@ -74,26 +58,26 @@ class Line:
             if len(self._unsent) < _MOST_UNSENT:
                 self._unsent += len(data).to_bytes(4, "big") + data
         give_up = time.monotonic() + patience
-        while self._push() and time.monotonic() < give_up:
-            time.sleep(0.01)
+        while self._push() and (left := give_up - time.monotonic()) > 0:
+            native.Poller([], self.fileno()).wait(left)
 
     def _push(self) -> bool:
         with self._sending:
             try:
                 if self._unsent and self.is_ours():
-                    self._unsent = self._unsent[self._socket.send(self._unsent, _NO_SIGPIPE) :]
+                    del self._unsent[: self._socket.send(self._unsent, _NO_SIGPIPE)]
                     return bool(self._unsent)
             except BlockingIOError:
                 return True
             except OSError:
-                self._unsent = b""
+                self._unsent.clear()
             return False
 
     def receive(self, timeout: float) -> list[tuple[str, Any]]:
         """The messages that have come, waiting up to `timeout` for a sign of one."""
         descriptor = self.fileno()
         blocked = self._push()
-        if not self.ended and Poller([descriptor], descriptor if blocked else None).wait(timeout):
+        if not self.ended and native.Poller([descriptor], descriptor if blocked else None).wait(timeout):
             try:
                 while data := self.is_ours() and self._socket.recv(1 << 16):
                     self._unread += data
@@ -105,7 +89,7 @@ class Line:
         messages = []
         while len(self._unread) >= (end := 4 + int.from_bytes(self._unread[:4], "big")):
             messages.append(marshal.loads(self._unread[4:end]))
-            self._unread = self._unread[end:]
+            del self._unread[:end]
         return messages
 
     def hang_up(self) -> None:

@@ -6,10 +6,10 @@ None of them wakes a thread or makes a system call. They write to the armed boar
 from __future__ import annotations
 
 import functools
-from _thread import RLock, get_ident
 from time import monotonic
 
-from .._settings import parse_period
+from .._base.native import RLock, get_ident
+from .._settings import Settings, parse_period
 from .board import DONE, DONE_AT, FIRST_SLOT, INHERIT, OPEN, OPEN_AT, PAUSES, RING, Board
 
 TYPE_CHECKING = False
@@ -40,6 +40,15 @@ def checkpoint() -> None:
     _cells[0] = monotonic()
 
 
+def _period_of(value: object) -> float:
+    try:
+        return parse_period(value, "stall_warn_sec")
+    except ValueError:
+        if Settings().disabled():
+            return INHERIT
+        raise
+
+
 class phase:
     """Names a step of the startup, as `with` or as a decorator. Phases nest; both ends are checkpoints.
 
@@ -52,7 +61,7 @@ class phase:
         if not isinstance(name, str):
             raise TypeError(f'phase() takes a name, as in phase("load_weights"), not {name!r:.80}')
         self._name = name.encode("utf-8", "backslashreplace")
-        self._period = INHERIT if stall_warn_sec is None else parse_period(stall_warn_sec, "stall_warn_sec")
+        self._period = INHERIT if stall_warn_sec is None else _period_of(stall_warn_sec)
         self._entered: list[tuple[Board, int, float] | None] = []
 
     def __enter__(self) -> None:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 import time
 
+from .._base.threads import OwnThread, accept_signals, wait_for_end
 from .._render.plain import clean
 from .masking import without_tokens
-from .threads import OwnThread, accept_signals
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,12 +24,12 @@ class _Provider:
     def __init__(self, function: Callable[[], object]) -> None:
         self.function = function
         self.name = getattr(function, "__qualname__", type(function).__name__)
-        self.thread: threading.Thread | None = None
+        self.thread: OwnThread | None = None
         self.answer: str | None = None  # Written by `thread`, and cleared once it has been reported.
 
     def ask(self) -> None:
         if self.thread is None or not self.thread.is_alive():  # A hung one costs one thread, once.
-            self.thread = OwnThread("provider", self._call)
+            self.thread = OwnThread(self._call)
             try:
                 self.thread.start()
             except RuntimeError:
@@ -62,8 +61,7 @@ class Providers:
             provider.ask()
         lines: list[str] = []
         for provider in providers:
-            if provider.thread is not None:
-                provider.thread.join(max(give_up - time.monotonic(), 0.0))
+            wait_for_end(provider.thread, give_up - time.monotonic())
             answer, provider.answer = provider.answer, None
             if answer is None:
                 answer = f"status provider {provider.name} has not answered"

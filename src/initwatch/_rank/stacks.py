@@ -11,12 +11,14 @@ import gc
 import os
 import sys
 import threading
+import time
 
+from .._base import native
+from .._base.threads import is_own_thread
 from .._render.plain import clean, frame_line, rank_list
 from .._waits import KNOWN_WAITS
-from . import declared
+from . import declared, greenlets
 from .masking import without_tokens
-from .threads import OWN_THREADS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,12 +31,14 @@ MOST_THREADS = 512
 _OUTERMOST, _INNERMOST = 40, 160  # Frames kept of a deeper stack.
 _READING_ROWS = [row for row in KNOWN_WAITS if row.reads]
 _NO_COLLECTION = 2**31 - 7
-_capturing = threading.Lock()
+_lead_tids: dict[int, int] = {}  # By Python's id, the kernel's. Each thread writes only its own entry.
+_capturing = native.Lock()
 
 
 def _after_fork() -> None:
     global _capturing
-    _capturing = threading.Lock()
+    _capturing = native.Lock()
+    _lead_tids.clear()
     _restore_collection()
 
 
@@ -59,35 +63,58 @@ def _restore_collection() -> None:
         gc.set_threshold(_threshold)
 
 
+def note_lead() -> tuple[int, int]:
+    """Python's and the kernel's id of the calling thread, which `threading` does not know under gevent."""
+    ident, tid = native.get_ident(), native.get_native_id()
+    _lead_tids[ident] = tid
+    greenlets.note_current()
+    return ident, tid
+
+
 def _is_here(thread: threading.Thread) -> bool:
     return thread.native_id == os.getpid() or os.path.exists(f"/proc/self/task/{thread.native_id}")
+
+
+def _cpu_time(tid: int) -> float | None:
+    """From the thread's own clock, which needs no /proc. Linux derives that clock's id from the thread's."""
+    try:
+        return time.clock_gettime(~tid << 3 | 6) if tid and sys.platform == "linux" else None
+    except OSError:
+        return None
 
 
 def capture() -> list[dict[str, Any]]:
     """The job's threads, the main one first, as plain data."""
     known = {thread.ident: thread for thread in threading.enumerate()}
-    main = threading.main_thread().ident
+    tids = {ident: getattr(thread, "native_id", 0) or 0 for ident, thread in known.items()}
+    main = threading.main_thread()
     # Before 3.13 the main thread's `native_id` stays the parent's after a fork.
-    main_tid = os.getpid() if sys.platform == "linux" and not _is_here(threading.main_thread()) else 0
+    if sys.platform == "linux" and not _is_here(main):
+        tids[main.ident] = os.getpid()
+    for ident, tid in list(_lead_tids.items()):
+        if tid == tids.get(main.ident):
+            known[ident] = main
+        tids.setdefault(ident, tid)
     threads = []
     with _capturing:
         _hold_collection()
         try:
             tops = sys._current_frames()
-            tops.pop(threading.get_ident(), None)  # Our own frame would hold `tops` in a cycle.
-            for ident in sorted(tops, key=lambda ident: (ident != main, ident not in known))[:MOST_THREADS]:
-                thread = known.get(ident)
+            tops.pop(native.get_ident(), None)  # Our own frame would hold `tops` in a cycle.
+            for ident in sorted(tops, key=lambda at: (known.get(at) is not main, at not in known))[
+                :MOST_THREADS
+            ]:
+                thread, tid = known.get(ident), tids.get(ident, 0)
                 name = without_tokens("".join(thread.name)) if thread else f"Thread {ident:#x}"
-                if not name.startswith(OWN_THREADS):
-                    frames, facts = _walk(tops[ident])
+                frames, facts = _walk(greenlets.frame_that_matters(ident, tops[ident]))
+                if not is_own_thread(name, frames):
                     threads.append(
                         {
                             "name": name,
                             "ident": ident,
-                            "tid": main_tid
-                            if ident == main and main_tid
-                            else getattr(thread, "native_id", 0) or 0,
+                            "tid": tid,
                             "daemon": bool(thread.daemon) if thread else True,
+                            "cpu": _cpu_time(tid),
                             "frames": frames,
                             "facts": {**facts, **declared.waits.get(ident, {})},
                         }

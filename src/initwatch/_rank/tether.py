@@ -1,18 +1,20 @@
-"""A rank's hold on its witness: starts it, talks to it, replaces it once, and reaps it."""
+"""A rank's hold on its witness: starts it, talks to it, replaces it, and reaps it."""
 
 from __future__ import annotations
 
 import errno
 import os
-import socket
 import time
 
-from . import child
+from .._base import board_file, native
+from .._base.threads import wait_until
+from . import child, yama
 from .board import SIZE, Board
 from .line import Line, identity
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import socket
     from collections.abc import Callable
     from typing import Any, Protocol
 
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
     StartThread = Callable[[socket.socket, Board, dict[str, Any]], Witness]
 
 _REAP_SEC = 0.5
+_TRIAL_SEC = 3.0
+_BETWEEN_REPLACEMENTS_SEC = 60.0
 
 
 class Tether:
@@ -40,13 +44,13 @@ class Tether:
         self._memory: int | None = None
         self._line: Line | None = None
         self._witness: Witness | None = None
-        self._spare = 1
+        self._may_replace_at = 0.0
         self.obstacle = ""  # Why the last witness could not start.
         self.as_process = as_process and child.can_start()
         if self.as_process:
             try:
                 with child.LowDescriptorsFilled():
-                    self._memory = child.anonymous_file()
+                    self._memory = board_file.create()
                     self._memory_identity = identity(self._memory)
                     os.posix_fallocate(self._memory, 0, SIZE)  # Or a full /dev/shm would mean SIGBUS later.
                     self.board = Board(self._memory)
@@ -63,7 +67,7 @@ class Tether:
     def start(self) -> None:
         try:
             with child.LowDescriptorsFilled():
-                ours, theirs = socket.socketpair()
+                ours, theirs = native.socket_pair()
         except OSError as error:
             self.obstacle = repr(error)
             return
@@ -104,7 +108,11 @@ class Tether:
             return None
         theirs.close()
         # Sent by the arming thread, because the rank may freeze on its very next line.
-        line.send("brief", {**self._brief, "path": path})
+        try_reading = yama.is_open_question()
+        line.send("brief", {**self._brief, "path": path, "try_reading": try_reading})
+        # Not later, when the job may be naming a tracer of its own.
+        if try_reading and ("refused", True) in line.receive(_TRIAL_SEC):
+            yama.admit_descendants()
         return witness
 
     def send(self, kind: str, body: Any = None, *, patience: float = 0.0) -> None:
@@ -121,16 +129,16 @@ class Tether:
         if line.ended:
             if not line.is_ours():  # The job closed every descriptor. None of them is ours any more.
                 self.board.abandon()
-                self._memory, self._spare = None, 0
+                self._memory, self._may_replace_at = None, float("inf")
             self._release()
             messages.append(("lost", None))
         return messages
 
     def replace(self) -> bool:
-        """Starts another witness, once."""
-        if not self._spare:
+        """Starts another witness, unless the lost one was itself a replacement that did not last."""
+        if time.monotonic() < self._may_replace_at:
             return False
-        self._spare -= 1
+        self._may_replace_at = time.monotonic() + _BETWEEN_REPLACEMENTS_SEC
         self.start()
         return self.connected
 
@@ -155,9 +163,7 @@ class Tether:
             line.close()
         if witness is not None:
             witness.end()
-            give_up = time.monotonic() + _REAP_SEC
-            while not witness.gone() and time.monotonic() < give_up:
-                time.sleep(0.002)
+            wait_until(witness.gone, _REAP_SEC)
 
     def _close_memory(self) -> None:
         memory, self._memory = self._memory, None

@@ -13,13 +13,14 @@ import os
 import sys
 import time
 
+from .._base import native
 from .._render.plain import clean
 from .errands import Errands
-from .streams import room, write_stderr
+from .streams import is_standard, room, write_stderr
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
     from typing import Any
 
 _DRAIN_SEC = 0.5
@@ -45,6 +46,21 @@ def _would_block(handler: logging.Handler, length: int) -> bool:
         return room(handler.stream.fileno(), length) < length  # type: ignore[attr-defined]
     except (AttributeError, OSError, TypeError, ValueError):
         return False
+
+
+def _has_lost_its_stream(handler: logging.Handler) -> bool:
+    """It writes to stdout or stderr, whose descriptor the job has closed, and may have opened as a file."""
+    try:
+        stream = handler.stream  # type: ignore[attr-defined]
+        descriptor, buffer = stream.fileno(), getattr(stream, "buffer", None)
+        opened_it_itself = getattr(getattr(buffer, "raw", buffer), "closefd", False)
+        return descriptor in (1, 2) and not opened_it_itself and not is_standard(descriptor)
+    except (AttributeError, OSError, TypeError, ValueError):
+        return False
+
+
+def has_lost_a_stream(logger: logging.Logger) -> bool:
+    return any(map(_has_lost_its_stream, _handlers(logger) or filter(None, [logging.lastResort])))
 
 
 def _is_plain(handler: logging.Handler) -> bool:
@@ -97,10 +113,19 @@ def _handlers(logger: logging.Logger | None) -> list[logging.Handler]:
     return found
 
 
+def handle_past(
+    logger: logging.Logger, record: logging.LogRecord, full: Sequence[logging.Handler] = ()
+) -> None:
+    """As `logger.handle`, but leaves out the handlers that are `full` or have lost their stream."""
+    if (kept := _filtered(logger, record)) is not None:
+        usable = (each for each in _handlers(logger) if each not in full and not _has_lost_its_stream(each))
+        _dispatch([each for each in usable if record.levelno >= each.level], kept)
+
+
 class Voice:
     def __init__(self, logger: Any = None) -> None:
         self.logger = logging.getLogger("initwatch") if logger is None else logger
-        self._errands = Errands("log", self._broken)
+        self._errands = Errands(self._broken)
         self._faults: set[str] = set()
         self.losses = 0  # Records that did not reach every handler. Written by the logging thread.
 
@@ -164,12 +189,13 @@ class Voice:
         while (
             full := [each for each in handlers if _would_block(each, length)]
         ) and time.monotonic() < give_up:
-            time.sleep(0.02)
+            native.sleep(0.02)
         record = logger.makeRecord(logger.name, level, __file__, 0, text, (), None)
+        record.threadName = "initwatch-log"
         for name, value in fields.items():
             record.__dict__.setdefault(name, value)  # The host's record factory may have a `rank` too.
-        if not full and not any(map(_is_plain, handlers)):
+        if not full and not any(map(_is_plain, handlers)) and not has_lost_a_stream(logger):
             logger.handle(record)
-        elif (kept := _filtered(logger, record)) is not None:
-            _dispatch([each for each in handlers if each not in full and level >= each.level], kept)
+        else:
+            handle_past(logger, record, full)
         return not full

@@ -6,16 +6,16 @@ hangs cannot stop the reports that go to the monitor.
 
 from __future__ import annotations
 
-import threading
 from time import monotonic
 
+from .._base import native
+from .._base.threads import Event, OwnThread, wait_for_end, wait_until
 from .._render.plain import clean, phase_path, seconds, stall_line
 from . import stacks
 from .board import BEAT, FAILED_AT, READY_AT, STAMP, WATCHER
 from .deadline import LAPSED, RESUMED, Deadline
 from .identity import group_settings
 from .providers import Providers
-from .threads import OwnThread, wait_for_end, wait_until
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -40,10 +40,10 @@ class Watcher:
         self._brief, self._tether, self._voice = brief, tether, voice
         self._disarm = disarm
         self._board = tether.board
-        self._thread = OwnThread("watcher", self._run)
-        self._wake = threading.Event()  # Used only while there is no witness to wait on.
-        self._settled = threading.Event()  # Set by the watcher: nothing more is owed to the monitor.
-        self.heard = threading.Event()  # Set by the watcher: the monitor knows of this rank.
+        self._thread = OwnThread(self._run)
+        self._wake = Event()  # Used only while there is no witness to wait on.
+        self._settled = Event()  # Set by the watcher: nothing more is owed to the monitor.
+        self.heard = Event()  # Set by the watcher: the monitor knows of this rank.
         # Written by the thread that disarms.
         self._armed = True
         self._stopping = self._hung_up = False
@@ -52,7 +52,7 @@ class Watcher:
         self._deadline = Deadline()
         self._logged: list[str] | None = None  # The stacks last logged in the present silence.
         self._losses = 0
-        self._will_be_told = False
+        self._will_be_told = self._may_have_lost_a_peer = False
         self._finding: list[str] = []
         self._finding_for = 0.0
         self._monitored = brief["monitor"] is not None
@@ -61,7 +61,7 @@ class Watcher:
 
     def start(self) -> None:
         self._thread.start()
-        self._board.cells[WATCHER] = self._thread.native_id or 0
+        self._board.cells[WATCHER] = self._thread.native_id
 
     def finish(self, error: BaseException | None) -> None:
         """The rank is ready, or has failed. Returns within a second."""
@@ -83,11 +83,13 @@ class Watcher:
             if self._tether.witness_is_stopped():
                 self._hung_up = True
                 self._tether.hang_up()  # Wakes the watcher, which has little time to find another way.
-            if threading.current_thread() is not self._thread:
+            if not self._thread.is_current():
                 heard = wait_until(self._settled.is_set, give_up - monotonic())
+                if self._may_have_lost_a_peer:  # `_diagnosis.endings` says why it waits.
+                    native.sleep(max(give_up - monotonic(), 0.0))
                 # A witness process says so itself, even if the rank's next line ends it.
                 unspoken = self._hung_up or not self._tether.as_process
-                if not heard and unspoken and not self._tether.obstacle and self._thread.ident is not None:
+                if not heard and unspoken and not self._tether.obstacle and self._thread.native_id:
                     who = f"the monitor has not yet heard that rank {self._brief['rank']} has finished"
                     self._complain(f"initwatch: {who}: the signal could not be delivered, and is sent again")
         if not self._monitored:
@@ -99,7 +101,7 @@ class Watcher:
         self._armed, self._stopping = False, True
         self._tether.hang_up()
         self._wake.set()
-        if self._thread.ident is None:
+        if not self._thread.native_id:
             self._tether.close()  # Threads had run out.
         else:
             wait_for_end(self._thread, timeout)
@@ -192,6 +194,7 @@ class Watcher:
                 self._logged, self._deadline.lapses = None, 0
                 self._say("is making progress again")
         elif kind == "delivered":
+            self._may_have_lost_a_peer = bool(body)
             self._settled.set()
         elif kind == "over":  # The monitor needs nothing more.
             self._monitored = False

@@ -24,20 +24,29 @@ def _resume_when_the_rank_ends() -> None:
         pass
 
 
+def _is_refused(pid: int) -> bool:
+    """Whether it may not read the rank's memory; see `_rank.yama`."""
+    try:
+        if os.readlink("/proc/self") == str(os.getpid()):  # Otherwise /proc is another namespace's.
+            os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
+
+
 def main() -> None:
     _resume_when_the_rank_ends()
     os.closerange(6, min(os.sysconf("SC_OPEN_MAX"), 1 << 16))
     os.chdir("/")  # So as not to keep the job's file system busy.
-    try:
-        os.fstat(2)
-    except OSError:
-        os.open(os.devnull, os.O_WRONLY)  # Or a socket would take the place of a closed stderr.
     try:
         with open("/proc/self/comm", "w") as name:
             name.write("initwatch")
     except OSError:
         pass
     _, brief = marshal.loads(_read(int.from_bytes(_read(4), "big")))
+    if brief["try_reading"]:
+        answer = marshal.dumps(("refused", _is_refused(brief["pid"])))
+        os.write(3, len(answer).to_bytes(4, "big") + answer)
     sys.setswitchinterval(0.0005)  # A look in progress must not delay the news of a death.
     here = os.path.dirname(os.path.abspath(__file__))
     standard = [folder for folder in sys.path if folder != here]

@@ -9,7 +9,17 @@ from msgspec import structs
 
 from .._model import Exit, Failure, Frame, Snapshot, Span, Stage
 from .._probes import procfs
-from .._rank.board import EXIT_AT, FAILED_AT, PAUSES, READY_AT, STAMP, Board
+from .._rank.board import (
+    ENDED_AT,
+    ENDED_BY,
+    ENDED_WITHIN_SEC,
+    EXIT_AT,
+    FAILED_AT,
+    PAUSES,
+    READY_AT,
+    STAMP,
+    Board,
+)
 from .._rank.masking import mask
 from .._render.plain import clean
 from .._settings import look_interval
@@ -26,6 +36,7 @@ class Account:
         self._passed: deque[str] = deque(maxlen=32)
         self._failed_in: tuple[str, ...] = ()
         self._fingerprint = ""
+        self._sender = (0, "")  # The last ancestor to signal it, and its description.
         if inside:
             try:
                 self._fingerprint = procfs.fingerprint(brief["pid"])
@@ -53,6 +64,22 @@ class Account:
         causes = tuple(clean(mask(cause)) for cause in failure["causes"])
         self.failure = Failure(clean(mask(failure["message"])), frames, causes)
         self._failed_in = tuple(map(clean, failure.get("phase", ())))
+
+    def _ended_by(self) -> str:
+        """From the note that `_integrations.kill_notes` leaves."""
+        cells = self._board.cells
+        told_at, sender = cells[ENDED_AT], int(cells[ENDED_BY])
+        if sender in (0, self._brief["pid"]):  # A child that the rank has just forked has the board open too.
+            return ""
+        if self._sender[0] != sender:
+            try:
+                self._sender = sender, f'pid {sender} "{clean(procfs.stat(sender).name)}"'
+            except OSError:
+                self._sender = sender, f"pid {sender}"
+        # A rank that had begun to exit by itself has still been ended, if a signal cut its teardown short.
+        was_killed = self.exit is not None and bool(self.exit.signal)
+        went_at = cells[FAILED_AT] or (self.died_at if was_killed else self.exit_began or self.died_at)
+        return self._sender[1] if 0 <= went_at - told_at < ENDED_WITHIN_SEC else ""
 
     def finished_phases(self) -> list[Span]:
         """Those that have finished since the last call."""
@@ -101,6 +128,7 @@ class Account:
             missing=(_LEFT,) if self.left_at else seen.missing,
             silent_sec=now - self.left_at if self.left_at else 0.0,
             failure=self.failure,
+            ended_by=self._ended_by(),
             # How a ready rank fares in its own teardown is no business of the startup's.
             exit=Exit(status=0) if self.exit and stage == "ready" and self.exit_began else self.exit,
             process=self._fingerprint,

@@ -23,7 +23,7 @@ class Courier:
         self.heartbeat = look_interval(self._period)
         self.address, self._session = address, session
         self.report_dir = ""
-        self.uplink = Uplink(address, derive(token), heartbeat=max(2 * self.heartbeat, 1.0))
+        self.uplink = Uplink(address, derive(token), patience=max(6 * self.heartbeat, 3.0))
         self.started = now
         self.heard: float | None = None
         self.receipt = Receipt()

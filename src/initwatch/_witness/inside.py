@@ -5,15 +5,15 @@ from __future__ import annotations
 import socket
 from typing import Any
 
+from .._base.threads import OwnThread
 from .._rank.board import Board
-from .._rank.threads import OwnThread
 from .witness import Witness
 
 
 class ThreadWitness:
     def __init__(self, end: socket.socket, board: Board, brief: dict[str, Any]) -> None:
         self._witness = Witness(end, board, brief, None)
-        self._thread = OwnThread("witness", self._run)
+        self._thread = OwnThread(self._run)
         self._thread.start()
 
     def _run(self) -> None:

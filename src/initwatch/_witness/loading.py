@@ -7,10 +7,9 @@ it loads can crash the process.
 from __future__ import annotations
 
 import contextlib
-import threading
 from importlib import import_module
 
-from .._rank.threads import OwnThread, wait_for_end, wait_until
+from .._base.threads import OwnThread, wait_for_end
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,13 +29,13 @@ def start_thread(end: socket.socket, board: Board, brief: dict[str, Any]) -> Wit
             if brief["monitor"] is not None:
                 import_module(".courier", __package__)
 
-    loading = OwnThread("import", load)
+    loading = OwnThread(load)
     try:
         loading.start()
         wait_for_end(loading, _IMPORT_SEC)
     except BaseException:
         # An eval() on any thread, as in namedtuple, makes Python forget a Ctrl-C and exit with status 1.
-        wait_until(lambda: loading not in threading.enumerate(), _IMPORT_SEC)
+        wait_for_end(loading, _IMPORT_SEC)
         raise
     from .inside import ThreadWitness
 

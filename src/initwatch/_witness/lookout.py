@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import queue
-import threading
 import time
+from _queue import Empty, SimpleQueue  # gevent replaces those in `queue`.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from .._model import Snapshot
+from .._base.threads import OwnThread, own_native_ids, wait_for_end
+from .._model import Progress, Snapshot
 from .._probes import procfs, pyspy
 from .._rank.board import BEAT, WATCHER, Board
 from .._rank.masking import masked
-from .._rank.threads import OWN_THREADS, OwnThread
 from .._rank.watcher import TICK_SEC
 from .._render.plain import clean
 from .observer import Observer
@@ -44,9 +43,9 @@ class Lookout:
     ) -> None:
         self._board, self._brief, self._inside, self._ask, self._wake = board, brief, inside, ask, wake
         self._observer = Observer(brief["pid"], 0.5)
-        self._orders: queue.SimpleQueue[tuple[float, float] | None] = queue.SimpleQueue()
-        self._answers: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-        self._thread = OwnThread("lookout", self._run)
+        self._orders: SimpleQueue[tuple[float, float] | None] = SimpleQueue()
+        self._answers: SimpleQueue[dict[str, Any]] = SimpleQueue()
+        self._thread = OwnThread(self._run)
         self._closed = False
         # Written by the lookout's thread. `busy` is set by the witness's, and cleared by this one.
         self.latest: Look | None = None
@@ -58,7 +57,7 @@ class Lookout:
 
     def order(self, stamp: float, period: float) -> None:
         self.busy = True
-        if self._thread.ident is None:
+        if not self._thread.native_id:
             try:
                 self._thread.start()
             except RuntimeError:
@@ -72,8 +71,8 @@ class Lookout:
     def close(self) -> None:
         self._closed = True
         self._orders.put(None)
-        if self._inside and self._thread.ident is not None:
-            self._thread.join(0.3)
+        if self._inside:
+            wait_for_end(self._thread, 0.3)
 
     def _run(self) -> None:
         while (order := self._orders.get()) is not None:
@@ -84,7 +83,10 @@ class Lookout:
         self._observer.close()
 
     def _fail(self, stamp: float, reason: str) -> None:
-        self._publish(stamp, Snapshot(rank=0, missing=(clean(f"the rank could not be looked at: {reason}"),)))
+        why = clean(f"the rank could not be looked at: {reason}")
+        self._publish(
+            stamp, Snapshot(rank=0, progress=(Progress("unmeasured", 0.0, target=why),), missing=(why,))
+        )
 
     def _publish(self, stamp: float, evidence: Snapshot) -> None:
         last, now = self.latest, time.monotonic()
@@ -109,9 +111,7 @@ class Lookout:
         leads = {*self._brief["lead"], *(thread for *_, thread in self._board.open_phases())}
         ours = {int(self._board.cells[WATCHER])}
         if self._inside:
-            ours |= {
-                each.native_id or 0 for each in threading.enumerate() if each.name.startswith(OWN_THREADS)
-            }
+            ours |= own_native_ids
         evidence = observer.look(stacks or [self._lead_without_frames()], leads, ours)
         frozen = not answered and evidence.liveness == "alive" and not self._inside and self._answers.empty()
         evidence = structs.replace(
@@ -145,7 +145,7 @@ class Lookout:
         while not self._closed:
             try:
                 answer = self._answers.get(timeout=0.03)
-            except queue.Empty:
+            except Empty:
                 # A thread that waits for the GIL wakes every few ms. One that waits for a core does not.
                 waited = time.monotonic() - asked
                 if procfs.is_stopped(self._brief["pid"]) or waited > _SURELY_FROZEN_SEC:

@@ -72,7 +72,9 @@ class Meter:
                 for tid, task in now.tasks.items()
                 if task != before.tasks.get(tid)
             }
-            self.ran = {tid for tid, each in used.items() if each.cpu or each.sleeps}
+            self.ran = {
+                tid for tid, each in used.items() if each.cpu or each.sleeps or each.reads or each.writes
+            }
             self._add_finished_threads(now, before, used)
             offsets = {path: (before.files.get(path, (at,))[0], at) for path, (at, _) in now.files.items()}
             self._steps = {
@@ -203,8 +205,10 @@ class Meter:
         grown = step.now.anonymous - max(self._most_anonymous, step.before.anonymous)
         self._most_anonymous = max(self._most_anonymous, step.now.anonymous)
         tid, used = max(step.used.items(), key=lambda item: item[1].faults, default=(0, ZERO))
+        if not (counts_faults := any(task.faults for task in step.now.tasks.values())):  # gVisor.
+            tid = min(self._leads, default=0)
         if (
-            used.faults
+            (used.faults or not counts_faults)
             and grown >= _LEAST_FILLING_RATE * max(step.seconds, 0.5)
             and not self._only_polls(step, tid)
         ):

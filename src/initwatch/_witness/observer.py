@@ -11,19 +11,20 @@ from typing import Any
 
 from msgspec import structs
 
+from .._base.threads import is_own_thread
 from .._diagnosis.waits import Wait, classify, innermost_index, users_index
 from .._model import Frame, Snapshot, Stack, Thread
 from .._probes import source
 from .._probes.limit import Limiter
 from .._rank.masking import mask, without_tokens
 from .._rank.stacks import MOST_THREADS, shortened
-from .._rank.threads import OWN_THREADS
 from .._render.plain import clean
 from . import loops
 from .lock_watch import LockWatch
 from .motion import Motion
 from .process import Process
 from .readings import Role
+from .unmeasured import Unmeasured
 
 _GPU = re.compile(r"/dev/(nvidia\d+|kfd)$")
 _MOST_LISTED = 64
@@ -44,6 +45,7 @@ class Observer:
         self._process = Process(self._pid, self.limit)
         self._locks = LockWatch(self._process, self.limit)
         self._motion = Motion()
+        self._unmeasured = Unmeasured(self._process)
         self.looks = 0
 
     def close(self) -> None:
@@ -88,8 +90,8 @@ class Observer:
                 {},
                 [f"{reason}, so progress, locks, sockets and stops are unseen"],
             )
-        ours = ours | {raw["tid"] for raw in stacks if raw["name"].startswith(OWN_THREADS)}
-        jobs = [raw for raw in stacks if not raw["name"].startswith(OWN_THREADS)]
+        ours = ours | {raw["tid"] for raw in stacks if is_own_thread(raw["name"], raw["frames"])}
+        jobs = [raw for raw in stacks if not is_own_thread(raw["name"], raw["frames"])]
         pairs = [self._thread(raw, leads) for raw in jobs[:MOST_THREADS]]
         if pairs and not any(thread.lead for thread, _ in pairs):  # The thread that armed has ended.
             min(pairs, key=lambda pair: pair[0].name != "MainThread")[0].lead = True
@@ -109,6 +111,7 @@ class Observer:
         now = time.monotonic()
         threads = self._motion.follow(threads, waits, process.meter, now)
         locks = self._locks.look(self._wanted_locks(threads)) if process.tasks else ()
+        self._unmeasured.note(jobs, threads, locks, now)
         self.looks += 1
         connections = list(process.sockets.values())
         listening = [f"*:{each.local.rpartition(':')[2]}" for each in connections if each.listening]

@@ -43,6 +43,7 @@ class Process:
         self.sockets: dict[str, sockets.Socket] = {}
         self.children: dict[int, Process] = {}
         self.missing: list[str] = []
+        self.counts_files = self.counts_sockets = False  # Whether the bytes that it moves can be counted.
         self._limit = limit
         self._with_children = with_children
         self._first_read: float | None = None
@@ -65,7 +66,7 @@ class Process:
 
     def read(self) -> None:
         """The first half of a look. Raises OSError if the process cannot be seen."""
-        self.missing = []
+        self.missing, self.counts_files = [], False
         self._stat = procfs.stat(self.pid)
         before, self.tasks, after = (
             procfs.totals(self.pid),
@@ -80,7 +81,9 @@ class Process:
         self.sockets, counted = self.attempt(
             "sockets", lambda: sockets.tcp_sockets(self.pid, self.files), ({}, True)
         )
-        if self.sockets and not counted:
+        self.counts_files = self._totals is not None
+        self.counts_sockets = counted or all(each.listening for each in self.sockets.values())
+        if not self.counts_sockets:
             self.missing.append("bytes received could not be counted")
 
     def measure(self, roles: dict[int, Role], ours: set[int]) -> None:

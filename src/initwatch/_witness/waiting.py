@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import socket
 from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from .._rank.line import Line, Poller
+from .._base.native import Poller, socket_pair
+from .._rank.line import Line
 
 if TYPE_CHECKING:
     from .._probes.exits import Parent
@@ -19,7 +19,7 @@ _EVENTS, _DESCRIPTOR, _IN, _OUT = 15, 14, 1, 2  # ZeroMQ's numbers, so as not to
 
 class Waiting:
     def __init__(self) -> None:
-        self._alarm, self._bell = socket.socketpair()
+        self._alarm, self._bell = socket_pair()
         self._alarm.setblocking(False)
         self._bell.setblocking(False)
 

@@ -6,6 +6,7 @@ import socket
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from .._diagnosis.endings import may_be_second_hand
 from .._model import Exit, Snapshot
 from .._probes import blocked, procfs
 from .._rank.board import STAMP, Board
@@ -90,7 +91,7 @@ class Witness:
                     self._line,
                     self._parent,
                     self._courier,
-                    unless=lambda: self._board.marks() != self._marks,
+                    unless=lambda: self._board.marks() != self._marks or self._is_told_to_end(),
                 )
                 self._marks = self._board.marks()
                 self._listen(now := monotonic())
@@ -105,6 +106,8 @@ class Witness:
                     break
                 if self._line_is_over(now):
                     break
+                if self._is_told_to_end():
+                    return
                 timeout = min(self._look(now), self._tell(now), now + self._tick()) - monotonic()
             self._farewell()
         finally:
@@ -113,6 +116,9 @@ class Witness:
                 self._courier.close()
             self._waiting.close()
             self._line.close()
+
+    def _is_told_to_end(self) -> bool:
+        return self._parent is not None and self._parent.has_told_us_to_end()
 
     def _claim_to_be_first(self) -> bool:
         account = self._account
@@ -135,7 +141,7 @@ class Witness:
     def _snapshot(self) -> Snapshot:
         return self._account.snapshot(monotonic(), self._lookout.latest)
 
-    def _once(self, kind: str, body: str | None = None) -> None:
+    def _once(self, kind: str, body: object = None) -> None:
         if kind not in self._told:
             self._told.add(kind)
             self._line.send(kind, body)
@@ -265,7 +271,7 @@ class Witness:
     def _follow_delivery(self, now: float, courier: Courier) -> bool:
         """For a rank that has finished. True when there is no monitor left to stay for."""
         if courier.delivered:
-            self._once("delivered")
+            self._once("delivered", may_be_second_hand(Snapshot(0, failure=self._account.failure)))
             silence = now - (courier.heard or now)
             return courier.receipt.closing or silence > max(_ABANDONED_SEC, 4 * courier.heartbeat)
         if now - max(self._news_at, courier.started) > _COMPLAIN_SEC:

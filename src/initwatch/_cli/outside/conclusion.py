@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from msgspec import Struct, structs
 
-from ..._channel.messages import MOST_RANKS
 from ..._diagnosis.verdict import diagnose, state_of
 from ..._diagnosis.waits import classify
 from ..._diagnosis.wording import says
 from ..._model import Exit, Finding, Report, Snapshot
 from ..._render.plain import rank_list, seconds
+from ..._settings import MOST_RANKS
 
 _LONG_AGO_SEC = 3600.0  # Before anything that was watched.
 

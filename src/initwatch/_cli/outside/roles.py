@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from ..._channel.messages import MOST_RANKS
+from ..._settings import MOST_RANKS
 
 
 class Candidate(Struct):

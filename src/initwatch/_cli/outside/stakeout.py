@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import signal
 import socket
 import time
 from collections import deque
@@ -17,6 +16,7 @@ from msgspec import structs
 from ..._diagnosis.waits import PEER_KINDS, classify
 from ..._model import Exit, Snapshot
 from ..._probes import procfs
+from ..._probes.exits import exit_of
 from ..._rank.identity import group_variables, launcher_identity
 from ..._rank.masking import masked
 from ..._render.plain import clean
@@ -34,7 +34,7 @@ _SERVING = re.compile(
 )
 
 
-def exit_of(pid: int) -> Exit:
+def exit_of_zombie(pid: int) -> Exit:
     """The status stays readable until the parent reaps it."""
     try:
         seen = procfs.stat(pid)
@@ -42,10 +42,7 @@ def exit_of(pid: int) -> Exit:
         return Exit()
     if seen.state not in "ZX":
         return Exit()
-    code = os.waitstatus_to_exitcode(seen.exit_code)
-    if code >= 0:
-        return Exit(status=code)
-    return Exit(signal=next((known.name for known in signal.Signals if known == -code), f"signal {-code}"))
+    return exit_of(os.waitstatus_to_exitcode(seen.exit_code))
 
 
 class Stakeout:
@@ -84,7 +81,7 @@ class Stakeout:
         except OSError as error:
             self.error, dump = error, None
         if self._died or not procfs.is_alive(self.pid):
-            self._died = self._died or (time.monotonic(), exit_of(self.pid))
+            self._died = self._died or (time.monotonic(), exit_of_zombie(self.pid))
             return
         if dump is not None:
             self.dump, self.error, self._dumped_at = dump, None, time.monotonic()

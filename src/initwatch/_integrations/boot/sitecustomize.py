@@ -19,6 +19,19 @@ def _step_aside():
         sys.modules.setdefault(__name__, ours)
 
 
+def _say(line):
+    # type: (str) -> None
+    """Only if stderr can take it at once, and past its buffer, where a refused line would fail again at exit."""
+    disable = os.environ.get("INITWATCH_DISABLE", "").strip().lower()
+    try:
+        import select
+
+        if disable not in ("1", "true", "yes", "on") and sys.stderr and select.select([], [2], [], 0)[1]:
+            os.write(2, line.encode("ascii", "backslashreplace")[:500] + b"\n")
+    except Exception:
+        pass
+
+
 def _watch():
     # type: () -> None
     try:
@@ -30,8 +43,7 @@ def _watch():
         if os.environ.get("INITWATCH_LACKING") != sys.executable and "INITWATCH_CLAIM" not in os.environ:
             os.environ["INITWATCH_LACKING"] = sys.executable
             words = ["initwatch:", sys.executable, "runs unwatched, because initwatch is not installed in it"]
-            if sys.stderr is not None:
-                sys.stderr.write(" ".join(words) + " (" + " ".join(str(error).split()) + ")\n")
+            _say(" ".join(words) + " (" + " ".join(str(error).split()) + ")")
     else:
         start()
 

@@ -1,0 +1,131 @@
+"""initwatch's own threads, which the job's signals must never be delivered to, and waiting for them."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]  # `signal` takes a millisecond to import.
+import os
+import threading
+from time import monotonic
+
+from . import native
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+_FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
+_START_SEC = 30.0
+_LONGEST_WAIT_SEC = threading.TIMEOUT_MAX
+own_native_ids: set[int] = set()  # Each running thread adds and removes its own.
+
+
+class Event:
+    """As threading.Event, for one waiting thread, on a lock that gevent has not patched."""
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._lock = native.Lock()  # Released to wake the waiter.
+        self._lock.acquire()
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def set(self) -> None:
+        self._is_set = True
+        try:
+            self._lock.release()
+        except RuntimeError:
+            pass  # It was set already.
+
+    def clear(self) -> None:
+        self._is_set = False
+        self._lock.acquire(False)
+
+    def wait(self, timeout: float = _LONGEST_WAIT_SEC) -> bool:
+        if not self._is_set:
+            self._lock.acquire(True, max(min(timeout, _LONGEST_WAIT_SEC), 0.0))
+        return self._is_set
+
+
+class OwnThread:
+    """A real thread, even under gevent, that does not keep the process alive and has signals blocked.
+
+    Otherwise a signal that the job has blocked, to take it with sigwait(), would land here and kill
+    the process, and so would SIGPIPE from a log line where the job has restored its default.
+    """
+
+    def __init__(self, target: Callable[[], object]) -> None:
+        self._target = target
+        self._running_in = 0  # The pid, since a forked child has none of its parent's threads.
+        self._ident = 0
+        self.native_id = 0  # Set once it has started.
+
+    def is_alive(self) -> bool:
+        return self._running_in == os.getpid()
+
+    def is_current(self) -> bool:
+        return self.is_alive() and self._ident == native.get_ident()
+
+    def start(self) -> None:
+        """Raises RuntimeError when threads have run out."""
+        if not hasattr(_signal, "pthread_sigmask"):
+            return self._start()
+        before = _signal.pthread_sigmask(_signal.SIG_BLOCK, ())
+        try:
+            _signal.pthread_sigmask(
+                _signal.SIG_BLOCK, _signal.valid_signals() - {getattr(_signal, n) for n in _FAULTS}
+            )
+            return self._start()  # It inherits the mask.
+        finally:
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, before)
+
+    def _start(self) -> None:
+        started = Event()
+        self._running_in = os.getpid()
+        try:
+            native.start_new_thread(self._run_own_thread, (started,))
+        except RuntimeError:
+            self._running_in = 0
+            raise
+        started.wait(_START_SEC)
+
+    def _run_own_thread(self, started: Event) -> None:
+        self._ident, self.native_id = native.get_ident(), native.get_native_id()
+        own_native_ids.add(self.native_id)
+        started.set()
+        try:
+            self._target()
+        finally:
+            # Logging enters an unknown thread in threading's list, where it would stay for ever before 3.13.
+            getattr(threading, "_active", {}).pop(threading.get_ident(), None)
+            own_native_ids.discard(self.native_id)
+            self._running_in = 0
+
+
+def is_own_thread(name: str, frames: Sequence[tuple[str, int, str]]) -> bool:
+    """For a stack, outermost frame first. The locks' thread, and those of earlier versions, go by name."""
+    return name.startswith("initwatch-") or (bool(frames) and frames[0][2] == "_run_own_thread")
+
+
+def wait_until(condition: Callable[[], object], timeout: float) -> bool:
+    """For the job's own threads. On Python 3.10 and on conda's builds a timed wait on a lock, an event or
+    a thread follows the wall clock, so a step back of an hour would hold the job for that hour.
+    """
+    give_up, pause = monotonic() + timeout, 0.0002
+    while not condition():
+        if (left := give_up - monotonic()) <= 0:
+            return False
+        native.sleep(min(pause, left))
+        pause = min(2 * pause, 0.005)
+    return True
+
+
+def wait_for_end(thread: OwnThread | None, timeout: float) -> None:
+    if thread is not None and not thread.is_current():
+        wait_until(lambda: not thread.is_alive(), timeout)
+
+
+def accept_signals() -> None:
+    """Before running the job's code, whose child processes would inherit the mask."""
+    if hasattr(_signal, "pthread_sigmask"):
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, ())

@@ -1,0 +1,111 @@
+"""What runs beside the command of `initwatch run`: a monitor and the poll of --ready-url, or neither."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from .._base.threads import Event, OwnThread, wait_for_end
+from .._integrations.session import Session, arming_variables
+from .._probes.exits import exit_of
+from .._rank.streams import write_stderr
+from .._relay.handle import check_descriptors
+from .._relay.process import RelayProcess
+from .._settings import look_interval
+from .errors import UsageError
+from .ready_url import ReadyUrl
+
+if TYPE_CHECKING:
+    from .run import Options
+
+_LEAST_CONNECT_SEC, _MOST_CONNECT_SEC = 10.0, 120.0
+_WRONG_URL = (401, 403, 404, 405)
+
+
+class Watching:
+    """`variables` are for the command's environment."""
+
+    def __init__(self, options: Options, environ: dict[str, str]) -> None:
+        self._url = options.url
+        self._answered_too_early = False
+        self._session: Session | None = None
+        self._thread: OwnThread | None = None
+        self._stop = Event()
+        if address := options.connect:
+            self.variables = arming_variables(environ, address, options.token, options.period)
+            with contextlib.suppress(RuntimeError):  # Each rank says that for itself.
+                self._begin(lambda: self._await_monitor(address, options))
+            return
+        if options.world_size:
+            check_descriptors(options.world_size)
+        try:
+            self._session = session = Session(
+                options.period,
+                world_size=options.world_size,
+                listen=options.listen,
+                report_dir=options.report_dir,
+                ready_by="command" if options.url is None else "host",
+            )
+        except ValueError as error:
+            raise UsageError(error) from None
+        self.variables = session.env(environ)
+        if (url := options.url) is not None:
+            try:
+                self._begin(lambda: self._await_readiness(url, session))
+            except RuntimeError:  # It would call a healthy server failed.
+                session.close()
+                raise
+
+    def _begin(self, task: Callable[[], None]) -> None:
+        self._thread = OwnThread(task)
+        self._thread.start()
+
+    def _await_readiness(self, url: ReadyUrl, session: Session) -> None:
+        """For every attempt, and only while there is one that starts."""
+        self._answered_too_early = url.answers()
+        while not self._stop.wait(min(look_interval(session.period), 1.0)):
+            if session.is_unsettled and url.answers():
+                if not self._stop.is_set():
+                    session.ready()
+            elif url.status in _WRONG_URL:
+                session.voice.fault(
+                    f"--ready-url {url.shown} answers {url.status}, which does not count as ready"
+                )
+
+    def _await_monitor(self, address: str, options: Options) -> None:
+        """Ranks that were armed by a hook do not complain, so a wrong address or token is told of here."""
+        patience = min(max(options.period, _LEAST_CONNECT_SEC), _MOST_CONNECT_SEC)
+        try:
+            caller = RelayProcess("call", (address, options.token, patience))
+        except OSError:
+            return
+        answers: list[tuple[str, object]] = []
+        while not (answers or caller.line.ended or self._stop.is_set()):
+            answers = caller.line.receive(0.1)
+        caller.end()
+        if ("answered", False) in answers:
+            write_stderr(
+                f"initwatch: no monitor answers at {address} (not listening, out of reach, or another "
+                "INITWATCH_TOKEN). The job runs on, and its ranks keep trying"
+            )
+
+    def expect_endings(self) -> None:
+        if self._session is not None:
+            self._session.expect_endings()
+
+    def close(self, status: int | None) -> None:
+        """`status` is the command's, or minus the signal that ended it. None: it never started."""
+        self._stop.set()
+        wait_for_end(self._thread, 0.5)
+        if (session := self._session) is None:
+            return
+        with session:
+            if status is not None:
+                session.hear_out()
+                url = self._url
+                # What answered before the command had started, and answers after it has gone, was never its.
+                is_anothers = bool(url and status and self._answered_too_early and url.answers())
+                session.command_ended(
+                    exit_of(status), url=url.shown if url else "", url_is_anothers=is_anothers
+                )

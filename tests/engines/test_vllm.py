@@ -1,0 +1,116 @@
+"""Real vLLM with two workers on CPUs, under `initwatch run`, in a network namespace that has only loopback."""
+
+import fcntl
+import json
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.integrations.watched import events, report
+from tests.jobs import ROOT, until
+from tests.namespaces import loopback_only
+
+pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
+VENV = Path(os.environ.get("VLLM_VENV", ROOT / ".venv-vllm"))
+SERVE = ROOT / "tests/engines/vllm/serve"
+URL = "http://127.0.0.1:8000"
+START_SEC = 600  # Only a failing test waits this long.
+ASK = f"""
+    import json, urllib.request
+    body = json.dumps(dict(model="m", prompt="The capital of France is", max_tokens=12, temperature=0))
+    request = urllib.request.Request("{URL}/v1/completions", body.encode(), {{"Content-Type": "application/json"}})
+    with urllib.request.build_opener(urllib.request.ProxyHandler({{}})).open(request) as answer:
+        print(json.dumps(json.load(answer)["choices"][0]["text"]))
+"""
+
+
+@pytest.fixture
+def host(jobs):
+    if not (VENV / "bin/initwatch").exists():
+        pytest.skip("vLLM is not installed: run `make test-engines`")
+    with loopback_only() as namespace:
+        yield namespace
+        jobs.reap()
+
+
+def serve(jobs, host, *arguments, period=None):
+    watch = [VENV / "bin/initwatch", "run", "--stall-warn-sec", period, "--report-dir", "report"]
+    watch = [*watch, "--ready-url", f"{URL}/health", "--"] if period else []
+    return jobs.start(*host.prefix, *watch, SERVE, VENV, *arguments, env={"FAULT_FOLDER": jobs.folder})
+
+
+def completion(jobs, host, server):
+    server.expect("Application startup complete", START_SEC)
+    return json.loads(jobs.start(*host.prefix, sys.executable, jobs.script(ASK)).finish())
+
+
+def finding(jobs, cause):
+    """Waits until the gravest finding has this cause."""
+
+    def reached():
+        return next((each for each in report(jobs)["findings"][:1] if each["cause"] == cause), None)
+
+    return until(reached, lambda: f"{cause} in {report(jobs)}")
+
+
+def test_a_healthy_start_answers_the_same_with_and_without_initwatch(jobs, host):
+    plain = serve(jobs, host)
+    expected = completion(jobs, host, plain)
+    plain.popen.terminate()
+    status = plain.finish(None) and plain.popen.returncode
+
+    watched = serve(jobs, host, period=600)
+    assert completion(jobs, host, watched) == expected and len(expected.split()) > 3
+    until(lambda: report(jobs)["state"] == "ready", "readiness")
+    assert [(each["rank"], each["ready"]) for each in report(jobs)["ranks"]] == [(0, True), (1, True)]
+    watched.popen.terminate()
+    assert "initwatch:" not in watched.finish(status)
+    assert report(jobs)["state"] == "ready"
+
+
+def test_each_fault_of_a_loading_worker_is_named_in_turn(jobs, host):
+    os.mkfifo(fifo := jobs.folder / "config.fifo")
+    server = serve(jobs, host, "--worker-cls", "faulty_worker.Worker", period=4)
+    lock_path, pid = server.expect(r"will lock (\S+) as pid (\d+)", START_SEC).groups()
+
+    found = finding(jobs, "blocked_io")
+    assert (found["culprits"], found["waiting"]) == ([1], [0])
+    server.expect(f"STALLED: rank 1 is blocked on the file system, at {re.escape(str(fifo))}")
+
+    with open(lock_path, "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        fifo.write_text("{}")
+        found = finding(jobs, "lock_held")
+        assert (found["culprits"], found["waiting"]) == ([1], [0])
+        server.expect(f"STALLED: rank 1 .*{re.escape(lock_path)}.* pid {os.getpid()}")
+
+    slow = r"PROGRESSING: rank 1 is slow: reading \S+/model.safetensors at"
+    begun = server.expect(slow).start()
+    until(lambda: len(re.findall(slow, server.output)) >= 3, "two more periods")
+    assert "STALLED" not in server.output[begun:]
+
+    os.kill(int(pid), signal.SIGSTOP)
+    assert finding(jobs, "stopped")["culprits"] == [1]
+    server.expect(r"STALLED: rank 1 is stopped(.|\n)*in read_slowly")
+    os.kill(int(pid), signal.SIGCONT)
+    assert finding(jobs, "slow")["culprits"] == [1]
+
+    os.kill(int(pid), signal.SIGKILL)
+    assert "FAILED: rank 1 died: killed by SIGKILL" in server.finish(1, START_SEC)
+    assert [(each["cause"], each["culprits"]) for each in report(jobs)["findings"]] == [("died", [1])]
+    after_loading = [each for each in events(jobs, "verdict") if each["state"] in ("stalled", "failed")]
+    assert not [each for verdict in after_loading for each in verdict["findings"] if 0 in each["culprits"]]
+
+
+def test_a_kv_cache_that_is_too_small_is_a_failure_with_no_rank_blamed(jobs, host):
+    output = serve(jobs, host, "--kv-cache-memory-bytes", 1_000_000, period=600).finish(1, START_SEC)
+    assert "KV cache" in output and "initialization completed" not in output
+    assert len(re.findall("^initwatch: .* FAILED: ", output, re.M)) == 1
+    saved = report(jobs)
+    assert (saved["state"], [each["culprits"] for each in saved["findings"]]) == ("failed", [[]])
+    assert [each["ready"] for each in saved["ranks"]] == [False, False]
+    assert "ready" not in [each["state"] for each in events(jobs, "verdict")]

@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-VLLM_VENV ?= .venv-vllm
+ENGINE_VENV ?= .venv-vllm
 PLAIN := not system and not engines and not yama
 export PATH := $(BIN):$(PATH)
 
@@ -34,8 +34,8 @@ test-system: $(VENV)/.has-test-system $(VENV)/old-filelock
 	$(BIN)/pytest -m system $(PYTEST_ARGS)
 
 # Real vLLM on CPUs, as root. The first run installs it: about 3.5 GB.
-test-engines: $(VENV)/.has-test-core $(VLLM_VENV)/.has-initwatch
-	VLLM_VENV=$(abspath $(VLLM_VENV)) $(BIN)/pytest -m engines $(PYTEST_ARGS)
+test-engines: $(VENV)/.has-test-core $(ENGINE_VENV)/.has-initwatch
+	ENGINE_VENV=$(abspath $(ENGINE_VENV)) $(BIN)/pytest -m engines $(PYTEST_ARGS)
 
 # On Debian, as root, with qemu-system-x86, busybox-static, cpio and openmpi-bin.
 test-yama: $(VENV)/.has-test $(VENV)/kernel
@@ -64,17 +64,17 @@ scoreboard: $(VENV)/.has-test $(VENV)/old-filelock
 	$(BIN)/python benchmarks/scoreboard.py
 
 clean:
-	rm -rf $(VENV) $(VLLM_VENV)
+	rm -rf $(VENV) $(ENGINE_VENV)
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 
-$(VLLM_VENV)/.has-vllm: tests/engines/vllm/install
-	PYTHON=$(PYTHON) tests/engines/vllm/install $(VLLM_VENV)
+$(ENGINE_VENV)/.has-vllm: tests/engines/vllm/install
+	PYTHON=$(PYTHON) tests/engines/vllm/install $(ENGINE_VENV)
 	@touch $@
 
-$(VLLM_VENV)/.has-initwatch: pyproject.toml $(VLLM_VENV)/.has-vllm
-	$(VLLM_VENV)/bin/python -m pip install --quiet --disable-pip-version-check --editable .
+$(ENGINE_VENV)/.has-initwatch: pyproject.toml $(ENGINE_VENV)/.has-vllm
+	$(ENGINE_VENV)/bin/python -m pip install --quiet --disable-pip-version-check --editable .
 	@touch $@
 
 $(VENV)/kernel: | $(VENV)/pyvenv.cfg

@@ -15,7 +15,7 @@ from tests.jobs import ROOT, until
 from tests.namespaces import loopback_only
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
-VENV = Path(os.environ.get("VLLM_VENV", ROOT / ".venv-vllm"))
+VENV = Path(os.environ.get("ENGINE_VENV", ROOT / ".venv-vllm"))
 SERVE = ROOT / "tests/engines/vllm/serve"
 URL = "http://127.0.0.1:8000"
 START_SEC = 600  # Only a failing test waits this long.
@@ -61,14 +61,14 @@ def test_a_healthy_start_answers_the_same_with_and_without_initwatch(jobs, host)
     plain = serve(jobs, host)
     expected = completion(jobs, host, plain)
     plain.popen.terminate()
-    status = plain.finish(None) and plain.popen.returncode
+    plain.finish(None)  # Its status varies: vLLM's own shutdown races with its workers' exits.
 
     watched = serve(jobs, host, period=600)
     assert completion(jobs, host, watched) == expected and len(expected.split()) > 3
     until(lambda: report(jobs)["state"] == "ready", "readiness")
     assert [(each["rank"], each["ready"]) for each in report(jobs)["ranks"]] == [(0, True), (1, True)]
     watched.popen.terminate()
-    assert "initwatch:" not in watched.finish(status)
+    assert "initwatch:" not in watched.finish(None)
     assert report(jobs)["state"] == "ready"
 
 

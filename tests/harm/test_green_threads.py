@@ -47,7 +47,7 @@ def test_a_monitor_works_and_its_wait_lets_other_greenlets_run(jobs, patch):
 @each_patch
 @pytest.mark.parametrize("witness", ["process", "thread"])
 def test_a_rank_shows_the_greenlet_that_armed(jobs, log, patch, witness):
-    call = "task = green.spawn(start); getattr(task, 'get', task.wait)()"
+    call = "task = green.spawn(start); task.get() if hasattr(task, 'get') else task.wait()"
     with initwatch.Monitor(1, stall_warn_sec=0.5, logger=log) as monitor:
         job = jobs.python(WEDGED.format(patch, call), env={**monitor.env(), "INITWATCH_WITNESS": witness})
         assert "stuck at job1.py:4" in verdict(monitor, "straggler", [0])["findings"][0]["summary"]

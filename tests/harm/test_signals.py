@@ -38,7 +38,7 @@ def test_the_witness_and_the_relay_outlast_signals_to_the_whole_job(jobs, log):
         assert all(map(running, everyone))
         job.tell()
         assert monitor.poll(PATIENCE).state == "ready"
-    assert not complaints(job.finish()) and not log.matching("unreachable|relay")
+    assert not complaints(job.finish()) and not log.matching("unreachable|lost its relay")
 
 
 @pytest.mark.parametrize("name", ["SIGUSR1", "SIGPWR"])

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _HUBS = ("gevent/hub.py", "eventlet/hubs/hub.py")
+_LIBRARIES = ("gevent.", "eventlet.")
 _armed: dict[int, weakref.ref[Any]] = {}  # By thread. Each thread writes only its own entry.
 
 
@@ -39,4 +40,8 @@ def frame_that_matters(ident: int, top: FrameType) -> FrameType:
         getattr(hub, "greenlet", hub), "parent", None
     )  # gevent's hub is a greenlet; eventlet's has one.
     armed = _armed[ident]() if ident in _armed else None
-    return getattr(armed, "gr_frame", None) or getattr(main, "gr_frame", None) or top
+    frame: FrameType = getattr(armed, "gr_frame", None) or getattr(main, "gr_frame", None) or top
+    # Their sleep() and recv() stand in for native calls, which have no frames.
+    while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith(_LIBRARIES):
+        frame = frame.f_back
+    return frame

@@ -92,7 +92,7 @@ def capture() -> list[dict[str, Any]]:
     if sys.platform == "linux" and not _is_here(main):
         tids[main.ident] = os.getpid()
     for ident, tid in list(_lead_tids.items()):
-        if tid == tids.get(main.ident):
+        if tid in (tids.get(main.ident), os.getpid()):
             known[ident] = main
         tids.setdefault(ident, tid)
     threads = []

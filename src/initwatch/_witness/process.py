@@ -43,7 +43,8 @@ class Process:
         self.sockets: dict[str, sockets.Socket] = {}
         self.children: dict[int, Process] = {}
         self.missing: list[str] = []
-        self.counts_files = self.counts_sockets = False  # Whether the bytes that it moves can be counted.
+        # Whether the bytes that it moves in these ways can be counted.
+        self.counts_files = self.counts_sockets = self.counts_mapped = False
         self._limit = limit
         self._with_children = with_children
         self._first_read: float | None = None
@@ -97,11 +98,13 @@ class Process:
             for tid, task in self.tasks.items()
             if tid not in ours and not task.name.startswith("ZMQbg")
         }
+        mapped, anonymous = procfs.resident(self.pid)
+        self.counts_mapped = mapped > 0  # Its own program is one.
         reading = Reading(
-            self._read_at, tasks, None if inside else self._totals, self._offsets(), *procfs.resident(self.pid),
+            self._read_at, tasks, None if inside else self._totals, self._offsets(), mapped, anonymous,
             self.sockets, self._stat.reaped_cpu, self._stat.reaped_faults,
         )  # fmt: skip
-        lookups = Lookups(size=self._size, mapped_file=self._mapped_file)
+        lookups = Lookups(size=self._size, mapped_file=self.mapped_file)
         if not inside:  # There the loop would fight the job for the GIL.
             lookups.catch_open = lambda: self.attempt(
                 "opens", lambda: procfs.catch_open(self.pid, self.files, _CATCH_SEC), None
@@ -126,7 +129,7 @@ class Process:
     def _size(self, path: str) -> int | None:
         return self.attempt(path, lambda: self._limit(("size", path), lambda: os.stat(path).st_size), None)
 
-    def _mapped_file(self) -> tuple[str, bool]:
+    def mapped_file(self) -> tuple[str, bool]:
         found: dict[tuple[str, int], int] = self.attempt(
             "mapped files", lambda: self._limit(("maps", self.pid), lambda: procfs.mapped_files(self.pid)), {}
         )

@@ -17,38 +17,46 @@ from .process import Process
 
 _FILES = "its reads and writes cannot be counted here"
 _SOCKETS = "the bytes on its connections cannot be counted here"
+_MAPPED = "its reading of the mapped file {} cannot be counted here"
 _HOLDER = "this system does not show who holds the lock {}"
+# gVisor only samples which thread runs, so one that does little may go unnoticed for this long.
+_COARSE_CLOCK_SEC = 30.0
 
 
 class Unmeasured:
     def __init__(self, process: Process) -> None:
         self._process = process
         self._cpu: dict[int, float | None] = {}  # By thread, as the rank itself last told it.
+        self._ran_at: dict[int, float] = {}
 
     def note(
         self, stacks: list[dict[str, Any]], threads: list[Thread], locks: tuple[Lock, ...], now: float
     ) -> None:
         before, self._cpu = self._cpu, {raw["tid"]: raw.get("cpu") for raw in stacks}
+        ran_at, self._ran_at = self._ran_at, {}
         for thread in threads:
-            earlier, cpu = before.get(thread.tid), self._cpu.get(thread.tid)
-            has_run = thread.tid in self._process.meter.ran or (None not in (earlier, cpu) and earlier != cpu)
-            if (thread.lead or not thread.daemon) and (hidden := self._hidden(thread, has_run, locks)):
-                self._process.meter.note("unmeasured", thread.tid, now, target=hidden)
+            tid, task = thread.tid, self._process.tasks.get(thread.tid)
+            clock = before.get(tid), self._cpu.get(tid)
+            has_run = tid in self._process.meter.ran or (None not in clock and clock[0] != clock[1])
+            self._ran_at[tid] = now if has_run else ran_at.get(tid, now)
+            is_coarse = task is not None and not task.sched and not task.sleeps
+            may_have_run = has_run or (is_coarse and now - self._ran_at[tid] < _COARSE_CLOCK_SEC)
+            works = thread.lead or not thread.daemon
+            if works and (hidden := self._hidden(thread, locks, has_run, may_have_run)):
+                self._process.meter.note("unmeasured", tid, now, target=hidden)
 
-    def _hidden(self, thread: Thread, has_run: bool, locks: tuple[Lock, ...]) -> str:
+    def _hidden(self, thread: Thread, locks: tuple[Lock, ...], has_run: bool, may_have_run: bool) -> str:
         process, wait = self._process, classify(thread)
         if wait.kind in LOCK_KINDS:
-            lock = next((each for each in locks if each.path == wait.on), None)
-            is_seen = lock is not None and (lock.marker or bool(lock.holders))
-            return (
-                ""
-                if is_seen or sys.platform != "linux" or kernel_locks.are_listed()
-                else _HOLDER.format(wait.on)
-            )
+            is_known = any(each.path == wait.on and (each.marker or each.holders) for each in locks)
+            is_hidden = not is_known and sys.platform == "linux" and not kernel_locks.are_listed()
+            return _HOLDER.format(wait.on) if is_hidden else ""
         if wait.kind in (*PEER_KINDS, "idle"):
             return ""
         if not process.counts_files:
             return _FILES if has_run else ""
-        # gVisor's clocks tick too coarsely to show a thread that only takes in a slow download.
-        may_receive = has_run or (wait.kind == "socket" and not thread.blocked)
-        return _SOCKETS if may_receive and not process.counts_sockets else ""
+        if not process.counts_sockets and (has_run or (may_have_run and wait.kind != "sleep")):
+            return _SOCKETS
+        if not process.counts_mapped and may_have_run and (path := process.mapped_file()[0]):
+            return _MAPPED.format(path)
+        return ""

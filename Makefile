@@ -52,7 +52,7 @@ bench: $(VENV)/.has-test
 	$(BIN)/python benchmarks/locks.py ratios
 
 scale: $(VENV)/.has-test-core
-	$(BIN)/python benchmarks/scale.py
+	PYTHONPATH=. $(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/diagnosis.py
 
 peers: $(VENV)/.has-test $(VENV)/old-filelock

@@ -5,6 +5,7 @@ Two processes differ by a percent or two anyway, so the watched one then disarms
 """
 
 import argparse
+import functools
 import os
 import signal
 import statistics
@@ -14,6 +15,8 @@ import time
 from pathlib import Path
 
 import psutil
+
+from tests.jobs import relay_of
 
 LOOP = """
 import os, signal, torch, torch.distributed as dist
@@ -48,9 +51,17 @@ class Side:
         self.rank.send_signal(number)
         return int(self.popen.stdout.readline())
 
+    @functools.cached_property
+    def monitor(self):
+        """`initwatch run`, its bystander and its relay."""
+        top, environ = psutil.Process(self.popen.pid), self.rank.environ()
+        if "INITWATCH_MONITOR" not in environ:
+            return [top]
+        return [top, *(each for each in top.children() if each != self.rank), relay_of(environ)]
+
     def read(self):
         """Steps so far, and CPU seconds: of the whole rank, its other threads, its witness and the monitor."""
-        parties = [self.rank], self.rank.children(), [psutil.Process(self.popen.pid)]
+        parties = [self.rank], self.rank.children(), self.monitor
         steps, (rank, witness, monitor) = (
             self.tell(signal.SIGUSR1),
             (sum(map(cpu_seconds, each)) for each in parties),

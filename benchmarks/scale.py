@@ -1,6 +1,6 @@
 """One monitor and many ranks: real authenticated connections, 40-frame stacks, the default period's traffic.
 
-Usage: python benchmarks/scale.py [RANKS]
+Usage: PYTHONPATH=. python benchmarks/scale.py [RANKS]
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from initwatch._channel import messages
 from initwatch._channel.keys import derive
 from initwatch._model import Progress
 from initwatch._settings import DEFAULT_PERIOD, look_interval
+from tests.jobs import relay_of
 
 PROCESSES = 4
 HEARTBEAT = look_interval(DEFAULT_PERIOD)
@@ -58,6 +59,14 @@ class Quiet:
         pass
 
 
+def cpu_seconds(processes: list[psutil.Process]) -> float:
+    return sum(sum(each.cpu_times()[:2]) for each in processes)
+
+
+def megabytes(processes: list[psutil.Process]) -> float:
+    return sum(each.memory_info().rss for each in processes) / 1e6
+
+
 def live(size: int) -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -67,6 +76,7 @@ def live(size: int) -> None:
         tempfile.TemporaryDirectory() as folder,
         initwatch.Monitor(size, logger=Quiet(), report_dir=folder) as monitor,
     ):
+        both = [me, relay_of(monitor.env())]
         arguments = [
             (range(first, size, PROCESSES), monitor.env(), stall, done) for first in range(PROCESSES)
         ]
@@ -77,18 +87,18 @@ def live(size: int) -> None:
         while sum(seen.liveness == "alive" for seen in monitor.poll(0.5).snapshots) < size:
             pass
         print(f"{size} ranks connected in {time.monotonic() - began:.0f} s")
-        before = sum(me.cpu_times()[:2])
+        before = cpu_seconds(both)
         report = monitor.poll(3 * HEARTBEAT)
-        share = (sum(me.cpu_times()[:2]) - before) / (3 * HEARTBEAT)
+        share = (cpu_seconds(both) - before) / (3 * HEARTBEAT)
         lost = sum(seen.liveness != "alive" for seen in report.snapshots)
-        print(f"then {share:.0%} of a core and {me.memory_info().rss / 1e6:.0f} MB, with {lost} unreachable")
+        print(f"then {share:.0%} of a core and {megabytes(both):.0f} MB, with {lost} unreachable")
         stall.set()
         began = time.monotonic()
         while [(f.cause, f.culprits, len(f.waiting)) for f in monitor.poll(0.1).findings] != [
             ("straggler", [CULPRIT], size - 1)
         ]:
             pass
-        took, memory = time.monotonic() - began, me.memory_info().rss / 1e6
+        took, memory = time.monotonic() - began, megabytes(both)
         print(f"all stall at once: the right verdict after {took:.1f} s, in {memory:.0f} MB")
         done.set()
         for sender in senders:

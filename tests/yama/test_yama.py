@@ -16,7 +16,7 @@ from tests.jobs import ROOT
 
 pytestmark = [pytest.mark.yama, pytest.mark.timeout(1800)]
 KERNEL = Path(os.environ.get("YAMA_KERNEL", Path(sys.prefix) / "kernel"))  # An unpacked linux-image package.
-MODULES = ("virtio", "virtio_ring", "virtio_pci_legacy_dev", "virtio_pci_modern_dev", "virtio_pci", "netfs",
+MODULES = ("virtio_ring", "virtio", "virtio_pci_legacy_dev", "virtio_pci_modern_dev", "virtio_pci", "netfs",
            "fscache", "9pnet", "9pnet_virtio", "9p")  # fmt: skip
 INIT = """#!/busybox sh
 for module in {modules}; do /busybox insmod /$module.ko; done

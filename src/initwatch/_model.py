@@ -167,6 +167,9 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     failure: Failure | None = None
     exit: Exit | None = None
     ended_by: str = ""  # The ancestor that had signalled it to end, before it raised or died.
+    kill_unreported: bool = (
+        False  # Set by the monitor: the command has ended, with a status that tells of no SIGKILL.
+    )
     never_armed: bool = False  # Set by the monitor, for a worker whose exit it saw itself.
     process: str = ""  # Set by a witness that is a thread: lets a monitor on this host find the process.
 

@@ -199,26 +199,42 @@ def test_the_wrapped_kill_works_as_the_native_one(jobs):
     assert run(jobs, PYTHON, "-c", source).finish() == "True kill\nno such process\n"
 
 
+def under_mpiexec(jobs, fault, then):
+    script = jobs.script(f"""
+        import json, os, pickle, sys, time
+        from mpi4py import MPI
+        comm = MPI.COMM_WORLD
+        while not all(each["pid"] for each in json.load(open("report/report.json"))["ranks"]): time.sleep(0.02)
+        comm.Barrier()
+        if comm.rank == 1: {fault}
+        {then}
+    """)
+    output = run(jobs, BIN / "mpiexec", "-n", 3, PYTHON, "-m", "mpi4py", script, period=600).finish(None)
+    assert output.count("FAILED: ") == 1, output
+    return output
+
+
 @pytest.mark.mpi
+@pytest.mark.parametrize("then", ["comm.Barrier()", "'the others finish'"])
 @pytest.mark.parametrize(
     ("fault", "told"),
     [
         ("pickle.load(open(os.devnull, 'rb'))", "EOFError"),
         ("raise ConnectionResetError(104, 'Connection reset by peer')", "ConnectionResetError"),
-        ("raise BrokenPipeError(32, 'Broken pipe')", "BrokenPipeError"),
+        ("sys.exit(3)", "SystemExit: 3"),
     ],
 )
-def test_an_error_is_the_cause_when_no_peer_went_before_it(jobs, fault, told):
-    script = jobs.script(f"""
-        import os, pickle
-        from mpi4py import MPI
-        MPI.COMM_WORLD.Barrier()
-        if MPI.COMM_WORLD.rank == 1: {fault}
-        MPI.COMM_WORLD.Barrier()
-    """)
-    output = run(jobs, BIN / "mpiexec", "-n", 3, PYTHON, "-m", "mpi4py", script, period=600).finish(None)
+def test_an_error_is_the_cause_when_no_peer_went_before_it(jobs, fault, told, then):
+    output = under_mpiexec(jobs, fault, then)
     assert outcome(jobs) == ("failed", [("failed", [1])]) and f"FAILED: rank 1 raised {told}" in output
     assert "points at another rank" not in output
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("code", [0, 3])
+def test_ranks_that_mpi_abort_kills_are_not_blamed(jobs, code):
+    output = under_mpiexec(jobs, f"comm.Abort({code})", "comm.Barrier()")
+    assert outcome(jobs) == ("failed", [("failed", [])]) and "were ended together" in output
 
 
 @pytest.mark.torch

@@ -102,10 +102,8 @@ class Watching:
             return
         with session:
             if status is not None:
-                session.hear_out()
+                session.hear_out(end := exit_of(status))
                 url = self._url
                 # What answered before the command had started, and answers after it has gone, was never its.
                 is_anothers = bool(url and status and self._answered_too_early and url.answers())
-                session.command_ended(
-                    exit_of(status), url=url.shown if url else "", url_is_anothers=is_anothers
-                )
+                session.command_ended(end, url=url.shown if url else "", url_is_anothers=is_anothers)

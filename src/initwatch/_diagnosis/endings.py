@@ -53,6 +53,12 @@ def _lost_a_rank(seen: Snapshot) -> bool:
     return any(_CONNECTION_LOST.search(text) and re.search(_BETWEEN_RANKS, text) for text in _errors(seen))
 
 
+def _lost_a_pipe(seen: Snapshot) -> bool:
+    """Known by where it raised, since the end of a file gives EOFError too."""
+    frames = seen.failure.frames if seen.failure else ()
+    return bool(frames) and frames[-1].file.endswith("multiprocessing/connection.py")
+
+
 def points_at_another_rank(seen: Snapshot) -> bool:
     """Its error says that another rank has gone, or never came."""
     return _lost_a_rank(seen) or any(map(_GAVE_UP_WAITING.search, _errors(seen)))
@@ -60,17 +66,18 @@ def points_at_another_rank(seen: Snapshot) -> bool:
 
 def may_be_second_hand(seen: Snapshot) -> bool:
     """Its error is one that a peer's going could have caused."""
-    if seen.failure is None:
-        return False
-    # The end of a file raises EOFError too.
-    on_a_pipe = any(
-        frame.file.endswith("multiprocessing/connection.py") for frame in seen.failure.frames[-1:]
+    return (
+        _lost_a_pipe(seen) or points_at_another_rank(seen) or any(map(_CONNECTION_LOST.search, _errors(seen)))
     )
-    return on_a_pipe or points_at_another_rank(seen) or any(map(_CONNECTION_LOST.search, _errors(seen)))
 
 
 def _was_asked_to_end(seen: Snapshot) -> bool:
     return seen.failure is None and seen.exit is not None and seen.exit.signal in REQUESTS_TO_END
+
+
+def was_killed(seen: Snapshot) -> bool:
+    """As a launcher kills every rank when one has gone, or has called MPI_Abort."""
+    return seen.failure is None and seen.exit == Exit(signal="SIGKILL")
 
 
 def is_in_doubt(seen: Snapshot) -> bool:
@@ -166,31 +173,38 @@ def _ended_from_above(gone: list[Snapshot], snapshots: Sequence[Snapshot]) -> Fi
 
 def _ended_together(group: list[Snapshot]) -> Finding:
     ranks, end = [seen.rank for seen in group], how(group[0].exit)
-    evidence = [f"they got the same signal within {seconds(DEATH_SHOWS_SEC)}, and no rank had failed before"]
-    step = "find who ended the job: read its parent's or launcher's output, and the scheduler's"
+    spread_ms = max(round(1000 * (_ago(group[0]) - _ago(group[-1]))), 1)
+    evidence = [f"they got the same signal within {spread_ms} ms, and no rank had failed before"]
+    step = "read the launcher's output, which names a rank that called MPI_Abort; then the scheduler's"
     return finding("failed", [], f"{rank_list(ranks)} were ended together: {end}", evidence, step)
 
 
 def _suspects(snapshots: Sequence[Snapshot], gone: list[Snapshot]) -> list[Snapshot]:
-    """Ranks that are leaving or have left with no error. Their sockets have closed all the same."""
-    only_complaints = all(may_be_second_hand(seen) or seen.ended_by for seen in gone)
-    complaints = [seen for seen in gone if may_be_second_hand(seen)] if only_complaints else []
-    first_complaint = max(map(_ago, complaints), default=float("inf"))
-    # One that a hook armed may simply have finished, so it is suspected only if others then miss a peer.
+    """Ranks that are leaving or have left with no error. Their sockets have closed all the same.
+
+    One that a hook armed may simply have finished. It is suspected only if all that went wrong is that
+    others then missed a rank, and if it was early: when most have finished, the odd ones are those that went on.
+    """
     leaving = [
         seen
         for seen in snapshots
-        if seen.stage == "starting" and seen.ending_sec is not None and not has_gone_wrong(seen)
-        if not seen.automatic or _ago(seen) > first_complaint
+        if seen.stage in ("starting", "exited") and seen.ending_sec is not None and not has_gone_wrong(seen)
     ]
-    left = [
-        seen
-        for seen in snapshots
-        if seen.stage == "exited" and _ago(seen) > first_complaint - DEATH_SHOWS_SEC
-    ]
-    # When most have finished, the odd ones are those that went on.
-    is_early = any(map(_lost_a_rank, complaints)) and 2 * len(left) <= len(snapshots)
-    return leaving + [seen for seen in left if is_early or seen.ended_by]
+    suspects = [seen for seen in leaving if not seen.automatic]
+    complaints = [seen for seen in gone if _lost_a_rank(seen) or _lost_a_pipe(seen)]
+    if complaints and all(may_be_second_hand(seen) or seen.ended_by for seen in gone):
+        suspects += [seen for seen in leaving if seen.automatic and seen.ended_by]
+        since = max(map(_ago, complaints)) - DEATH_SHOWS_SEC
+        # A rank notes for itself when it begins to exit. Only a death is seen late.
+        earlier = [
+            seen
+            for seen in leaving
+            if seen.automatic
+            and not seen.ended_by
+            and _ago(seen) > since + (0.0 if seen.exit else DEATH_SHOWS_SEC)
+        ]
+        suspects += earlier if 2 * len(earlier) <= len(snapshots) else []
+    return suspects
 
 
 def endings(snapshots: Sequence[Snapshot]) -> list[Finding]:
@@ -208,7 +222,8 @@ def endings(snapshots: Sequence[Snapshot]) -> list[Finding]:
     ]
     if first.ended_by:
         return [_ended_from_above(gone, snapshots)]
-    if _was_asked_to_end(first) and len(together) > 1:
+    # When one rank is killed, the launcher kills the rest and says SIGKILL in its own status. Otherwise it killed all.
+    if len(together) > 1 and (_was_asked_to_end(first) or (was_killed(first) and first.kill_unreported)):
         return [_ended_together(together)]
     findings = _own_faults(first, first_hand)
     blamed = {rank for each in findings for rank in each.culprits}

@@ -190,6 +190,20 @@ def _after_import(name: str, module: ModuleType) -> None:
     elif name == _MPI:
         _wrap([module], "Init", _MPI_PHASE, _join_mpi)
         _wrap([module], "Init_thread", _MPI_PHASE, _join_mpi)
+        _report_aborts(module)
+
+
+def _report_aborts(mpi: ModuleType) -> None:
+    """`python -m mpi4py` turns sys.exit(3) into MPI_Abort, and the launcher then kills all ranks alike."""
+    set_status = getattr(mpi, "_set_abort_status", None)
+
+    def report_and_set(status: int) -> Any:
+        if status and isinstance(error := sys.exc_info()[1], SystemExit):
+            _harmless(_arming.fail)(error)
+        return set_status(status)  # type: ignore[misc]
+
+    if set_status is not None:
+        mpi._set_abort_status = report_and_set  # type: ignore[attr-defined]
 
 
 def _wrap(holders: list[Any], name: str, title: str, first: Callable[..., None] | None) -> None:

@@ -109,9 +109,11 @@ class Session:
         with self._poller.lock:
             self._job.expect_endings()
 
-    def hear_out(self) -> None:
-        """After the job has ended: waits a moment for the witnesses, which outlive their ranks."""
+    def hear_out(self, end: Exit) -> None:
+        """After the command has ended: waits a moment for the witnesses, which outlive their ranks."""
         job, poller = self._job, self._poller
+        with poller.lock:
+            job.note_status(end)
         bereaved = []
         with contextlib.suppress(OSError):
             bereaved = [

@@ -110,6 +110,11 @@ class Job:
     def expect_endings(self) -> None:
         self._endings_expected_until, self._was_told_to_end = self._clock() + _EXPECTED_SEC, True
 
+    def note_status(self, end: Exit) -> None:
+        """At once, while the worlds still wait for news. Launchers pass a rank's SIGKILL on as 9 or 137."""
+        for world in self.all():
+            world.kill_unreported = end.signal != "SIGKILL" and end.status not in (9, 137)
+
     def command_ended(self, end: Exit, *, url: str = "", url_is_anothers: bool = False) -> None:
         """Decides the worlds that are neither ready nor failed. `url` is the one that was awaited."""
         now, went_badly = self._clock(), bool(end.signal or end.status)

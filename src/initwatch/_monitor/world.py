@@ -56,6 +56,7 @@ class World:
         self.over = False  # It takes no more news of its ranks.
         self.is_undecided = False  # All its ranks have exited, and it is neither ready nor failed yet.
         self.is_blind = bool(notes)  # No rank can be heard, so none is judged.
+        self.kill_unreported = False  # As in a snapshot.
         self._ready_by = ready_by
         self._voice, self._notes = voice, list(notes)
         self._announcer = Announcer(period, may_never_be_ready=may_never_be_ready)
@@ -178,7 +179,7 @@ class World:
         self._changed, self._thought_at = False, now
         self._next_thought = now + max(0.02, (time.thread_time() - began) / _THINKING_SHARE)
         if self._failed_at is not None:
-            self._next_thought = min(self._next_thought, now + 0.1)
+            self._next_thought = min(self._next_thought, now + 0.05)
 
     def ask(self, now: float) -> Report:
         """The report for somebody who will not wait for a period."""
@@ -208,6 +209,8 @@ class World:
                 if seen.liveness == "unseen" and (roster.entries or roster.given_size):
                     seen.stage = "ready"
         elif any(endings.has_gone_wrong(seen) for seen in snapshots[: roster.size]):
+            for seen in snapshots:
+                seen.kill_unreported = self.kill_unreported
             findings, state = diagnose(snapshots, roster.size), "failed"
         elif self._host_error is not None:
             pass
@@ -230,6 +233,16 @@ class World:
             state, findings = "failed", findings or [structs.replace(self._host_error)]
         return Report(state, elapsed, roster.size, findings, snapshots, notes)
 
+    def _grace(self, report: Report) -> tuple[float, bool]:
+        """How long to wait for more news of a failure, and whether it may be logged meanwhile."""
+        culprits = report.findings[0].culprits
+        if not culprits:  # News of one may be on its way. The host's error stands by itself.
+            return _DOUBTFUL_GRACE_SEC if self._host_error is None else _GRACE_SEC, False
+        first = report.snapshots[culprits[0]]
+        if endings.was_killed(first):  # Under a command, its status may yet tell more.
+            return _GRACE_SEC if self._ready_by == "ranks" else _DOUBTFUL_GRACE_SEC, False
+        return (_DOUBTFUL_GRACE_SEC, False) if endings.is_in_doubt(first) else (_GRACE_SEC, True)
+
     def _adopt(self, report: Report, now: float) -> None:
         verdict, speak = verdict_of(report), True
         if self.report.state == "stalled":  # Somebody may end it for hanging.
@@ -242,13 +255,9 @@ class World:
             self._failed_at = self._failed_at or now
             first = report.findings[0]
             first.evidence = [*first.evidence, *filter(None, [self._stall_before])]
-            # With no culprit, news of one may be on its way. The host's error is certain by itself.
-            doubtful = not first.culprits or endings.is_in_doubt(report.snapshots[first.culprits[0]])
-            is_hosts = not first.culprits and self._host_error is not None
-            self.over = now - self._failed_at >= (
-                _DOUBTFUL_GRACE_SEC if doubtful and not is_hosts else _GRACE_SEC
-            )
-            speak = self.over or not doubtful
+            grace, is_certain = self._grace(report)
+            self.over = now - self._failed_at >= grace
+            speak = self.over or is_certain
         elif self.is_undecided:
             self.over, speak = True, self._ready_by == "host"
         elif report.state == "stalled" and verdict != verdict_of(self.report):

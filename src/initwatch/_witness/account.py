@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import structs
 
+from .._diagnosis.endings import REQUESTS_TO_END
 from .._model import Exit, Failure, Frame, Snapshot, Span, Stage
 from .._probes import procfs
 from .._rank.board import (
@@ -57,6 +58,10 @@ class Account:
     def exit_began(self) -> float:
         return float(self._board.cells[EXIT_AT])
 
+    @property
+    def _was_killed(self) -> bool:
+        return self.exit is not None and self.exit.signal in (*REQUESTS_TO_END, "SIGKILL")
+
     def note_failure(self, failure: dict[str, Any]) -> None:
         frames = tuple(
             Frame(clean(file, 400), line, clean(name, 200)) for file, line, name in failure["frames"]
@@ -77,8 +82,7 @@ class Account:
             except OSError:
                 self._sender = sender, f"pid {sender}"
         # A rank that had begun to exit by itself has still been ended, if a signal cut its teardown short.
-        was_killed = self.exit is not None and bool(self.exit.signal)
-        went_at = cells[FAILED_AT] or (self.died_at if was_killed else self.exit_began or self.died_at)
+        went_at = cells[FAILED_AT] or (self.died_at if self._was_killed else self.exit_began or self.died_at)
         return self._sender[1] if 0 <= went_at - told_at < ENDED_WITHIN_SEC else ""
 
     def finished_phases(self) -> list[Span]:
@@ -99,7 +103,10 @@ class Account:
             # The quiet before the first look counts only as far as that look was on time.
             watched = look.time - max(look.first - look_interval(period) / 2, stamp)
             seen = structs.replace(look.evidence, looked_sec=watched if look.number > 1 else 0.0)
-        ended = cells[FAILED_AT] or (0.0 if stage == "ready" else self.exit_began) or self.died_at
+        # A rank that a hook armed may simply have finished. If it is then killed in its teardown, as in
+        # MPI_Finalize when another rank fails, it went at that later time.
+        had_finished = stage == "ready" or (brief["automatic"] and self._was_killed)
+        ended = cells[FAILED_AT] or (0.0 if had_finished else self.exit_began) or self.died_at
         last = cells[READY_AT] or ended
         names = tuple(clean(name) for name, *_ in phases)
         return structs.replace(

@@ -179,6 +179,60 @@ def test_a_program_that_ends_a_stalled_worker_and_exits_cleanly_is_not_ready(job
     assert "before that the job was stalled: rank 1" in job.finish() and report(jobs)["state"] == "failed"
 
 
+@pytest.mark.parametrize(
+    ("worker", "ending", "told"),
+    [
+        ("with initwatch.phase('load'): print('in'); input()", "terminate", "still in phase load"),
+        ("print('in'); input()", "kill", "ended by"),
+    ],
+)
+def test_a_program_that_gives_up_on_a_worker_before_the_period_is_not_ready(jobs, worker, ending, told):
+    job = serve(jobs, f"(worker,) = start({worker!r}); input(); worker.{ending}(); worker.wait()", url=False)
+    job.expect("^in")
+    job.tell()
+    assert told in job.finish() and outcome(jobs) == ("failed", [("failed", [])])
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("os.kill(os.getpid(), 11)", "died"), ("time.sleep(1.1); raise ValueError('bad')", "failed")],
+)
+def test_a_signal_that_a_rank_has_outlived_does_not_excuse_its_own_fault(jobs, fault, cause):
+    worker = f"signal.signal(15, lambda *_: None); print('in'); input(); {fault}"
+    job = serve(
+        jobs, f"workers = start({worker!r}); input(); workers[0].terminate(); finish(workers)", url=False
+    )
+    job.expect("^in")
+    job.tell()
+    job.finish()
+    assert outcome(jobs) == ("failed", [(cause, [0])])
+
+
+def test_no_attempt_of_a_retry_loop_that_fails_is_ever_ready(jobs):
+    attempt = jobs.script(PARENT + f"finish(start({WAITS!r})); sys.exit(1)")
+    wait = "until grep -q 'All ranks have exited' report/report.json; do sleep 0.05; done"
+    job = run(jobs, "sh", "-c", f"{PYTHON} {attempt}; {wait}; {PYTHON} {attempt}", period=600)
+    assert never_ready(jobs, job.finish(1)) and report(jobs)["state"] == "failed"
+    assert report(jobs, "report/worlds/1")["state"] == "starting"
+
+
+def test_a_script_that_signals_its_own_group_as_it_fails_was_not_told_to_stop(jobs):
+    options = ["--ready-url", f"tcp://127.0.0.1:{free_port()}"]
+    job = run(jobs, "bash", "-c", "trap 'kill 0' EXIT; false", options=options, start_new_session=True)
+    assert "FAILED: the command" in job.finish(None) and report(jobs)["state"] == "failed"
+
+
+def test_a_kill_from_a_finalizer_at_shutdown_is_still_sent(jobs):
+    source = """if True:
+        import subprocess
+        class Server:
+            child = subprocess.Popen(["sleep", "600"])
+            def __del__(self): self.child.terminate(); print(self.child.wait())
+        server = Server()
+    """
+    assert run(jobs, PYTHON, jobs.script(source)).finish() == "-15\n"
+
+
 def test_ranks_that_a_shell_ends_together_are_not_blamed(jobs):
     ranks = f"for r in 0 1; do RANK=$r WORLD_SIZE=2 {PYTHON} -c 'import time; time.sleep(600)' & all=\"$all $!\"; done"
     job = run(jobs, "sh", "-c", f"{ranks}; read x; kill $all; wait; exit 1", period=600)

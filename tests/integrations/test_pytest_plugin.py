@@ -120,14 +120,14 @@ def test_third():
 
 def test_a_test_that_ends_in_time_prints_nothing_and_keeps_no_timer(jobs):
     tests = """
-    import sys, threading, traceback, pytest
+    import threading, pytest
 
     @pytest.mark.timeout(600)
     def test_first():
         pass
 
     def test_second():
-        assert "pytest_watch" not in str([traceback.extract_stack(top)[:2] for top in sys._current_frames().values()])
+        assert "initwatch-countdown" not in [thread.name for thread in threading.enumerate()]
     """
     assert "initwatch" not in run(jobs, tests, "--initwatch", "-q").finish(0)
 
@@ -146,7 +146,7 @@ def test_the_plugin_is_inert_unless_asked_for(jobs):
         assert pytestconfig.pluginmanager.has_plugin("initwatch")
         assert not [name for name in os.environ if "INITWATCH" in name]
         assert not {"zmq", "msgspec", "initwatch._integrations.pytest_watch"} & sys.modules.keys()
-        assert len(sys._current_frames()) == 1
+        assert threading.active_count() == 1
     """
     assert "initwatch:" not in run(jobs, tests).finish(0)
 

@@ -19,7 +19,7 @@ def test_the_ray_hook_starts_nothing_in_a_worker_that_joins_no_group(jobs):
         import initwatch, pickle, psutil, sys, threading
         pickle.loads(pickle.dumps(initwatch.ray_setup_hook))()
         initwatch.ray_setup_hook()
-        print(len(sys._current_frames()), psutil.Process().children(), {"ray", "torch"} & set(sys.modules))
+        print(threading.active_count(), psutil.Process().children(), {"ray", "torch"} & set(sys.modules))
     """
     # As under `srun ray start`.
     assert jobs.python(source, env={"SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 2}).finish() == "1 [] set()\n"

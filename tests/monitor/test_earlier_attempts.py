@@ -45,6 +45,16 @@ def test_a_folder_of_the_first_release_reads_the_same_once_it_is_put_aside(jobs,
     assert jobs.start("initwatch", "explain", "report/earlier-attempts/1").finish() == before
 
 
+def test_a_second_run_that_cannot_listen_leaves_the_live_report_alone(jobs, log, tmp_path):
+    with initwatch.Monitor(1, report_dir=tmp_path / "report", logger=log) as monitor:
+        until((tmp_path / "report/details.json").exists)
+        assert (
+            "unwatched"
+            in run(jobs, "true", options=["--listen", monitor.env()["INITWATCH_MONITOR"]]).finish()
+        )
+        assert not (tmp_path / "report/earlier-attempts").exists()
+
+
 def leave(folder, state):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "report.json").write_text(json.dumps({"state": state}))

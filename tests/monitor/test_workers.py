@@ -6,7 +6,7 @@ import os
 import pytest
 
 import initwatch
-from tests.jobs import PATIENCE, until, verdict
+from tests.jobs import PATIENCE, relay_of, until, verdict
 
 WAITS = "import initwatch\nwith initwatch.arm(): input()"
 
@@ -104,6 +104,27 @@ def test_a_worker_that_lives_in_silence_never_ends_the_wait(jobs, log):
         monitor.watch(start(jobs, monitor, "input()")[0].popen)
         verdict(monitor, "never_started", [0])
         assert monitor.poll(1).state == "stalled"
+
+
+def test_a_clean_exit_while_the_relay_was_down_is_no_failure(jobs, log):
+    with initwatch.Monitor(1, logger=log) as monitor:
+        relay_of(monitor.env()).suspend()
+        monitor.watch(start(jobs, monitor, "import initwatch\nwith initwatch.arm(): pass")[0].popen)
+        assert "may have been ready" in monitor.wait().notes[0]
+
+
+def test_a_ready_worker_that_the_host_has_reaped_has_not_died(jobs, log):
+    source = "import initwatch\nwith initwatch.arm(witness='thread'): pass\ninput()"
+    with initwatch.Monitor(2, logger=log) as monitor:
+        first, second = start(jobs, monitor, source, WAITS)
+        monitor.watch([first.pid, second.pid])
+        until(lambda: monitor.poll(0.02).to_dict()["ranks"][0]["ready"])
+        assert monitor.poll(5.5).state == "starting"  # Past the time in which os._exit() would explain it.
+        first.tell()
+        first.finish()
+        assert monitor.poll(3.5).state == "starting"
+        second.tell()
+        assert monitor.wait().state == "ready"
 
 
 def test_disabled_it_still_sees_a_worker_die(jobs, log, monkeypatch):

@@ -4,10 +4,8 @@ import logging
 import os
 import re
 import socket
-import sys
 import threading
 import time
-import traceback
 
 import pytest
 
@@ -25,13 +23,7 @@ def _disarmed():
 
 
 def ours():
-    """The file of what each of our threads runs."""
-    stacks = [traceback.extract_stack(frame) for frame in sys._current_frames().values()]
-    return [
-        os.path.basename(each[1].filename)
-        for each in stacks
-        if each[0].name == "_run_own_thread" and each[1:]
-    ]
+    return [thread.name for thread in threading.enumerate() if thread.name.startswith("initwatch")]
 
 
 def test_a_lapse_logs_one_record_with_every_thread(caplog):
@@ -136,7 +128,7 @@ def test_arming_twice_starts_one_watcher_and_arming_again_works(log):
         thread.start()
     for thread in arming:
         thread.join()
-    assert ours() == ["watcher.py"]
+    assert ours() == ["initwatch-watcher"]
     initwatch.disarm()
     with initwatch.arm(1, stall_warn_sec=0.05, logger=log):
         assert "rank 1 " in log.expect(STALL)

@@ -13,6 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
+_NAMES_BEGIN = "initwatch-"
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
 _START_SEC = 30.0
 _LONGEST_WAIT_SEC = threading.TIMEOUT_MAX
@@ -47,6 +48,30 @@ class Event:
         return self._is_set
 
 
+class _Listing(threading.Thread):
+    """An OwnThread's entry in `threading.enumerate()`. Without one, any code of the job's that logs on
+    that thread would leave a dummy entry there, and joining a dummy raises.
+    """
+
+    def __init__(self, name: str, thread: OwnThread) -> None:
+        super().__init__(name=name, daemon=True)
+        self._own = thread
+
+    @property
+    def ident(self) -> int:
+        return self._own.ident
+
+    @property
+    def native_id(self) -> int:
+        return self._own.native_id
+
+    def is_alive(self) -> bool:
+        return self._own.is_alive()
+
+    def join(self, timeout: float | None = None) -> None:
+        wait_for_end(self._own, float("inf") if timeout is None else timeout)
+
+
 class OwnThread:
     """A real thread, even under gevent, that does not keep the process alive and has signals blocked.
 
@@ -54,17 +79,16 @@ class OwnThread:
     the process, and so would SIGPIPE from a log line where the job has restored its default.
     """
 
-    def __init__(self, target: Callable[[], object]) -> None:
-        self._target = target
+    def __init__(self, name: str, target: Callable[[], object]) -> None:
+        self._name, self._target = _NAMES_BEGIN + name, target
         self._running_in = 0  # The pid, since a forked child has none of its parent's threads.
-        self._ident = 0
-        self.native_id = 0  # Set once it has started.
+        self.ident = self.native_id = 0  # Set once it has started.
 
     def is_alive(self) -> bool:
         return self._running_in == os.getpid()
 
     def is_current(self) -> bool:
-        return self.is_alive() and self._ident == native.get_ident()
+        return self.is_alive() and self.ident == native.get_ident()
 
     def start(self) -> None:
         """Raises RuntimeError when threads have run out."""
@@ -90,21 +114,23 @@ class OwnThread:
         started.wait(_START_SEC)
 
     def _run_own_thread(self, started: Event) -> None:
-        self._ident, self.native_id = native.get_ident(), native.get_native_id()
+        self.ident, self.native_id = native.get_ident(), native.get_native_id()
         own_native_ids.add(self.native_id)
-        started.set()
+        listed = getattr(threading, "_active", {})
         try:
+            listed[self.ident] = _Listing(self._name, self)
+            started.set()
             self._target()
         finally:
-            # Logging enters an unknown thread in threading's list, where it would stay for ever before 3.13.
-            getattr(threading, "_active", {}).pop(threading.get_ident(), None)
+            for ident in (self.ident, threading.get_ident()):  # They differ under gevent.
+                listed.pop(ident, None)
             own_native_ids.discard(self.native_id)
             self._running_in = 0
 
 
 def is_own_thread(name: str, frames: Sequence[tuple[str, int, str]]) -> bool:
-    """For a stack, outermost frame first. The locks' thread, and those of earlier versions, go by name."""
-    return name.startswith("initwatch-") or (bool(frames) and frames[0][2] == "_run_own_thread")
+    """For a stack, outermost frame first. Under gevent, a reader from outside finds no names."""
+    return name.startswith(_NAMES_BEGIN) or (bool(frames) and frames[0][2] == "_run_own_thread")
 
 
 def wait_until(condition: Callable[[], object], timeout: float) -> bool:

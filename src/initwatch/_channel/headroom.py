@@ -31,7 +31,7 @@ def _try_threads() -> None:
     try:
         while len(spare) < _THREADS:
             done = Event()
-            thread = OwnThread(done.wait)
+            thread = OwnThread("headroom", done.wait)
             thread.start()
             spare[thread] = done
     except RuntimeError:

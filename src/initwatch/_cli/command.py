@@ -49,6 +49,15 @@ def _inherited_descriptors() -> list[int]:
     return found
 
 
+def _next_signal() -> tuple[int, int]:
+    """Its number, and its sender where the system tells that."""
+    wanted = {*_PASSED, signal.SIGCHLD}
+    if not hasattr(signal, "sigwaitinfo"):
+        return signal.sigwait(wanted), 0
+    info = signal.sigwaitinfo(wanted)
+    return info.si_signo, info.si_pid
+
+
 class _Bystander:
     def __init__(self, inherited: list[int]) -> None:
         self._serial = 0
@@ -115,13 +124,16 @@ class Command:
             elif descriptor > 2:
                 os.close(descriptor)
 
-    def wait(self, told_to_end: Callable[[], None]) -> int:
-        """Passes signals on until the command ends. Returns its status, or minus the signal that ended it."""
+    def wait(self, told_to_end: Callable[[bool], None]) -> int:
+        """Passes signals on until the command ends. Returns its status, or minus the signal that ended it.
+
+        `told_to_end` is given whether the signal came from the command itself.
+        """
         told_to_stop = is_stopped = False
         while True:
-            number = signal.sigwait({*_PASSED, signal.SIGCHLD})
+            number, sender = _next_signal()
             if number in _ENDING and signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-                told_to_end()
+                told_to_end(sender == self._pid)
             if number != signal.SIGCHLD:
                 self._pass_on(number)
                 told_to_stop = number in _STOPPING or (told_to_stop and number != signal.SIGCONT)

@@ -151,7 +151,7 @@ def main(arguments: argparse.Namespace) -> int:
         missing = isinstance(error, FileNotFoundError)
         write_stderr(clean(f"initwatch run: {argv[0]}: {'command not found' if missing else error.strerror}"))
         return _NOT_FOUND if missing else _NOT_RUNNABLE
-    status = command.wait(watching.expect_endings if watching else lambda: None)
+    status = command.wait(watching.expect_endings if watching else lambda _: None)
     if watching is not None:
         _close(watching, status)
     return end_as(status)

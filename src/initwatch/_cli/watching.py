@@ -58,7 +58,7 @@ class Watching:
                 raise
 
     def _begin(self, task: Callable[[], None]) -> None:
-        self._thread = OwnThread(task)
+        self._thread = OwnThread("run", task)
         self._thread.start()
 
     def _await_readiness(self, url: ReadyUrl, session: Session) -> None:
@@ -90,9 +90,9 @@ class Watching:
                 "INITWATCH_TOKEN). The job runs on, and its ranks keep trying"
             )
 
-    def expect_endings(self) -> None:
+    def expect_endings(self, by_the_command: bool) -> None:
         if self._session is not None:
-            self._session.expect_endings()
+            self._session.expect_endings(by_the_command)
 
     def close(self, status: int | None) -> None:
         """`status` is the command's, or minus the signal that ended it. None: it never started."""

@@ -13,7 +13,7 @@ import re
 from collections.abc import Sequence
 
 from .._model import Exit, Finding, Snapshot
-from .._render.plain import rank_list, seconds
+from .._render.plain import phase_path, rank_list, seconds
 from .waits import place
 from .wording import finding, says
 
@@ -167,6 +167,10 @@ def _ended_from_above(gone: list[Snapshot], snapshots: Sequence[Snapshot]) -> Fi
     ranks, sender = [seen.rank for seen in gone if seen.ended_by], gone[0].ended_by
     summary = f"{says(ranks, 'was', 'were')} ended by the job itself, from {sender}"
     evidence = [f"{sender}, a parent or launcher, sent the signal before any rank had failed"]
+    phases = {seen.phase for seen in gone if seen.ended_by and seen.phase}
+    for phase in sorted(phases)[:3]:
+        inside = [seen.rank for seen in gone if seen.phase == phase]
+        evidence.append(f"{says(inside, 'was', 'were')} still in phase {phase_path(phase)}")
     step = "read that process's output for why it gave up"
     return finding("failed", [], summary, evidence + clean_exits(snapshots), step)
 

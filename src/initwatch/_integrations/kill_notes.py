@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-_ENDING = (1, 2, 3, 9, 15)  # SIGHUP, SIGINT, SIGQUIT, SIGKILL and SIGTERM.
+_ENDING = (2, 9, 15)  # SIGINT, SIGKILL and SIGTERM. A job may well use the others for something else.
 _NOTE = struct.Struct("dd")  # The cells ENDED_AT and ENDED_BY.
 
 
@@ -34,13 +34,11 @@ class _Noting:
         return self.__name__
 
     def __call__(self, target: Any, number: Any, /) -> None:
-        if isinstance(target, int) and isinstance(number, int) and number in _ENDING:
-            for pid in _group(abs(target)) if self._to_group or target <= 0 else [target]:
-                try:
-                    if _is_descendant(pid):
-                        _leave_note(pid)
-                except (OSError, ValueError, IndexError, struct.error):
-                    pass  # It has gone, or is not ours to look into.
+        try:
+            if number in _ENDING:
+                _leave_notes(_group(abs(target)) if self._to_group or target <= 0 else [target])
+        except Exception:
+            pass  # As for a wrong argument; or late in shutdown, when even `open` has gone.
         self.__wrapped__(target, number)
 
 
@@ -70,6 +68,15 @@ def _is_descendant(pid: int) -> bool:
         if pid == os.getpid():
             return True
     return False
+
+
+def _leave_notes(pids: list[int]) -> None:
+    for pid in pids:
+        try:
+            if _is_descendant(pid):
+                _leave_note(pid)
+        except OSError:
+            pass  # It has gone, or is not ours to look into.
 
 
 def _leave_note(pid: int) -> None:

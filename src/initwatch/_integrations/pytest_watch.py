@@ -38,7 +38,7 @@ class _Countdown:
         margin = min(max(timeout / 30, _LEAST_MARGIN_SEC), _MOST_MARGIN_SEC, timeout / 4)
         self._due, self._look, self._speak = monotonic() + timeout - margin, look, speak
         self._cancelled = Event()
-        self._thread = OwnThread(self._run)
+        self._thread = OwnThread("countdown", self._run)
         self._thread.start()
 
     def _wait(self, until: float) -> bool:
@@ -47,7 +47,7 @@ class _Countdown:
     def _run(self) -> None:
         if self._wait(self._due - _LOOK_SEC):
             # Apart, so that a look that takes long cannot make the report late.
-            OwnThread(self._look).start()
+            OwnThread("look", self._look).start()
             self._wait(self._due)
             if monotonic() >= self._due:
                 self._speak()

@@ -16,6 +16,7 @@ from .._monitor.monitor import variables
 from .._monitor.poller import LOOK_SEC, Poller
 from .._monitor.world import ReadyBy
 from .._rank.voice import Voice, check_logger
+from .._relay.handle import Relay, closing_on_error
 from .._settings import Settings, spellings
 from .auto import CLAIM
 
@@ -70,8 +71,11 @@ class Session:
         self._token = settings.token() or secrets.token_urlsafe(24)
         self._lone = world_size == 1
         self._pid: int | None = os.getpid()  # None once closed.
-        self._job = Job(world_size, self.period, self.voice, report_dir=report_dir, ready_by=ready_by)
-        self._poller = Poller(self._job, listen, self._token, self.voice, report_dir)
+        # Before the folder is touched: if the port is taken, the report there may be a live monitor's.
+        relay = Relay(listen, self._token, self.voice)
+        with closing_on_error(relay):
+            self._job = Job(world_size, self.period, self.voice, report_dir=report_dir, ready_by=ready_by)
+        self._poller = Poller(self._job, relay, self._token, self.voice, report_dir)
 
     def env(self, environ: Mapping[str, str]) -> dict[str, str]:
         """The variables to add to `environ`, so that every Python rank started with it is armed."""
@@ -104,10 +108,10 @@ class Session:
         with self._poller.lock:
             self._job.seal(incomplete_too=incomplete_too)
 
-    def expect_endings(self) -> None:
+    def expect_endings(self, by_the_command: bool = False) -> None:
         """The job was told to end, so its ranks' deaths are no news, and the last verdict stands."""
         with self._poller.lock:
-            self._job.expect_endings()
+            self._job.expect_endings(by_the_command)
 
     def hear_out(self, end: Exit) -> None:
         """After the command has ended: waits a moment for the witnesses, which outlive their ranks."""

@@ -172,11 +172,10 @@ class Attempt(World):
         self.is_undecided = False
 
     def supersede(self, now: float) -> None:
-        """Another world has begun since this one ended, so the command has gone on to its next step."""
-        went_well = not any(entry.seen.ended_by for entry in self.roster.entries.values())
-        if self.is_undecided and self._ready_by == "command" and went_well:
-            self.host_says_ready(now)
-        self.superseded, self.is_undecided = True, False
+        """Another world has begun since this one ended. That may be the next step, or a retry."""
+        if self.is_undecided:
+            self.keep_verdict("All ranks have exited, and the command went on to another world.", now)
+        self.superseded = True
 
     def keep_verdict(self, note: str, now: float) -> None:
         """Ends it as it stands."""

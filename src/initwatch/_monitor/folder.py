@@ -58,7 +58,7 @@ class Folder:
         """What an earlier monitor has left there is put aside first."""
         self.path = os.path.abspath(path)
         self._voice = voice
-        self._errands = Errands(self._fault, most=2)
+        self._errands = Errands("report-folder", self._fault, most=2)
         self._events = Backlog()
         self._report: deque[Report] = deque(maxlen=1)  # Only the newest is worth writing.
         mistakes: list[OSError] = []

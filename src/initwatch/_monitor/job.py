@@ -53,7 +53,7 @@ class Job:
         self._dismissed: OrderedDict[str, None] = OrderedDict()
         self._ancestors: OrderedDict[tuple[str, int], tuple[Snapshot, float]] = OrderedDict()  # With a child.
         self._endings_expected_until = -float("inf")
-        self._was_told_to_end = False
+        self._was_told_to_end = self._has_ended_itself = False
         # It stands in until the first rank arrives.
         self._vacant: Attempt | None = self._make(world_size, Origin(), self._began, vacant=True)
 
@@ -107,7 +107,10 @@ class Job:
         for world in self.all():
             world.host_says_ready(self._clock())
 
-    def expect_endings(self) -> None:
+    def expect_endings(self, by_the_command: bool = False) -> None:
+        if by_the_command and self._ready_by == "host":  # As a script does as it exits, with `kill 0`.
+            self._has_ended_itself = True
+            return
         self._endings_expected_until, self._was_told_to_end = self._clock() + _EXPECTED_SEC, True
 
     def note_status(self, end: Exit) -> None:
@@ -119,7 +122,9 @@ class Job:
         """Decides the worlds that are neither ready nor failed. `url` is the one that was awaited."""
         now, went_badly = self._clock(), bool(end.signal or end.status)
         # A job may outlive a signal and go on to finish well. A bad ending is put down to it for good.
-        just_told = now < self._endings_expected_until or end.signal in REQUESTS_TO_END
+        just_told = now < self._endings_expected_until or (
+            end.signal in REQUESTS_TO_END and not self._has_ended_itself
+        )
         was_stopped = just_told or (self._was_told_to_end and (went_badly or bool(url)))
         for world in self.all():
             world.close(now)

@@ -16,7 +16,7 @@ from .._diagnosis.wording import finding
 from .._model import Report
 from .._rank.masking import mask
 from .._rank.voice import Voice, check_logger
-from .._relay.handle import check_descriptors
+from .._relay.handle import Relay, check_descriptors, closing_on_error
 from .._relay.port import CannotListen
 from .._render import text
 from .._render.plain import clean
@@ -92,24 +92,35 @@ class Monitor:
             self._period = settings.period(stall_warn_sec)
             address = None if listen is None else parse_address(listen, "listen", listening=True)
             folder = os.path.expanduser(os.fsdecode(report_dir)) if report_dir else settings.report_dir()
-            if not self._disabled:
-                check_descriptors(size)
-            self._world = World(size, self._period, self._voice, folder, monotonic())
+            self._start(size, address, folder)
         except ValueError:
             if not self._disabled:
                 raise
-            self._world = World(size, DEFAULT_PERIOD, self._voice, None, monotonic())
-        if self._disabled:
-            self._go_blind("initwatch is disabled (INITWATCH_DISABLE)")
-        else:
+            self._period = DEFAULT_PERIOD
+            self._start(size, None, None)
+        self._lock = self._poller.lock if self._poller else native.RLock()
+        atexit.register(self.close)
+
+    def _start(self, size: int, address: str | None, folder: str | None) -> None:
+        relay, why = None, "initwatch is disabled (INITWATCH_DISABLE)"
+        if not self._disabled:
+            check_descriptors(size)
             try:
-                self._poller = Poller(OneWorld(self._world), address, self._token, self._voice, folder)
+                # Before the folder is touched: if the port is taken, the report there may be a live monitor's.
+                relay = Relay(address, self._token, self._voice)
             except CannotListen:
                 raise
             except OSError as error:
-                self._go_blind(f"no rank can be heard ({error.strerror or error})")
-        self._lock = self._poller.lock if self._poller else native.RLock()
-        atexit.register(self.close)
+                why = f"no rank can be heard ({error.strerror or error})"
+        with closing_on_error(relay):
+            self._world = World(size, self._period, self._voice, folder, monotonic())
+        if relay is not None:
+            try:
+                self._poller = Poller(OneWorld(self._world), relay, self._token, self._voice, folder)
+                return
+            except OSError as error:
+                why = f"no rank can be heard ({error})"
+        self._go_blind(why)
 
     def _go_blind(self, why: str) -> None:
         note = f"{why}, so the monitor relies on the host's checks alone."
@@ -185,9 +196,11 @@ class Monitor:
     def _run_checks(self) -> None:
         self._workers.look(monotonic())
         with self._lock:
-            hears = self._poller is None or self._poller.is_listening
-            clean_exits_too = hears and not self._cannot_learn_of_readiness()
-            self._workers.tell(self._world, monotonic(), clean_exits_too=clean_exits_too)
+            # With no relay, only a host that can say ready can tell a clean exit before that from one after.
+            never_heard = float("inf") if self._ready_check is None else -float("inf")
+            self._workers.tell(
+                self._world, monotonic(), self._poller.deaf_at if self._poller else never_heard
+            )
         if self._world.is_ending and self._error is not None:
             return
         error = self._error_check() if self._error_check else None

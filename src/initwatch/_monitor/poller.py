@@ -54,12 +54,13 @@ class OneWorld:
 
 class Poller:
     def __init__(
-        self, worlds: Worlds, listen: str | None, token: str, voice: Voice, report_dir: str | None
+        self, worlds: Worlds, relay: Relay, token: str, voice: Voice, report_dir: str | None
     ) -> None:
+        """It closes `relay`."""
         self.lock = native.RLock()  # Held whenever a world is touched.
         self._worlds, self._voice = worlds, voice
         conceal(token)
-        self._relay = Relay(listen, token, voice)
+        self._relay = relay
         self.address = self._relay.port.address
         self._questions: dict[bytes, float] = {}
         self._replies: list[Reply] = []  # Sent after each turn.
@@ -67,18 +68,14 @@ class Poller:
         self._closing = self._said_closing = False
         self._staying: dict[str, _Witness] = {}  # By session, the least lately heard first.
         self._turned_at = monotonic()
-        self._thread = OwnThread(self._run)
+        self.deaf_at = -float("inf")  # When the relay was last not at work.
+        self._thread = OwnThread("monitor", self._run)
         try:
             self._thread.start()
         except RuntimeError:
             self._relay.close()
             raise Unavailable("no thread can start") from None
         self._entry = registry.enter(self._relay.port.local_address, token, report_dir)
-
-    @property
-    def is_listening(self) -> bool:
-        """False while news may be waiting for a relay."""
-        return not self._relay.is_late or bool(self._relay.lost_for_good)
 
     def wait_until(self, condition: Callable[[], object], timeout: float) -> bool:
         """`condition` is asked under the lock."""
@@ -130,6 +127,8 @@ class Poller:
         now = monotonic()
         gap, self._turned_at = now - self._turned_at, now
         worlds = self._worlds
+        if self._relay.is_late:
+            self.deaf_at = now
         # This process was stopped, starved or kept from the GIL; or the relay is not at work.
         if gap > _OWN_PAUSE_SEC or self._relay.is_late:
             for each in worlds.all():

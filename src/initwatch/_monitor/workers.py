@@ -112,12 +112,12 @@ class Workers:
                         )  # Another thread has reaped it, and may have the status now.
                     worker.end, worker.ended_at = end, now
 
-    def tell(self, world: World, now: float, *, clean_exits_too: bool) -> None:
-        """Call it under the poller's lock."""
+    def tell(self, world: World, now: float, deaf_at: float) -> None:
+        """Call it under the poller's lock. `deaf_at` is the last time at which no rank could be heard."""
         due = []
         for worker in self._pending:
             if worker.end is not None and _is_clean(worker.end):
-                if clean_exits_too and now >= worker.ended_at + _AFTER_A_CLEAN_EXIT_SEC:
+                if now >= worker.ended_at + _AFTER_A_CLEAN_EXIT_SEC:
                     due.append(worker)
             elif worker.end is not None and (world.is_ending or now >= worker.ended_at + _AFTER_AN_ERROR_SEC):
                 due.append(worker)
@@ -129,7 +129,14 @@ class Workers:
             }
             ranks = self._ranks(heard)
             for worker in due:
-                self._pass_on(worker, heard.get(worker.pid), ranks.get(worker.pid), world, now)
+                seen = heard.get(worker.pid)
+                is_unknown = _is_clean(worker.end or Exit()) and (seen is None or seen.stage == "starting")
+                if not is_unknown or deaf_at < worker.ended_at - _AFTER_A_CLEAN_EXIT_SEC:
+                    self._pass_on(worker, seen, ranks.get(worker.pid), world, now)
+                elif not world.is_blind:
+                    world.go_blind(
+                        f"pid {worker.pid} exited while it could not be heard, and may have been ready."
+                    )
 
     def _ranks(self, heard: dict[int, Snapshot]) -> dict[int, int]:
         """By pid. A list gives the ranks if it has one worker for each, and no rank has said otherwise."""
@@ -146,7 +153,8 @@ class Workers:
         entries, end = world.roster.entries, worker.end or Exit()
         death: dict[str, Any] = {"liveness": "dead", "exit": end, "ending_sec": now - worker.ended_at}
         if seen is not None:
-            if seen.exit is None:  # Its witness is a thread, or has gone too.
+            # Its witness is a thread, or has gone too. Of a ready rank, a lost status is no news.
+            if seen.exit is None and (seen.stage == "starting" or end != Exit()):
                 elapsed = now - world.roster.began - seen.armed_sec
                 world.take(structs.replace(seen, elapsed_sec=elapsed, **death), now)
         elif rank is not None and rank not in entries:

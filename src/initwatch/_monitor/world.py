@@ -127,8 +127,10 @@ class World:
                 seen.ending_sec = None
         elif not seen.ended_by:
             seen.stage = "exited" if is_clean else seen.stage
-        elif self._ready_by == "command" and self.report.state != "stalled":
-            seen.stage = "exited"  # A program ends its workers when all has gone well, too.
+        elif self._ready_by == "command":
+            # A program ends its workers when all has gone well, too. These are signs that it gave up.
+            gave_up = seen.phase or seen.exit.signal == "SIGKILL" or self.report.state == "stalled"
+            seen.stage = seen.stage if gave_up else "exited"
 
     @property
     def is_ending(self) -> bool:

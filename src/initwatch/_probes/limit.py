@@ -75,7 +75,7 @@ class Limiter:
             raise Unanswered("too many probes are hung")
         if self._calls is None:
             calls: SimpleQueue[_Call | None] = SimpleQueue()
-            worker = OwnThread(lambda: _serve(calls))
+            worker = OwnThread("probe", lambda: _serve(calls))
             try:
                 worker.start()
             except RuntimeError as error:

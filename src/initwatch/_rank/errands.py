@@ -18,7 +18,8 @@ class Errands:
     While one hangs, the newest `most` wait and older ones are dropped.
     """
 
-    def __init__(self, on_fault: Callable[[BaseException], None], most: int = 32) -> None:
+    def __init__(self, name: str, on_fault: Callable[[BaseException], None], most: int = 32) -> None:
+        self._name = name
         self._on_fault = on_fault
         self._tasks: deque[Callable[[], object]] = deque(maxlen=most)
         self._lock = native.Lock()
@@ -30,7 +31,7 @@ class Errands:
             self._tasks.append(task)
             if self._runner is not None:
                 return
-            self._runner = OwnThread(self._run)
+            self._runner = OwnThread(self._name, self._run)
             try:
                 self._runner.start()
                 self._last = self._runner

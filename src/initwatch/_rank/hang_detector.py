@@ -59,7 +59,7 @@ class HangDetector:
             self.active = True
             stacks.note_lead()
             stop = Event()
-            thread = OwnThread(lambda: self._watch(stop))
+            thread = OwnThread("hang-detector", lambda: self._watch(stop))
             try:
                 thread.start()
                 self._running = thread, stop, os.getpid()

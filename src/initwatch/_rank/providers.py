@@ -29,7 +29,7 @@ class _Provider:
 
     def ask(self) -> None:
         if self.thread is None or not self.thread.is_alive():  # A hung one costs one thread, once.
-            self.thread = OwnThread(self._call)
+            self.thread = OwnThread("provider", self._call)
             try:
                 self.thread.start()
             except RuntimeError:

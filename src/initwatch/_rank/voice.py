@@ -125,7 +125,7 @@ def handle_past(
 class Voice:
     def __init__(self, logger: Any = None) -> None:
         self.logger = logging.getLogger("initwatch") if logger is None else logger
-        self._errands = Errands(self._broken)
+        self._errands = Errands("log", self._broken)
         self._faults: set[str] = set()
         self.losses = 0  # Records that did not reach every handler. Written by the logging thread.
 
@@ -191,7 +191,6 @@ class Voice:
         ) and time.monotonic() < give_up:
             native.sleep(0.02)
         record = logger.makeRecord(logger.name, level, __file__, 0, text, (), None)
-        record.threadName = "initwatch-log"
         for name, value in fields.items():
             record.__dict__.setdefault(name, value)  # The host's record factory may have a `rank` too.
         if not full and not any(map(_is_plain, handlers)) and not has_lost_a_stream(logger):

@@ -40,7 +40,7 @@ class Watcher:
         self._brief, self._tether, self._voice = brief, tether, voice
         self._disarm = disarm
         self._board = tether.board
-        self._thread = OwnThread(self._run)
+        self._thread = OwnThread("watcher", self._run)
         self._wake = Event()  # Used only while there is no witness to wait on.
         self._settled = Event()  # Set by the watcher: nothing more is owed to the monitor.
         self.heard = Event()  # Set by the watcher: the monitor knows of this rank.

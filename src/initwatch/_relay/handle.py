@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import sys
+from collections.abc import Iterator
 from importlib import import_module
 from time import monotonic
 
@@ -46,6 +48,16 @@ def check_descriptors(world_size: int) -> None:
         )
 
 
+@contextlib.contextmanager
+def closing_on_error(relay: Relay | None) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        if relay is not None:
+            relay.close()
+        raise
+
+
 class _RelayThread:
     def __init__(self, port: Port, token: str) -> None:
         try:
@@ -62,7 +74,7 @@ class _RelayThread:
             finally:
                 far.close()
 
-        self._thread = OwnThread(run)
+        self._thread = OwnThread("relay", run)
         try:
             self._thread.start()
         except RuntimeError:
@@ -92,11 +104,8 @@ class Relay:
         self._start_at = 0.0
         self._ranks = 0
         self._early: list[tuple[bytes, bytes]] = []
-        try:
+        with closing_on_error(self):
             self._await_first_start()
-        except BaseException:
-            self.close()
-            raise
 
     def _await_first_start(self) -> None:
         give_up = monotonic() + _FIRST_START_SEC

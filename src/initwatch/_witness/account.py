@@ -26,6 +26,7 @@ from .._render.plain import clean
 from .._settings import look_interval
 from .lookout import Look
 
+_HANDLER_SEC = 1.0  # Any error this soon after a signal may be its handler's.
 _LEFT = "it is no longer watched: it called exec(), or closed every descriptor"
 
 
@@ -60,7 +61,9 @@ class Account:
 
     @property
     def _was_killed(self) -> bool:
-        return self.exit is not None and self.exit.signal in (*REQUESTS_TO_END, "SIGKILL")
+        return (
+            self.exit is not None and self.exit.signal in (*REQUESTS_TO_END, "SIGKILL") and not self.exit.oom
+        )
 
     def note_failure(self, failure: dict[str, Any]) -> None:
         frames = tuple(
@@ -81,9 +84,18 @@ class Account:
                 self._sender = sender, f'pid {sender} "{clean(procfs.stat(sender).name)}"'
             except OSError:
                 self._sender = sender, f"pid {sender}"
-        # A rank that had begun to exit by itself has still been ended, if a signal cut its teardown short.
-        went_at = cells[FAILED_AT] or (self.died_at if self._was_killed else self.exit_began or self.died_at)
-        return self._sender[1] if 0 <= went_at - told_at < ENDED_WITHIN_SEC else ""
+        return self._sender[1] if self._follows_from(told_at) else ""
+
+    def _follows_from(self, told_at: float) -> bool:
+        """Whether the rank's ending is one that a signal at that time would bring. It may have outlived it."""
+        if failed_at := self._board.cells[FAILED_AT]:
+            raised = self.failure.message if self.failure else ""
+            is_interrupt = raised.startswith(("KeyboardInterrupt", "SystemExit"))
+            return bool(0 <= failed_at - told_at < (ENDED_WITHIN_SEC if is_interrupt else _HANDLER_SEC))
+        if self._was_killed:  # Also if it had begun to exit by itself, and its teardown was cut short.
+            return 0 <= self.died_at - told_at < ENDED_WITHIN_SEC
+        has_crashed = self.exit is not None and bool(self.exit.signal) and not self.exit_began
+        return not has_crashed and 0 <= (self.exit_began or self.died_at) - told_at < ENDED_WITHIN_SEC
 
     def finished_phases(self) -> list[Span]:
         """Those that have finished since the last call."""

@@ -13,7 +13,7 @@ from .witness import Witness
 class ThreadWitness:
     def __init__(self, end: socket.socket, board: Board, brief: dict[str, Any]) -> None:
         self._witness = Witness(end, board, brief, None)
-        self._thread = OwnThread(self._run)
+        self._thread = OwnThread("witness", self._run)
         self._thread.start()
 
     def _run(self) -> None:

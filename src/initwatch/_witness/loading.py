@@ -29,7 +29,7 @@ def start_thread(end: socket.socket, board: Board, brief: dict[str, Any]) -> Wit
             if brief["monitor"] is not None:
                 import_module(".courier", __package__)
 
-    loading = OwnThread(load)
+    loading = OwnThread("import", load)
     try:
         loading.start()
         wait_for_end(loading, _IMPORT_SEC)

@@ -45,7 +45,7 @@ class Lookout:
         self._observer = Observer(brief["pid"], 0.5)
         self._orders: SimpleQueue[tuple[float, float] | None] = SimpleQueue()
         self._answers: SimpleQueue[dict[str, Any]] = SimpleQueue()
-        self._thread = OwnThread(self._run)
+        self._thread = OwnThread("lookout", self._run)
         self._closed = False
         # Written by the lookout's thread. `busy` is set by the witness's, and cleared by this one.
         self.latest: Look | None = None

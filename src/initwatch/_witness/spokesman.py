@@ -25,7 +25,7 @@ def own_finding(seen: Snapshot) -> list[str]:
 class Spokesman:
     def __init__(self, first_line_only: bool) -> None:
         self._first_line_only = first_line_only
-        self._errands = Errands(lambda _: None)  # stderr may be a full pipe.
+        self._errands = Errands("stderr", lambda _: None)  # stderr may be a full pipe.
         self._spoken_at = -float("inf")
         self._stacks: list[str] = []
 

@@ -174,7 +174,9 @@ class Attempt(World):
     def supersede(self, now: float) -> None:
         """Another world has begun since this one ended. That may be the next step, or a retry."""
         if self.is_undecided:
-            self.keep_verdict("All ranks have exited, and the command went on to another world.", now)
+            note = "All ranks have exited, and the command went on to another world."
+            self.report, self._is_silenced = structs.replace(self.report, notes=[note]), True
+            self._save(self.report, now)
         self.superseded = True
 
     def keep_verdict(self, note: str, now: float) -> None:

@@ -128,6 +128,9 @@ class Job:
         was_stopped = just_told or (self._was_told_to_end and (went_badly or bool(url)))
         for world in self.all():
             world.close(now)
+        for world in self._worlds:
+            if world.superseded and world.is_undecided and not (went_badly or was_stopped or url):
+                world.host_says_ready(now)
         has_spoken = any(world.report.state == "failed" for world in self.all())
         for world in self.all():
             state = world.report.state
@@ -303,7 +306,9 @@ class Job:
         for world in ended[:-_MOST_ENDED]:
             self._worlds.remove(world)
         for world in ended:
-            for session in world.release(keep_report=not world.superseded and world in self._worlds):
+            for session in world.release(
+                keep_report=(world.is_undecided or not world.superseded) and world in self._worlds
+            ):
                 if self._homes.get(session) is world:
                     self._dismiss(Snapshot(0, session=session))
 

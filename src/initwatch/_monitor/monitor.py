@@ -123,10 +123,8 @@ class Monitor:
         self._go_blind(why)
 
     def _go_blind(self, why: str) -> None:
-        note = f"{why}, so the monitor relies on the host's checks alone."
         advice = " It has no ready_check, so it cannot learn that the ranks are ready."
-        self._world.go_blind(note)
-        self._voice.say(f"initwatch: {note}{'' if self._ready_check else advice}")
+        self._world.go_blind(why, "" if self._ready_check else advice)
         self._voice.flush(_FLUSH_SEC)
 
     @property

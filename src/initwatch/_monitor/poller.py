@@ -152,9 +152,7 @@ class Poller:
 
     def _mind_the_relay(self, world: World) -> None:
         if self._relay.lost_for_good and not world.is_blind:
-            why = f"no rank can be heard any more ({self._relay.lost_for_good})"
-            self._voice.fault(why)
-            world.go_blind(f"{why}.")
+            world.go_blind(f"no rank can be heard any more ({self._relay.lost_for_good})")
         elif self._relay.is_full and not world.over and world.roster.lacks_ranks:
             self._voice.fault(_NO_DESCRIPTORS)
             world.roster.missing = (_NO_DESCRIPTORS,)

@@ -135,7 +135,7 @@ class Workers:
                     self._pass_on(worker, seen, ranks.get(worker.pid), world, now)
                 elif not world.is_blind:
                     world.go_blind(
-                        f"pid {worker.pid} exited while it could not be heard, and may have been ready."
+                        f"pid {worker.pid} may have been ready, but exited while it could not be heard"
                     )
 
     def _ranks(self, heard: dict[int, Snapshot]) -> dict[int, int]:

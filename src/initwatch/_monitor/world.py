@@ -148,9 +148,12 @@ class World:
             serial, self.period, pace, clean(folder), curious=now < self._curious_until, over=self.over
         )
 
-    def go_blind(self, why: str) -> None:
-        self._notes.append(why)
-        self.is_blind = True
+    def go_blind(self, why: str, advice: str = "") -> None:
+        """From now on no rank is judged, and a wait relies on the host's checks."""
+        note = f"{why}, so the monitor relies on the host's checks alone."
+        self._notes.append(note)
+        self.is_blind, self.report = True, structs.replace(self.report, notes=list(self._notes))
+        self._voice.say(clean(f"initwatch: {note}{advice}"))
 
     def host_says_ready(self, now: float) -> None:
         self._host_is_ready = True

@@ -119,6 +119,11 @@ class Exit(Struct, omit_defaults=True):
     signal: str = ""
     oom: bool = False
 
+    @property
+    def is_clean(self) -> bool:
+        """Also when the status was lost, as it can be before Linux 6.15."""
+        return not self.signal and not self.status
+
 
 class Span(Struct, frozen=True, array_like=True, gc=False):
     """One phase of one rank, in seconds since that rank armed. `end` is None while it runs."""

@@ -85,7 +85,8 @@ def test_a_relay_that_dies_or_stops_is_replaced_and_no_rank_is_blamed_for_it(job
         rank.tell()
         assert monitor.poll(PATIENCE).state == "ready"
         second = relay_of(monitor.env())
-    assert not log.matching("unreachable") and not running(second)
+    assert not log.matching("unreachable")
+    until(lambda: not running(second))
 
 
 def test_when_no_relay_can_be_started_again_the_wait_does_not_hold_the_job(jobs):

@@ -13,8 +13,8 @@ from .._base.threads import wait_until
 from .._model import Exit, Report
 from .._monitor.job import Job
 from .._monitor.monitor import variables
+from .._monitor.outcome import ReadyBy
 from .._monitor.poller import LOOK_SEC, Poller
-from .._monitor.world import ReadyBy
 from .._rank.voice import Voice, check_logger
 from .._relay.handle import Relay, closing_on_error
 from .._settings import Settings, spellings
@@ -52,7 +52,7 @@ def _is_a_bereaved_witness(pid: int) -> bool:
 
 
 class Session:
-    """`period` is as `stall_warn_sec`. `ready_by` is as in `_monitor.world`."""
+    """`period` is as `stall_warn_sec`. `ready_by` is as in `_monitor.outcome`."""
 
     def __init__(
         self,

@@ -14,13 +14,14 @@ from .._model import Exit, Report, Snapshot
 from .._rank.voice import Voice
 from .job_folder import JobFolder
 from .origin import Origin
-from .world import ReadyBy, World
+from .outcome import ReadyBy
+from .world import World
 
 
 def exited_cleanly(seen: Snapshot) -> bool:
     end = seen.exit
     finished = seen.stage in ("ready", "exited") or (seen.automatic and seen.stage == "starting")
-    return finished and end is not None and not end.signal and not end.status
+    return finished and end is not None and end.is_clean
 
 
 class _Edited(Voice):

@@ -11,20 +11,20 @@ from collections import OrderedDict
 from collections.abc import Callable
 from time import monotonic
 
-from .._diagnosis.endings import REQUESTS_TO_END, ended, has_gone_wrong
+from .._diagnosis.endings import has_gone_wrong
 from .._diagnosis.verdict import state_of
 from .._model import Exit, Report, Snapshot, State
 from .._rank.voice import Voice
 from .attempt import Attempt, exited_cleanly
+from .command_end import CommandEnd
 from .job_folder import JobFolder
 from .origin import Origin
-from .world import ReadyBy
+from .outcome import ReadyBy
 
 MOST_WORLDS = 512  # At one time.
 _MOST_ENDED = 16
 _MOST_DISMISSED = 50_000
 _LATE_SEC = 10.0  # For this long a world that has ended still takes its missing ranks.
-_EXPECTED_SEC = 60.0
 _GRAVITY = ("failed", "stalled", "progressing", "starting", "ready")
 _NO_RANK = (
     "No Python rank has been seen under this command: no process had a launcher's rank variable or called "
@@ -52,8 +52,7 @@ class Job:
         self._homes: dict[str, Attempt] = {}  # By session.
         self._dismissed: OrderedDict[str, None] = OrderedDict()
         self._ancestors: OrderedDict[tuple[str, int], tuple[Snapshot, float]] = OrderedDict()  # With a child.
-        self._endings_expected_until = -float("inf")
-        self._was_told_to_end = self._has_ended_itself = False
+        self._command_end = CommandEnd(awaits_url=ready_by == "host")
         # It stands in until the first rank arrives.
         self._vacant: Attempt | None = self._make(world_size, Origin(), self._began, vacant=True)
 
@@ -108,10 +107,7 @@ class Job:
             world.host_says_ready(self._clock())
 
     def expect_endings(self, by_the_command: bool = False) -> None:
-        if by_the_command and self._ready_by == "host":  # As a script does as it exits, with `kill 0`.
-            self._has_ended_itself = True
-            return
-        self._endings_expected_until, self._was_told_to_end = self._clock() + _EXPECTED_SEC, True
+        self._command_end.told_to_stop(self._clock(), by_itself=by_the_command)
 
     def note_status(self, end: Exit) -> None:
         """At once, while the worlds still wait for news. Launchers pass a rank's SIGKILL on as 9 or 137."""
@@ -120,35 +116,7 @@ class Job:
 
     def command_ended(self, end: Exit, *, url: str = "", url_is_anothers: bool = False) -> None:
         """Decides the worlds that are neither ready nor failed. `url` is the one that was awaited."""
-        now, went_badly = self._clock(), bool(end.signal or end.status)
-        # A job may outlive a signal and go on to finish well. A bad ending is put down to it for good.
-        just_told = now < self._endings_expected_until or (
-            end.signal in REQUESTS_TO_END and not self._has_ended_itself
-        )
-        was_stopped = just_told or (self._was_told_to_end and (went_badly or bool(url)))
-        for world in self.all():
-            world.close(now)
-        for world in self._worlds:
-            if world.superseded and world.is_undecided and not (went_badly or was_stopped or url):
-                world.host_says_ready(now)
-        has_spoken = any(world.report.state == "failed" for world in self.all())
-        for world in self.all():
-            state = world.report.state
-            if state == "failed":
-                continue
-            if state == "ready" and (was_stopped or not (went_badly and url_is_anothers)):
-                if went_badly and not was_stopped:
-                    world.keep_verdict(f"Later the command {ended(end)}.", now)
-            elif was_stopped:
-                world.keep_verdict(f"The command was told to stop, and {ended(end)}.", now)
-            elif went_badly or url:
-                before = f" before {url} answered" if url else ""
-                before = f", and what answers at {url} is another server" if url_is_anothers else before
-                # With neither a rank nor a URL, the command's own status is all that there is to say.
-                world.command_failed(end, before, now, silently=has_spoken or not (url or self.has_ranks))
-                has_spoken = True
-            elif world.roster.all_done:
-                world.host_says_ready(now)
+        self._command_end.decide(self._worlds or self.all(), end, self._clock(), url, url_is_anothers)
 
     def seal(self, *, incomplete_too: bool) -> None:
         """Ranks that arrive from now on belong to none of the worlds so far, whoever starts them."""
@@ -168,7 +136,7 @@ class Job:
         world = self._homes.get(seen.session) or self._place(seen, now)
         if world is None:
             self._dismiss(seen)
-        elif now < self._endings_expected_until and (has_gone_wrong(seen) or seen.exit is not None):
+        elif self._command_end.is_expected(now) and (has_gone_wrong(seen) or seen.exit is not None):
             world.over |= not world.is_ending
         elif not world.over:
             world = self._mind_twins(world, seen, now)

@@ -106,7 +106,7 @@ class Workers:
             self._looked_at = now
             for worker in self._pending:
                 if worker.end is None and (end := worker.look()) is not None:
-                    if worker.end is None and end == Exit():
+                    if end == Exit():
                         end = (
                             worker.look() or end
                         )  # Another thread has reaped it, and may have the status now.
@@ -116,7 +116,7 @@ class Workers:
         """Call it under the poller's lock. `deaf_at` is the last time at which no rank could be heard."""
         due = []
         for worker in self._pending:
-            if worker.end is not None and _is_clean(worker.end):
+            if worker.end is not None and worker.end.is_clean:
                 if now >= worker.ended_at + _AFTER_A_CLEAN_EXIT_SEC:
                     due.append(worker)
             elif worker.end is not None and (world.is_ending or now >= worker.ended_at + _AFTER_AN_ERROR_SEC):
@@ -130,7 +130,7 @@ class Workers:
             ranks = self._ranks(heard)
             for worker in due:
                 seen = heard.get(worker.pid)
-                is_unknown = _is_clean(worker.end or Exit()) and (seen is None or seen.stage == "starting")
+                is_unknown = (worker.end or Exit()).is_clean and (seen is None or seen.stage == "starting")
                 if not is_unknown or deaf_at < worker.ended_at - _AFTER_A_CLEAN_EXIT_SEC:
                     self._pass_on(worker, seen, ranks.get(worker.pid), world, now)
                 elif not world.is_blind:
@@ -162,7 +162,7 @@ class Workers:
             world.take(Snapshot(rank, host, worker.pid, f"pid {worker.pid}", never_armed=True, **death), now)
         elif rank is not None and entries[rank].seen.stage != "starting":
             pass  # It was a wrapper, and the rank under it has said how its startup ended.
-        elif not _is_clean(end) or self._nobody_is_left(world):
+        elif not end.is_clean or self._nobody_is_left(world):
             unheard = [each for each in range(self._size) if each not in entries]
             evidence = [
                 f"pid {worker.pid}, which was given to watch(), {ended(end)} before all ranks were ready",
@@ -175,7 +175,3 @@ class Workers:
         """A launcher may exit cleanly once its own ranks are done, while others still start."""
         starting = (each.seen for each in world.roster.entries.values() if each.seen.stage == "starting")
         return not self._pending and all(seen.exit is not None for seen in starting)
-
-
-def _is_clean(end: Exit) -> bool:
-    return not end.signal and not end.status

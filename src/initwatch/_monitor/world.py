@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import time
-from typing import Literal
 
 from msgspec import structs
 
@@ -19,23 +18,17 @@ from .._probes import procfs
 from .._rank.voice import Voice
 from .._render.plain import clean
 from .._settings import look_interval
+from . import outcome
 from .announcer import Announcer, verdict_of
 from .backlog import as_lines
 from .folder import Folder
+from .outcome import ReadyBy
 from .roster import Event, Roster
 
-_GRACE_SEC = 0.2  # After a failure, for the news of what caused it.
-_DOUBTFUL_GRACE_SEC = endings.DEATH_SHOWS_SEC + 0.05
 _SETTLE_SEC = 0.5
 _PROVISIONAL_SEC = 1.0
 _SIGHTINGS_A_SECOND = 400  # That only tell of a new phase, from all ranks together.
 _THINKING_SHARE = 0.05
-
-# Beside the host's own word, what makes a world ready:
-#   ranks    each has said so, or was armed by a hook and has exited cleanly;
-#   command  each has said so. A clean exit counts only once the command that started it has ended well;
-#   host     nothing.
-ReadyBy = Literal["ranks", "command", "host"]
 
 
 class World:
@@ -96,7 +89,7 @@ class World:
             self.heard_from.add(seen.rank)
         if self.over:
             return
-        self._classify_exit(seen)
+        outcome.classify_exit(seen, self._ready_by, is_stalled=self.report.state == "stalled")
         events = self.roster.take(seen, now)
         self._events += events
         self._changed = True
@@ -115,22 +108,6 @@ class World:
                 self._curious_until = now + 3 * look_interval(self.period)
         if endings.has_gone_wrong(seen) or (events and self.roster.all_done):
             self._next_thought = now  # A launcher may end this process within milliseconds.
-
-    def _classify_exit(self, seen: Snapshot) -> None:
-        """A rank that a hook armed never says ready, so it may end without anything being wrong."""
-        if not seen.automatic or seen.stage != "starting" or seen.exit is None:
-            return
-        is_clean = not seen.exit.signal and not seen.exit.status
-        if self._ready_by == "ranks":
-            if is_clean and not seen.ended_by:
-                seen.stage, seen.ready_sec = "ready", seen.elapsed_sec - (seen.ending_sec or 0.0)
-                seen.ending_sec = None
-        elif not seen.ended_by:
-            seen.stage = "exited" if is_clean else seen.stage
-        elif self._ready_by == "command":
-            # A program ends its workers when all has gone well, too. These are signs that it gave up.
-            gave_up = seen.phase or seen.exit.signal == "SIGKILL" or self.report.state == "stalled"
-            seen.stage = seen.stage if gave_up else "exited"
 
     @property
     def is_ending(self) -> bool:
@@ -220,15 +197,9 @@ class World:
         elif self._host_error is not None:
             pass
         elif roster.all_done:
-            awaited = "--ready-url does not answer" if self._ready_by == "host" else "the command still runs"
-            did = (
-                "have exited"
-                if len(roster.exited) == roster.size
-                else "are ready or have exited"
-                if roster.exited
-                else "are ready"
+            notes.append(
+                outcome.still_awaited(self._ready_by, ready=len(roster.ready), exited=len(roster.exited))
             )
-            notes.append(f"All ranks {did}, but {awaited}.")
         elif self._lapsed and not self.is_blind:
             findings = diagnose(snapshots, roster.size)
             state = state_of(findings)
@@ -237,16 +208,6 @@ class World:
                 findings[0].evidence += self._host_error.evidence[:1]
             state, findings = "failed", findings or [structs.replace(self._host_error)]
         return Report(state, elapsed, roster.size, findings, snapshots, notes)
-
-    def _grace(self, report: Report) -> tuple[float, bool]:
-        """How long to wait for more news of a failure, and whether it may be logged meanwhile."""
-        culprits = report.findings[0].culprits
-        if not culprits:  # News of one may be on its way. The host's error stands by itself.
-            return _DOUBTFUL_GRACE_SEC if self._host_error is None else _GRACE_SEC, False
-        first = report.snapshots[culprits[0]]
-        if endings.was_killed(first):  # Under a command, its status may yet tell more.
-            return _GRACE_SEC if self._ready_by == "ranks" else _DOUBTFUL_GRACE_SEC, False
-        return (_DOUBTFUL_GRACE_SEC, False) if endings.is_in_doubt(first) else (_GRACE_SEC, True)
 
     def _adopt(self, report: Report, now: float) -> None:
         verdict, speak = verdict_of(report), True
@@ -260,7 +221,9 @@ class World:
             self._failed_at = self._failed_at or now
             first = report.findings[0]
             first.evidence = [*first.evidence, *filter(None, [self._stall_before])]
-            grace, is_certain = self._grace(report)
+            grace, is_certain = outcome.grace(
+                report, self._ready_by, is_the_hosts=self._host_error is not None
+            )
             self.over = now - self._failed_at >= grace
             speak = self.over or is_certain
         elif self.is_undecided:
@@ -341,5 +304,5 @@ class World:
     def close(self, now: float) -> None:
         self._think_again(now)
         if self._failed_at is not None and not self.over:
-            self._failed_at = now - 2 * _DOUBTFUL_GRACE_SEC  # No more news will come.
+            self._failed_at = now - 2 * outcome.LONGEST_GRACE_SEC  # No more news will come.
             self._think_again(now)

@@ -141,6 +141,7 @@ def test_disabled_it_still_sees_a_worker_die(jobs, log, monkeypatch):
         ([None], TypeError, "takes pids"),
         ([True], TypeError, "takes pids"),
         ([0], ValueError, "pid=0"),
+        ([2**40], ValueError, "no process"),
         ({2: 4711}, ValueError, "rank 2 is outside"),
         ([multiprocessing.Process()], ValueError, "have started"),
     ],

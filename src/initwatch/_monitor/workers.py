@@ -17,6 +17,7 @@ from msgspec import structs
 from .._diagnosis.endings import ended
 from .._diagnosis.wording import finding
 from .._model import Exit, Snapshot
+from .._probes import procfs
 from .._probes.exits import exit_of
 from .._render.plain import clean, rank_list
 from .._settings import whole_number
@@ -35,12 +36,10 @@ class _Worker:
         if isinstance(pid, bool) or not hasattr(pid, "__index__"):
             raise TypeError(f"watch() takes pids, or Popen or Process objects, not {handle!r:.80}")
         self.pid, self.rank, self._handle = whole_number(pid, "pid", 1), rank, handle
+        if self.pid >= 2**31:
+            raise ValueError(f"pid={self.pid} is no process's")
         self.end: Exit | None = None
         self.ended_at = 0.0
-        try:
-            self._process = psutil.Process(self.pid)  # Tells it from a later process with its pid.
-        except (psutil.Error, OverflowError):
-            self._process = None  # type: ignore[assignment]
 
     def look(self) -> Exit | None:
         handle = self._handle
@@ -55,20 +54,10 @@ class _Worker:
 
     def _ask_the_kernel(self) -> Exit | None:
         try:
-            if (
-                self._process
-                and self._process.is_running()
-                and self._process.status() != psutil.STATUS_ZOMBIE
-            ):
-                return None
-        except psutil.Error:
-            pass
-        try:
             news = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except (OSError, AttributeError, OverflowError):  # It is no child of this process, or was reaped.
-            return (
-                None if self._process is None and self.pid < 2**31 and psutil.pid_exists(self.pid) else Exit()
-            )
+        except (OSError, AttributeError):  # It is no child of this process, or was reaped.
+            is_alive = procfs.is_alive(self.pid) if os.name == "posix" else psutil.pid_exists(self.pid)
+            return None if is_alive else Exit()
         if news is None:
             return None
         return exit_of(news.si_status if news.si_code == os.CLD_EXITED else -news.si_status)
@@ -106,10 +95,8 @@ class Workers:
             self._looked_at = now
             for worker in self._pending:
                 if worker.end is None and (end := worker.look()) is not None:
-                    if end == Exit():
-                        end = (
-                            worker.look() or end
-                        )  # Another thread has reaped it, and may have the status now.
+                    if end == Exit():  # Another thread has reaped it, and may have the status now.
+                        end = worker.look() or end
                     worker.end, worker.ended_at = end, now
 
     def tell(self, world: World, now: float, deaf_at: float) -> None:

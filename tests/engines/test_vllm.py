@@ -113,4 +113,5 @@ def test_a_kv_cache_that_is_too_small_is_a_failure_with_no_rank_blamed(jobs, hos
     saved = report(jobs)
     assert (saved["state"], [each["culprits"] for each in saved["findings"]]) == ("failed", [[]])
     assert [each["ready"] for each in saved["ranks"]] == [False, False]
+    assert f"command exited with status 1 before {URL}/health answered" in str(saved)
     assert "ready" not in [each["state"] for each in events(jobs, "verdict")]

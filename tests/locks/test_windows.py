@@ -186,3 +186,21 @@ def test_the_hang_detector_fires(windows):
     """)
     assert re.search(r"Hang detected after 1 seconds[\s\S]*in decode_step", job.finish())
     assert "detected True" in job.output
+
+
+def test_a_monitor_hears_a_rank_and_sees_a_worker_die(windows):
+    job = windows(
+        """
+        import initwatch, os, subprocess, sys
+
+        for source in ("import initwatch; initwatch.arm(0); initwatch.disarm(); input()", "raise SystemExit(3)"):
+            with initwatch.Monitor(1) as monitor:
+                environ = {**os.environ, **monitor.env()}
+                with subprocess.Popen([sys.executable, "-c", source], env=environ, stdin=subprocess.PIPE) as worker:
+                    monitor.watch([worker])
+                    print("result:", monitor.poll(None).state)
+                    worker.kill()
+        """,
+        PYTHONPATH=wine.python_path("for-witness"),
+    )
+    assert re.findall(r"result: (\w+)", job.finish()) == ["ready", "failed"], job.output

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hmac
 import os
+import sys
 from collections.abc import Iterator
 
 import zmq
@@ -39,7 +40,10 @@ class Uplink:
         link.sndhwm = 8
         link.ipv6 = "[" in address
         link.reconnect_ivl, link.reconnect_ivl_max, link.connect_timeout = 50, 400, 3000
-        link.tcp_maxrt = int(patience * 1000)
+        if (
+            sys.platform == "linux"
+        ):  # Where the system lacks this option, as Wine does, no connection is made.
+            link.tcp_maxrt = int(patience * 1000)
         link.connect(address)
 
     def send(self, message: Sighting | Question | Goodbye | bytes) -> bool:

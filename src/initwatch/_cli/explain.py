@@ -225,7 +225,11 @@ def main(arguments: argparse.Namespace) -> int:
     for name, render in outputs:
         _write(
             name,
-            render(structs.replace(report, notes=[*report.notes, *(f"Earlier: {each}" for each in told)])),
+            render(
+                structs.replace(
+                    report, notes=[*report.notes, *(f"an earlier attempt was {each}" for each in told)]
+                )
+            ),
         )
     if arguments.trace and not timeline.of(report).lanes:
         print("initwatch explain: this input has no times, so the trace has no timeline", file=sys.stderr)

@@ -61,6 +61,8 @@ def _fail(worlds: Sequence[Attempt], end: Exit, now: float, url: str, url_is_ano
         if world.report.state == "ready" and not url_is_anothers:
             if not end.is_clean:
                 world.keep_verdict(f"Later the command {ended(end)}.", now)
-        elif world.report.state != "failed":
+        elif world.report.state == "failed":
+            world.keep_verdict(f"The command {ended(end)}{before}.", now)
+        else:
             world.command_failed(end, before, now, silently=silently)
             silently = True

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from collections import deque
 from typing import Any
 
@@ -10,6 +12,7 @@ from msgspec import structs
 from .._diagnosis.endings import REQUESTS_TO_END
 from .._model import Exit, Failure, Frame, Snapshot, Span, Stage
 from .._probes import procfs
+from .._probes.limit import Limiter
 from .._rank.board import (
     ENDED_AT,
     ENDED_BY,
@@ -28,6 +31,16 @@ from .lookout import Look
 
 _HANDLER_SEC = 1.0  # Any error this soon after a signal may be its handler's.
 _LEFT = "it is no longer watched: it called exec(), or closed every descriptor"
+
+
+def _described(pid: int) -> str:
+    """By its title, such as VLLM::EngineCore, or its program."""
+    try:
+        with contextlib.closing(Limiter(0.1)) as limit:
+            program = os.path.basename(limit("command", lambda: procfs.command(pid))[0]).strip()
+    except OSError:
+        program = ""
+    return f'pid {pid} "{clean(mask(program), 60)}"' if program else f"pid {pid}"
 
 
 class Account:
@@ -80,10 +93,7 @@ class Account:
         if sender in (0, self._brief["pid"]):  # A child that the rank has just forked has the board open too.
             return ""
         if self._sender[0] != sender:
-            try:
-                self._sender = sender, f'pid {sender} "{clean(procfs.stat(sender).name)}"'
-            except OSError:
-                self._sender = sender, f"pid {sender}"
+            self._sender = sender, _described(sender)
         return self._sender[1] if self._follows_from(told_at) else ""
 
     def _follows_from(self, told_at: float) -> bool:

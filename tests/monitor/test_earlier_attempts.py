@@ -55,6 +55,16 @@ def test_a_second_run_that_cannot_listen_leaves_the_live_report_alone(jobs, log,
         assert not (tmp_path / "report/earlier-attempts").exists()
 
 
+def test_a_damaged_attempt_is_rebuilt_or_named(jobs, tmp_path):
+    for name in ("", "earlier-attempts/1", "earlier-attempts/2"):
+        shutil.copytree(ROOT / "tests/cli/report-format-1", tmp_path / "report" / name)
+    for name in ("1/report.json", "2/report.json", "2/details.json", "2/events.jsonl"):
+        (tmp_path / "report/earlier-attempts" / name).write_text("{")
+    output = jobs.start("initwatch", "explain", "report").finish()
+    assert "explain report/earlier-attempts/1`" in output
+    assert "no report can be read in report/earlier-attempts/2" in output
+
+
 def leave(folder, state):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "report.json").write_text(json.dumps({"state": state}))

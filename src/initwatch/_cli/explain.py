@@ -118,16 +118,32 @@ def _from_logs(inputs: list[str]) -> Report:
     return Report(state_of(findings), elapsed, size, findings, found.snapshots, found.notes)
 
 
-def _earlier_attempts(folder: Path) -> dict[Path, Report]:
-    """The newest first: those of earlier runs, and this run's worlds that failed or stalled."""
-    found = {}
-    for name in (earlier.FOLDER, earlier.WORLDS):
-        with contextlib.suppress(OSError):
-            for each in earlier.numbered(folder / name)[-_MOST_ATTEMPTS:]:
-                with contextlib.suppress(saved.Unusable):
-                    report = saved.load({earlier.REPORT: each / earlier.REPORT})
-                    if name == earlier.FOLDER or report.state in ("failed", "stalled"):
-                        found[each] = report
+def _load_briefly(folder: Path) -> Report | None:
+    """From report.json alone if that is whole, since the other files may be large."""
+    with contextlib.suppress(saved.Unusable):
+        return saved.load({earlier.REPORT: folder / earlier.REPORT})
+    try:
+        return (
+            saved.load({name: folder / name for name in earlier.FILES})
+            if saved.holds_report(folder)
+            else None
+        )
+    except saved.Unusable as error:
+        print(clean(f"initwatch explain: {error}"), file=sys.stderr)
+        return None
+
+
+def _earlier_attempts(folder: Path, shown: Report) -> dict[Path, Report]:
+    """The newest first: this run's other worlds that failed or stalled, and then earlier runs."""
+    found, ranks = {}, shown.to_dict()["ranks"]
+    with contextlib.suppress(OSError):
+        for each in earlier.numbered(folder / earlier.FOLDER)[-_MOST_ATTEMPTS:]:
+            if (report := _load_briefly(each)) is not None:
+                found[each] = report
+        for each in earlier.numbered(folder / earlier.WORLDS)[-_MOST_ATTEMPTS:]:
+            report = _load_briefly(each)
+            if report and report.state in ("failed", "stalled") and report.to_dict()["ranks"] != ranks:
+                found[each] = report
     return dict(reversed(found.items()))
 
 
@@ -138,18 +154,9 @@ def _read(inputs: list[str]) -> tuple[Report, dict[Path, Report]]:
             return _from_logs(inputs), {}
         if len(folders) < len(inputs) or any(files != folders[0] for files in folders):
             raise UsageError("give one report folder, or only logs")
-        report = saved.load(folders[0])
-        if (
-            earlier.DETAILS not in folders[0] or earlier.REPORT not in folders[0]
-        ):  # One file, under another name.
-            return report, {}
-        others = _earlier_attempts(folders[0][earlier.REPORT].parent)
-        ranks = report.to_dict()["ranks"]
-        return report, {
-            path: each
-            for path, each in others.items()
-            if path.parent.name != earlier.WORLDS or each.to_dict()["ranks"] != ranks
-        }
+        report = saved.load(files := folders[0])
+        is_a_folder = len(files) > 1  # And not one file under another name.
+        return report, _earlier_attempts(files[earlier.REPORT].parent, report) if is_a_folder else {}
     except saved.Unusable as error:
         raise UsageError(str(error)) from None
     except OSError as error:

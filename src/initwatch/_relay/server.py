@@ -87,7 +87,7 @@ def _carry(line: Line, listener: Listener, monitor_lives: Callable[[], bool]) ->
         batch = [] if line.has_unsent else listener.receive(_BATCH, _BATCH_BYTES, ration)
         if batch or (is_due and not line.has_unsent):
             line.send("batch", (batch, is_full))
-        if not ration.is_left or (0 < len(batch) < _BATCH < ranks):
+        if not ration.is_left or (batch and ranks > _BATCH and not listener.socket.poll(0)):
             native.sleep(_GATHER_SEC)  # A turn for each message would cost more than the messages do.
         poller.register(listener.socket, 0 if line.has_unsent else zmq.POLLIN)
         poller.register(line.fileno(), zmq.POLLIN | (zmq.POLLOUT if line.has_unsent else 0))

@@ -118,20 +118,28 @@ def orphans():
     return psutil.Process().children(recursive=True)
 
 
-def misjudged(found, plan, text):
+def judge(found, plan, text):
+    """What is wrong with the monitor's last state, and whether a pause has kept the ending from it."""
     state = ENDINGS[plan["ending"]][1]
     if state is None or found == state:
-        return []
+        return [], False
     # A witness that is a thread, or gave way to one when it was stopped, may not have got a word out.
-    may_be_unheard = plan["witness"] == "thread" or "the monitor has not yet heard" in text
-    is_wrong = found == "ready" or (found == "failed" and not may_be_unheard)
-    return [f"the monitor says {found}, not {state}"] if is_wrong or not may_be_unheard else []
+    is_mute = plan["witness"] == "thread" or "the monitor has not yet heard" in text
+    was_paused = bool({"relay", "monitor", "monitor's GIL", "all"} & set(plan["pauses"]))
+    if found == "ready" or not (is_mute or (was_paused and found != "failed")):
+        return [f"the monitor says {found}, not {state}"], False
+    return [], not is_mute
+
+
+def last_state(monitor, plan, text):
+    wrong, unheard = judge("starting", plan, text)
+    return monitor.poll(PATIENCE if wrong else 5 if unheard else 0).state
 
 
 def start_up(python, plan):
-    """What went wrong, and how many dumps were taken."""
+    """What went wrong, how many dumps were taken, and whether the ending went unheard."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    status, harms = ENDINGS[plan["ending"]][0], []
+    status, harms, unheard = ENDINGS[plan["ending"]][0], [], False
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / "dumps").write_bytes(bytes(8))
@@ -168,11 +176,10 @@ def start_up(python, plan):
             pestering.join()
             text = output.decode(errors="replace")
             if monitor and not harms:
-                is_owed = bool(misjudged("starting", plan, text))
-                harms += misjudged(monitor.poll(PATIENCE if is_owed else 0).state, plan, text)
+                harms, unheard = judge(last_state(monitor, plan, text), plan, text)
                 monitor.close()
             elif prefix and not harms:
-                harms += misjudged(json.loads((folder / "report.json").read_text())["state"], plan, text)
+                harms, unheard = judge(json.loads((folder / "report.json").read_text())["state"], plan, text)
             until(lambda: harms or not orphans(), lambda: f"{orphans()} to end")
         except (subprocess.TimeoutExpired, AssertionError) as error:
             output += getattr(error, "output", None) or b""
@@ -186,7 +193,7 @@ def start_up(python, plan):
         text = "\n".join([output.decode(errors="replace"), *log.matching(_HARM)])
         harms += [line for line in text.splitlines() if _HARM.search(line)][:3]
         dumps = int.from_bytes((folder / "dumps").read_bytes(), sys.byteorder)
-    return [f"{harms} on {python} with {plan}\n{text[-3000:]}"] * bool(harms), dumps
+    return [f"{harms} on {python} with {plan}\n{text[-3000:]}"] * bool(harms), dumps, unheard
 
 
 def installed(pythons, folder):
@@ -210,6 +217,7 @@ def soak(pythons, startups, dumps, seed):
     """Short startups first, and then long ones until there are dumps enough."""
     has_torch, running, harms = importlib.util.find_spec("torch") is not None, {}, 0
     started, taken, workers = collections.Counter(), collections.Counter(), 2 * os.cpu_count()
+    unheard = 0
     with ProcessPoolExecutor(2 * workers, multiprocessing.get_context("spawn")) as pool:
         while True:
             # Long ones mostly sleep, so more of them fit.
@@ -228,13 +236,15 @@ def soak(pythons, startups, dumps, seed):
             if not running:
                 break
             for finished in wait(running, return_when=FIRST_COMPLETED).done:
-                wrong, count = finished.result()
+                wrong, count, was_unheard = finished.result()
+                unheard += was_unheard
                 taken[running.pop(finished)] += count
                 harms += len(wrong)
                 print(*wrong, end="\n" * len(wrong), flush=True)
     for version in pythons:
         print(f"Python {version}: {started[version]} startups, {taken[version]} dumps")
     print(f"{started.total()} startups and {taken.total()} dumps; {harms} went wrong")
+    print(f"{unheard} ended unheard while their monitor or relay was paused")
     return harms
 
 

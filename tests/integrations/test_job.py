@@ -30,10 +30,10 @@ def first_sighting(rank, size, pid, origin, host="a"):
 class Bench:
     """Does what the poller does."""
 
-    def __init__(self, folder=None, size=None):
+    def __init__(self, folder=None, size=None, ready_by="ranks"):
         self.now, self.log, self._pids = 100.0, [], itertools.count(1000)
         self.voice = Voice(self)
-        self.job = Job(size, 600.0, self.voice, report_dir=folder, clock=lambda: self.now)
+        self.job = Job(size, 600.0, self.voice, report_dir=folder, ready_by=ready_by, clock=lambda: self.now)
 
     def warning(self, text):
         self.log.append(text)
@@ -177,6 +177,25 @@ def test_a_given_size_holds_for_the_job_but_not_for_a_lone_proxy():
     bench = Bench(size=3)
     proxy, worker = bench.arm(0, 1, family="mpi"), bench.arm(0, None, family="mpi spawn")
     assert bench.worlds() == pids([proxy], [worker, None, None])
+
+
+@pytest.mark.parametrize(("status", "culprits"), [(9, [0]), (137, [0]), (3, []), (0, [])])
+def test_of_ranks_killed_together_the_first_is_blamed_only_if_the_launcher_tells_of_a_kill(status, culprits):
+    bench = Bench(ready_by="command")
+    bench.end(bench.arm(0), bench.arm(1), signal="SIGKILL")
+    bench.wait(2.0)
+    bench.job.note_status(Exit(status=status))
+    bench.job.command_ended(Exit(status=status))
+    bench.voice.flush(5)
+    assert [each.culprits for each in bench.job.reports()[0].findings] == [culprits] and len(bench.log) == 1
+
+
+def test_a_command_that_ends_well_does_not_make_ready_a_rank_that_was_never_heard_to_end():
+    bench = Bench(ready_by="command")
+    bench.end(bench.arm(0))
+    bench.job.command_ended(Exit(status=0))
+    (report,) = bench.job.reports()
+    assert report.state == "starting" and "not every rank was heard to end" in report.notes[0]
 
 
 def test_deaths_that_were_asked_for_are_no_news():

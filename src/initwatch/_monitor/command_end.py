@@ -47,6 +47,8 @@ class CommandEnd:
             for world in worlds:
                 if world.is_undecided or (not world.over and world.roster.all_done):
                     world.host_says_ready(now)
+                elif not world.over and world.number:
+                    world.keep_verdict(f"The command {ended(end)}, but not every rank was heard to end.", now)
         else:
             _fail(current, end, now, url, url_is_anothers)
 

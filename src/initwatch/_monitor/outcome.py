@@ -14,7 +14,8 @@ from .._model import Report, Snapshot
 ReadyBy = Literal["ranks", "command", "host"]
 
 _GRACE_SEC = 0.2  # After a failure, for the news of what caused it.
-LONGEST_GRACE_SEC = endings.DEATH_SHOWS_SEC + 0.05
+_DOUBT_SEC = endings.DEATH_SHOWS_SEC + 0.05
+LONGEST_GRACE_SEC = 5.0
 
 
 def classify_exit(seen: Snapshot, ready_by: ReadyBy, *, is_stalled: bool) -> None:
@@ -44,8 +45,11 @@ def grace(failure: Report, ready_by: ReadyBy, *, is_the_hosts: bool) -> tuple[fl
     """How long to wait for more news of a failure, and whether it may be logged meanwhile."""
     culprits = failure.findings[0].culprits
     if not culprits:  # News of one may be on its way. The host's error stands by itself.
-        return _GRACE_SEC if is_the_hosts else LONGEST_GRACE_SEC, False
+        return _GRACE_SEC if is_the_hosts else _DOUBT_SEC, False
     first = failure.snapshots[culprits[0]]
-    if endings.was_killed(first):  # Under a command, its status may yet tell more.
-        return _GRACE_SEC if ready_by == "ranks" else LONGEST_GRACE_SEC, False
-    return (LONGEST_GRACE_SEC, False) if endings.is_in_doubt(first) else (_GRACE_SEC, True)
+    if endings.was_killed(first) and ready_by == "ranks":
+        return _GRACE_SEC, False
+    if endings.was_killed(first):  # If others go the same way, the command's status will tell more.
+        is_one_of_several = sum(map(endings.was_killed, failure.snapshots)) > 1
+        return LONGEST_GRACE_SEC if is_one_of_several else _DOUBT_SEC, False
+    return (_DOUBT_SEC, False) if endings.is_in_doubt(first) else (_GRACE_SEC, True)

@@ -21,6 +21,7 @@ from .world import World
 
 _TICK_SEC, _RESTING_TICK_SEC = 0.04, 0.15
 _OWN_PAUSE_SEC = 0.5
+_LONG_PAUSE_SEC = 2.0  # Queues may have filled, and a witness that left meanwhile took its last words along.
 _GOODBYES_SEC = 1.0
 _FORGET_SEC = 60.0
 LOOK_SEC = 1.7  # How long the ranks are watched before a question is answered.
@@ -68,7 +69,7 @@ class Poller:
         self._closing = self._said_closing = False
         self._staying: dict[str, _Witness] = {}  # By session, the least lately heard first.
         self._turned_at = monotonic()
-        self.deaf_at = -float("inf")  # When the relay was last not at work.
+        self.deaf_at = -float("inf")  # When news could last have been lost.
         self._thread = OwnThread("monitor", self._run)
         try:
             self._thread.start()
@@ -127,7 +128,7 @@ class Poller:
         now = monotonic()
         gap, self._turned_at = now - self._turned_at, now
         worlds = self._worlds
-        if self._relay.is_late:
+        if self._relay.is_late or gap > _LONG_PAUSE_SEC:
             self.deaf_at = now
         # This process was stopped, starved or kept from the GIL; or the relay is not at work.
         if gap > _OWN_PAUSE_SEC or self._relay.is_late:

@@ -25,9 +25,8 @@ class Entry(Struct, gc=False):
     seen: Snapshot
     heard: float
     finished: tuple[Span, ...] = ()
-    clock_lag: float = float(
-        "inf"
-    )  # The least that this clock was ever ahead of the rank's, as news arrived.
+    # The monitor's clock minus the rank's, by the message that arrived fastest.
+    clock_lag: float = float("inf")
 
 
 class Roster:

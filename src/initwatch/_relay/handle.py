@@ -78,7 +78,9 @@ class _RelayThread:
         try:
             self._thread.start()
         except RuntimeError:
-            self.line.close(), far.close(), os.close(copy)  # type: ignore[func-returns-value]
+            self.line.close()
+            far.close()
+            os.close(copy)
             raise Unavailable("no thread can start") from None
 
     def end(self) -> None:

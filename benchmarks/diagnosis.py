@@ -13,12 +13,13 @@ from typing import Any
 
 import msgspec
 
-from initwatch._diagnosis import waits
+from initwatch._base.settings import DEFAULT_PERIOD
 from initwatch._diagnosis.verdict import diagnose, state_of
-from initwatch._model import Exit, Frame, Holder, Lock, Progress, Report, Snapshot, Thread
-from initwatch._monitor.folder import Details
+from initwatch._model.evidence import Exit, Frame, Holder, Lock, Progress, Snapshot, Thread
+from initwatch._model.report import Report
 from initwatch._render import text
-from initwatch._settings import DEFAULT_PERIOD
+from initwatch._store.writer import Details
+from initwatch._waits import resolve
 
 CULPRIT = 7
 _C10D = "torch/distributed/distributed_c10d.py"
@@ -117,7 +118,7 @@ def seconds(snapshots: list[Snapshot], cause: str, times: int) -> float:
     """The mean. Samples of both sizes last equally long, or the short ones would slip between disturbances."""
     # Each round starts alike: the collector on, and no stack remembered from the other recording.
     gc.collect()
-    waits._from_frames.cache_clear()
+    resolve._from_frames.cache_clear()
     began = time.process_time()
     for _ in range(times):
         findings = diagnose(snapshots, len(snapshots))

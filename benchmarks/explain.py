@@ -14,7 +14,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from tests.dumps import logs
+from tests.logs import logs
 
 MOST_MEGABYTES, MOST_GROWTH = 200, 12
 PREFIX = "2025-05-16T13:12:{s}.645427617Z [rank{r}]: "

@@ -17,10 +17,10 @@ import zmq
 from diagnosis import CULPRIT, one_straggler
 
 import initwatch
+from initwatch._base.settings import DEFAULT_PERIOD, look_interval
 from initwatch._channel import messages
 from initwatch._channel.keys import derive
-from initwatch._model import Progress
-from initwatch._settings import DEFAULT_PERIOD, look_interval
+from initwatch._model.evidence import Progress
 from tests.jobs import relay_of
 
 PROCESSES = 4

@@ -1,7 +1,7 @@
 """Made-up snapshots for the pure tests. Unless told otherwise, a rank has shown nothing for two periods."""
 
 from initwatch._diagnosis.verdict import diagnose
-from initwatch._model import Frame, Holder, Lock, Progress, Snapshot, Thread
+from initwatch._model.evidence import Frame, Holder, Lock, Progress, Snapshot, Thread
 
 PERIOD = 10.0
 _C10D = "/v/site-packages/torch/distributed/distributed_c10d.py"

@@ -18,10 +18,10 @@ FINDINGS = {
         "monitor/test_monitor.py::test_a_slow_healthy_startup_is_reported_throughout_and_finishes_untouched",
     ),
     "nan as the period": (
-        "_settings.py",
+        "_base/settings.py",
         'if not float("-inf") < seconds < float("inf"):',
         "if False:",
-        "test_settings.py::test_a_bad_period_raises_in_rank_and_proxy_and_names_its_variable",
+        "test_base/settings.py::test_a_bad_period_raises_in_rank_and_proxy_and_names_its_variable",
     ),
     "no futures taken for life": (
         "_monitor/roster.py",
@@ -30,13 +30,13 @@ FINDINGS = {
         "monitor/test_monitor.py::test_no_news_from_the_host_proves_nothing",
     ),
     "an undelivered ready signal": (
-        "_witness/courier.py",
+        "_witness/monitor_client.py",
         "return self._owed is None",
         "return True",
         "monitor/test_monitor.py::test_a_ready_signal_that_cannot_be_delivered_is_logged_and_retried",
     ),
     "logging after raising": (
-        "_arming.py",
+        "_api.py",
         "if self._lineage is not None:",
         "if self._lineage is not None and error is None:",
         "rank/test_watcher.py::test_a_rank_that_raised_stops_logging",

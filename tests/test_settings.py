@@ -3,7 +3,7 @@ import random
 import pytest
 
 import initwatch
-from initwatch._settings import Settings, make_ticket, parse_address, parse_period, parse_ticket
+from initwatch._base.settings import Settings, make_ticket, parse_address, parse_period, parse_ticket
 from tests.jobs import FUZZ_ROUNDS
 
 PERIOD_NAMES = [

@@ -20,7 +20,7 @@ import pytest
 
 import initwatch
 from initwatch._demo.hang import Job
-from initwatch._model import CAUSES
+from initwatch._model.report import CAUSES
 from tests.corpus.hangs import ROWS, Row, free_ports
 from tests.jobs import BIN, PATIENCE, ROOT, clean_environ, running
 

@@ -3,7 +3,7 @@
 A rank's names load now, from the standard library alone. The rest load on first use.
 """
 
-from ._arming import add_status_provider, arm, disarm, fail
+from ._api import add_status_provider, arm, disarm, fail
 from ._rank.hang_detector import HangDetector
 from ._rank.marks import checkpoint, pause, phase
 

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.peers import tables
 from benchmarks.peers.scoring import ALARMS, CAUSE_WORDS, Trial, score
 from benchmarks.peers.watching import TOOLS
-from initwatch._model import CAUSES
+from initwatch._model.report import CAUSES
 from tests.corpus.hangs import ROWS
 
 WAITING = 'Timeout (0:00:01.500000)!\n  File "job.py", line 9 in barrier\n'

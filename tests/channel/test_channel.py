@@ -11,7 +11,7 @@ from initwatch._channel import messages
 from initwatch._channel.keys import derive
 from initwatch._channel.messages import Answer, Question, Sighting
 from initwatch._channel.sockets import Uplink
-from initwatch._model import Failure, Frame, Snapshot, Span
+from initwatch._model.evidence import Failure, Frame, Snapshot, Span
 from initwatch._monitor.world import World
 from initwatch._render import text
 from tests.jobs import FUZZ_ROUNDS, until
@@ -77,7 +77,7 @@ def test_garbage_and_oversized_messages_are_dropped(log):
     assert ["malformed or past its limits" in record for record in log.records] == [True]
 
 
-class Voice:
+class SafeLog:
     def say(self, record, fields):
         assert all(line.isprintable() for line in record.split("\n"))
 
@@ -109,11 +109,11 @@ def test_a_fuzzed_message_is_refused_or_handled(seed):
             message = messages.decode_upward(data)
         except messages.Malformed:
             continue
-        world = World(2, PERIOD, Voice(), None, 0.0)
+        world = World(2, PERIOD, SafeLog(), None, 0.0)
         for now in (20.0, 22.0):
             world.take(rank(0, collective()), now)
             world.take(messages.decode_upward(data).snapshot, now)
             world.tick(now)
-        Voice().say(text.render(world.report, every_stack=True), None)
+        SafeLog().say(text.render(world.report, every_stack=True), None)
         handled += isinstance(message, Sighting)
     assert handled > 500

@@ -11,10 +11,10 @@ import initwatch
 from initwatch._channel import messages
 from initwatch._channel.keys import derive
 from initwatch._channel.messages import Sighting
-from initwatch._channel.ration import Ration
 from initwatch._channel.sockets import Uplink
-from initwatch._model import Frame, Snapshot, Span, Thread
-from initwatch._witness.courier import Courier
+from initwatch._channel.token_bucket import TokenBucket
+from initwatch._model.evidence import Frame, Snapshot, Span, Thread
+from initwatch._witness.monitor_client import MonitorClient
 from tests.corpus.hangs import free_ports
 from tests.jobs import PATIENCE, until
 
@@ -73,7 +73,7 @@ def test_a_rank_past_every_limit_is_cut_to_fit_and_still_heard(jobs, log):
 
 @pytest.mark.parametrize(("size", "ranks", "a_second"), [(100, 1, 550), (100, 100, 5500), (9 << 16, 1, 55)])
 def test_the_rate_of_reading_follows_the_number_of_ranks_and_the_size_of_messages(size, ranks, a_second):
-    ration, read = Ration(0.0), 0
+    ration, read = TokenBucket(0.0), 0
     for tick in range(1, 2001):
         ration.renew(3600 + tick / 20, ranks)
         while ration.is_left:
@@ -157,7 +157,7 @@ def test_a_ticket_in_the_wrong_argument_does_not_show_its_token(argument):
 
 def test_of_more_phases_than_can_be_carried_the_longest_are():
     with contextlib.closing(
-        Courier(f"tcp://127.0.0.1:{free_ports(1)[0]}", "token", "s", 600, 0.0)
+        MonitorClient(f"tcp://127.0.0.1:{free_ports(1)[0]}", "token", "s", 600, 0.0)
     ) as courier:
         courier.carry([Span("load", 0.0, 90.0), *(Span("layer", at, at + 0.5) for at in range(90, 5000))])
         assert len(courier.spans) == 768 and Span("load", 0.0, 90.0) in courier.spans

@@ -10,9 +10,9 @@ import textwrap
 import psutil
 import pytest
 
+from initwatch._attach import conclusion
 from initwatch._cli import attach as attaching
-from initwatch._cli.outside import conclusion
-from initwatch._model import Snapshot
+from initwatch._model.evidence import Snapshot
 from tests.corpus.hangs import free_ports
 from tests.fuse_mount import fuse_mount
 from tests.jobs import BIN, running, until

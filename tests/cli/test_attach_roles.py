@@ -2,9 +2,9 @@
 
 import pytest
 
-from initwatch._cli.outside.conclusion import Scene, conclude
-from initwatch._cli.outside.roles import Candidate, worlds
-from initwatch._model import Exit, Frame, Snapshot, Thread
+from initwatch._attach.conclusion import Scene, conclude
+from initwatch._attach.roles import Candidate, worlds
+from initwatch._model.evidence import Exit, Frame, Snapshot, Thread
 
 
 def ranks_by_pid(*processes):

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from initwatch._cli.main import main
-from tests.dumps import logs
 from tests.jobs import BIN
+from tests.logs import logs
 
 
 def explain(capsys, *arguments, status=0):

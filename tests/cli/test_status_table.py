@@ -5,7 +5,8 @@ import io
 import pytest
 from rich.console import Console
 
-from initwatch._model import Finding, Progress, Report, Snapshot, Span
+from initwatch._model.evidence import Progress, Snapshot, Span
+from initwatch._model.report import Finding, Report
 from initwatch._render.table import Picture, rows
 
 

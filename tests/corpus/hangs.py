@@ -16,13 +16,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import initwatch
+from initwatch._base.formatting import rank_list
 from initwatch._demo import hangs as own
 from initwatch._demo import ranks, runner
 from initwatch._demo.hang import Hang, Job
 from initwatch._demo.hangs import in_culprit
-from initwatch._model import CAUSES
+from initwatch._model.report import CAUSES
 from initwatch._render import text
-from initwatch._render.plain import rank_list
 from tests.jobs import BIN, ROOT, until
 
 OLD_FILELOCK = Path(sys.prefix) / "old-filelock"

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.diagnosis import SHAPES, a_lock_on_each_host
 from initwatch._diagnosis.verdict import diagnose, state_of
-from initwatch._model import Report
+from initwatch._model.report import Report
 from initwatch._render import text
 
 

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from initwatch._diagnosis.verdict import diagnose, state_of
-from initwatch._model import Exit, Failure, Frame, Report, Snapshot
+from initwatch._model.evidence import Exit, Failure, Frame, Snapshot
+from initwatch._model.report import Report
 from initwatch._render import text
 from tests.snapshots import PERIOD, causes, collective, did, lock, locking, rank, sleeping, thread, world
 

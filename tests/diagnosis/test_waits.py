@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import astuple
 
-from initwatch._diagnosis.waits import classify
+from initwatch._waits.resolve import classify
 from tests.snapshots import thread
 
 PYTHON = "/usr/lib/python3.11"

@@ -16,7 +16,7 @@ from initwatch._channel import messages
 from initwatch._channel.keys import derive
 from initwatch._channel.messages import Sighting
 from initwatch._channel.sockets import Uplink
-from initwatch._model import Snapshot
+from initwatch._model.evidence import Snapshot
 from tests.harm.startup import STALL, complaints
 from tests.integrations.watched import PYTHON, free_port, run
 from tests.jobs import PATIENCE, relay_of, running, until, verdict

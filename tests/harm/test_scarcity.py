@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import initwatch
-from initwatch._monitor.backlog import Backlog
+from initwatch._store.backlog import Backlog
 from tests.harm.startup import STALL, WORKS, complaints
 from tests.jobs import PATIENCE, until
 
@@ -28,7 +28,7 @@ def test_with_descriptors_running_out_the_job_finishes(jobs, spare, witness):
 def test_ready_arrives_once_there_are_descriptors_again(jobs):
     source = """
         import initwatch, os, resource
-        import initwatch._witness.inside, initwatch._witness.courier
+        import initwatch._witness.inside, initwatch._witness.monitor_client
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         taken = [open(os.devnull) for _ in range(50)]
         with initwatch.arm(0, witness="thread"):

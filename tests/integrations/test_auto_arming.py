@@ -7,7 +7,7 @@ from tests.integrations.watched import HOLD, PYTHON, events, release, report, ru
 from tests.jobs import until
 
 LONE = {"RANK": 0, "WORLD_SIZE": 1}
-SAY = "import initwatch._arming as a; print(getattr(a.current(), 'rank', None), flush=True)"
+SAY = "import initwatch._api as a; print(getattr(a.current(), 'rank', None), flush=True)"
 
 
 def two_ranks(jobs, *programs, **options):

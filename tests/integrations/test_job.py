@@ -7,11 +7,11 @@ import json
 import pytest
 from msgspec import structs
 
+from initwatch._base.safe_log import SafeLog
 from initwatch._cli.printing import gravest_first
-from initwatch._model import Exit, Snapshot
+from initwatch._model.evidence import Exit, Snapshot
 from initwatch._monitor.job import MOST_WORLDS, Job
 from initwatch._monitor.origin import Origin
-from initwatch._rank.voice import Voice
 
 
 def first_sighting(rank, size, pid, origin, host="a"):
@@ -32,7 +32,7 @@ class Bench:
 
     def __init__(self, folder=None, size=None, ready_by="ranks"):
         self.now, self.log, self._pids = 100.0, [], itertools.count(1000)
-        self.voice = Voice(self)
+        self.voice = SafeLog(self)
         self.job = Job(size, 600.0, self.voice, report_dir=folder, ready_by=ready_by, clock=lambda: self.now)
 
     def warning(self, text):

@@ -30,7 +30,7 @@ dist.barrier()
 dist.destroy_process_group()
 """
 MPI_STRAGGLER = f"""{HOLD}
-from initwatch._rank.identity import launcher_identity
+from initwatch._base.launchers import launcher_identity
 if launcher_identity(os.environ)[0] == 1:
     hold()
 from mpi4py import MPI

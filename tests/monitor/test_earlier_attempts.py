@@ -5,7 +5,7 @@ import shutil
 import stat
 
 import initwatch
-from initwatch._monitor.earlier import MOST_KEPT, put_aside
+from initwatch._store.layout import MOST_KEPT, put_aside
 from tests.integrations.watched import PYTHON, report, run, verdict
 from tests.jobs import ROOT, until
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from initwatch._model import Exit, Span
+from initwatch._model.evidence import Exit, Span
 from initwatch._monitor.world import World
 from tests.snapshots import PERIOD, collective, did, rank, sleeping
 

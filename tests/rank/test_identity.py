@@ -1,7 +1,7 @@
 import pytest
 
-from initwatch._rank.identity import group_variables, launcher_identity
-from initwatch._rank.masking import mask, masked
+from initwatch._base.launchers import group_variables, launcher_identity
+from initwatch._base.masking import mask, masked
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,12 @@ import pytest
 
 from initwatch import checkpoint, pause, phase
 from initwatch._rank import marks
-from initwatch._rank.board import RING, SLOTS, STAMP, Board
+from initwatch._rank.shared_state import RING, SLOTS, STAMP, SharedState
 
 
 @pytest.fixture
 def board():
-    board = Board()
+    board = SharedState()
     marks.point_at(board)
     yield board
     marks.point_at(None)
@@ -94,7 +94,7 @@ def test_more_phases_than_fit_lose_only_their_names(board):
 
 
 def test_a_phase_entered_before_arming_leaves_the_board_alone():
-    board = Board()
+    board = SharedState()
     with phase("early"), pause():
         marks.point_at(board)
     marks.point_at(None)

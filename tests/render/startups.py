@@ -3,7 +3,8 @@
 import random
 
 from initwatch._diagnosis.verdict import diagnose, state_of
-from initwatch._model import Frame, Report, Snapshot, Span, Thread
+from initwatch._model.evidence import Frame, Snapshot, Span, Thread
+from initwatch._model.report import Report
 
 C10D = "/env/lib/python3.11/site-packages/torch/distributed/distributed_c10d.py"
 

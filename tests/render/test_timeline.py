@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from initwatch._model import Report, Snapshot, Span
+from initwatch._model.evidence import Snapshot, Span
+from initwatch._model.report import Report
 from initwatch._render import page, timeline, trace
 from tests.render.startups import startup
 

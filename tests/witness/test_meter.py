@@ -5,8 +5,8 @@ from msgspec import structs
 
 from initwatch._probes.procfs import Task
 from initwatch._probes.sockets import Socket
-from initwatch._witness.meter import Meter
-from initwatch._witness.readings import Lookups, Reading, Role
+from initwatch._sampling.progress import ProgressMeter
+from initwatch._sampling.readings import Lookups, Reading, Role
 
 LEAD, OTHER = 1, 2
 POLL_LOOP = "while not ready():\n    time.sleep(0.1)"
@@ -14,7 +14,7 @@ POLL_LOOP = "while not ready():\n    time.sleep(0.1)"
 
 def measure(each_second, tid=LEAD, role=None, lookups=None, **series):
     """What advanced in the last of ten seconds. `series` are functions of the time."""
-    meter, roles = Meter(), {LEAD: Role(lead=True), OTHER: Role()}
+    meter, roles = ProgressMeter(), {LEAD: Role(lead=True), OTHER: Role()}
     roles[tid] = structs.replace(role or Role(), lead=tid == LEAD)
     for time in range(10):
         task = Task(**{name: amount * time for name, amount in each_second.items()})

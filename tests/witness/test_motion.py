@@ -1,13 +1,13 @@
 """One odd look at a thread does not undo what the looks before it showed."""
 
-from initwatch._diagnosis.waits import classify
-from initwatch._witness.meter import Meter
-from initwatch._witness.motion import Motion
+from initwatch._sampling.progress import ProgressMeter
+from initwatch._sampling.stack_history import StackHistory
+from initwatch._waits.resolve import classify
 from tests.snapshots import locking
 
 
 def paths(*threads):
-    motion, meter = Motion(), Meter()
+    motion, meter = StackHistory(), ProgressMeter()
     shown = [motion.follow([each], [classify(each)], meter, float(at))[0] for at, each in enumerate(threads)]
     return [classify(each).on for each in shown]
 

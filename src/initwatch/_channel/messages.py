@@ -5,7 +5,8 @@ from __future__ import annotations
 import msgspec
 from msgspec import Struct
 
-from .._model import Report, Snapshot
+from .._model.evidence import Snapshot
+from .._model.report import Report
 
 LARGEST = 1 << 22  # A peer that sends more in one message is disconnected.
 

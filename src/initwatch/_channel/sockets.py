@@ -11,10 +11,10 @@ import zmq
 from zmq.utils import z85
 
 from . import messages
-from .headroom import make_sure_of_headroom
 from .keys import Keys, derive
 from .messages import Answer, Goodbye, Question, Receipt, Sighting
-from .ration import Ration
+from .preflight import make_sure_of_headroom
+from .token_bucket import TokenBucket
 
 
 def _context() -> zmq.Context[zmq.Socket[bytes]]:
@@ -99,7 +99,7 @@ class Listener:
             known = request[5:6] == [b"CURVE"] and hmac.compare_digest(request[-1], self._admitted)
             self.gate.send_multipart([b"1.0", request[1], b"200" if known else b"400", b"", b"", b""])
 
-    def receive(self, most: int, most_bytes: int, ration: Ration) -> list[tuple[bytes, bytes]]:
+    def receive(self, most: int, most_bytes: int, ration: TokenBucket) -> list[tuple[bytes, bytes]]:
         """Each message with its peer. Peers take turns. A message of several parts comes out empty."""
         received: list[tuple[bytes, bytes]] = []
         while len(received) < most and most_bytes > 0 and ration.is_left:

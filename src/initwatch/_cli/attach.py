@@ -11,14 +11,15 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from .._model import Exit, Report
+from .._attach import roles, search
+from .._attach.conclusion import Scene, conclude
+from .._attach.process import AttachedProcess, exit_of_zombie
+from .._base.errors import UsageError
+from .._base.settings import parse_period
+from .._model.evidence import Exit
+from .._model.report import Report
 from .._probes import procfs
 from .._probes.limit import Limiter
-from .._settings import parse_period
-from .errors import UsageError
-from .outside import roles, search
-from .outside.conclusion import Scene, conclude
-from .outside.stakeout import Stakeout, exit_of_zombie
 from .printing import add_form_arguments, print_reports
 
 _DEFAULT_SEC, _LEAST_SEC, _MOST_SEC = 3.0, 1.0, 3600.0
@@ -93,7 +94,7 @@ def _may_be_settling(report: Report, period: float) -> bool:
     return report.state == "progressing" and (arrived or not work)
 
 
-def _watch(look: Callable[[], None], ranks: Sequence[Stakeout], period: float, until: float) -> None:
+def _watch(look: Callable[[], None], ranks: Sequence[AttachedProcess], period: float, until: float) -> None:
     interval = min(period / _LOOKS_A_PERIOD, 2.0)
     while min(each.watched_sec for each in ranks) < until:
         due = time.monotonic() + interval
@@ -102,7 +103,7 @@ def _watch(look: Callable[[], None], ranks: Sequence[Stakeout], period: float, u
 
 
 def _renumbered(
-    candidates: dict[int, roles.Candidate], watched: dict[int, Stakeout]
+    candidates: dict[int, roles.Candidate], watched: dict[int, AttachedProcess]
 ) -> list[list[roles.Member]]:
     """A worker that has reached init_process_group since the first look has only now given its rank."""
     later = (each.candidate(candidates[pid].named) for pid, each in watched.items())
@@ -123,11 +124,11 @@ def attach(pids: Sequence[int], period: float) -> list[Report]:
     with contextlib.ExitStack() as stack:
         limit = stack.enter_context(contextlib.closing(Limiter(1.0)))
         pythons, refused = _pythons(everyone, pids, limit)
-        watched = {pid: stack.enter_context(contextlib.closing(Stakeout(pid))) for pid in pythons}
+        watched = {pid: stack.enter_context(contextlib.closing(AttachedProcess(pid))) for pid in pythons}
         pool = stack.enter_context(ThreadPoolExecutor(_AT_ONCE))
 
         def look() -> None:
-            list(pool.map(Stakeout.look, watched.values()))
+            list(pool.map(AttachedProcess.look, watched.values()))
 
         look()
         refused += [pid for pid, each in watched.items() if isinstance(each.error, PermissionError)]

@@ -7,11 +7,11 @@ import random
 import signal
 import sys
 
+from .._base.errors import UsageError
+from .._base.settings import Settings
 from .._demo.hangs import HANGS
 from .._demo.runner import run
 from .._render import text
-from .._settings import Settings
-from .errors import UsageError
 
 _PERIOD = 2.0
 

@@ -14,24 +14,25 @@ from pathlib import Path
 
 from msgspec import structs
 
+from .._base.errors import UsageError
+from .._base.formatting import clean, seconds
 from .._diagnosis.stacks_alone import conclude
 from .._diagnosis.verdict import state_of
-from .._dumps.merging import merge
-from .._dumps.reader import Reader
-from .._model import Report
-from .._monitor import earlier, saved
+from .._logs.merging import merge
+from .._logs.reader import Reader
+from .._model.report import Report
 from .._render import page, text, timeline, trace
-from .._render.plain import clean, seconds
-from .errors import UsageError
+from .._store import layout
+from .._store import reader as saved
 
 _STDIN = "-"
 _MOST_FILES = 100_000
 _MOST_ATTEMPTS = 16
 # How each of a folder's files begins, so that one is known under any name.
 _BEGINNINGS = {
-    earlier.DETAILS: rb'\{\s*"format":\s*\d+,\s*"report"',
-    earlier.REPORT: rb'\{\s*"(format"\s*:\s*\d+,\s*"state|elapsed_sec"\s*:\s*[\d.]+,\s*"findings)"',
-    earlier.EVENTS: rb'\{"event":\s*"start",\s*"format"',
+    layout.DETAILS: rb'\{\s*"format":\s*\d+,\s*"report"',
+    layout.REPORT: rb'\{\s*"(format"\s*:\s*\d+,\s*"state|elapsed_sec"\s*:\s*[\d.]+,\s*"findings)"',
+    layout.EVENTS: rb'\{"event":\s*"start",\s*"format"',
 }
 
 
@@ -68,12 +69,12 @@ def _report_files(path: Path) -> dict[str, Path]:
     """Empty where `path` is a log, or a folder of logs."""
     if path.is_dir():
         if not saved.holds_report(path):  # `initwatch run` keeps one folder for each attempt.
-            inside = [each for each in _files_under(path) if each.name in earlier.FILES]
+            inside = [each for each in _files_under(path) if each.name in layout.FILES]
             if not inside:
                 return {}
             path = max(inside, key=lambda each: each.stat().st_mtime_ns).parent
             print(f"initwatch explain: reading the latest report folder, {clean(str(path))}", file=sys.stderr)
-    elif path.name in earlier.FILES and path.is_file():
+    elif path.name in layout.FILES and path.is_file():
         path = path.parent
     elif path.is_file():
         with path.open("rb") as file:
@@ -82,7 +83,7 @@ def _report_files(path: Path) -> dict[str, Path]:
         return {name: path for name, beginning in _BEGINNINGS.items() if re.match(beginning, head)}
     else:
         return {}
-    return {name: path / name for name in (earlier.REPORT, earlier.DETAILS, earlier.EVENTS)}
+    return {name: path / name for name in (layout.REPORT, layout.DETAILS, layout.EVENTS)}
 
 
 def _from_logs(inputs: list[str]) -> Report:
@@ -121,12 +122,10 @@ def _from_logs(inputs: list[str]) -> Report:
 def _load_briefly(folder: Path) -> Report | None:
     """From report.json alone if that is whole, since the other files may be large."""
     with contextlib.suppress(saved.Unusable):
-        return saved.load({earlier.REPORT: folder / earlier.REPORT})
+        return saved.load({layout.REPORT: folder / layout.REPORT})
     try:
         return (
-            saved.load({name: folder / name for name in earlier.FILES})
-            if saved.holds_report(folder)
-            else None
+            saved.load({name: folder / name for name in layout.FILES}) if saved.holds_report(folder) else None
         )
     except saved.Unusable as error:
         print(clean(f"initwatch explain: {error}"), file=sys.stderr)
@@ -137,10 +136,10 @@ def _earlier_attempts(folder: Path, shown: Report) -> dict[Path, Report]:
     """The newest first: this run's other worlds that failed or stalled, and then earlier runs."""
     found, ranks = {}, shown.to_dict()["ranks"]
     with contextlib.suppress(OSError):
-        for each in earlier.numbered(folder / earlier.FOLDER)[-_MOST_ATTEMPTS:]:
+        for each in layout.numbered(folder / layout.FOLDER)[-_MOST_ATTEMPTS:]:
             if (report := _load_briefly(each)) is not None:
                 found[each] = report
-        for each in earlier.numbered(folder / earlier.WORLDS)[-_MOST_ATTEMPTS:]:
+        for each in layout.numbered(folder / layout.WORLDS)[-_MOST_ATTEMPTS:]:
             report = _load_briefly(each)
             if report and report.state in ("failed", "stalled") and report.to_dict()["ranks"] != ranks:
                 found[each] = report
@@ -156,7 +155,7 @@ def _read(inputs: list[str]) -> tuple[Report, dict[Path, Report]]:
             raise UsageError("give one report folder, or only logs")
         report = saved.load(files := folders[0])
         is_a_folder = len(files) > 1  # And not one file under another name.
-        return report, _earlier_attempts(files[earlier.REPORT].parent, report) if is_a_folder else {}
+        return report, _earlier_attempts(files[layout.REPORT].parent, report) if is_a_folder else {}
     except saved.Unusable as error:
         raise UsageError(str(error)) from None
     except OSError as error:
@@ -205,7 +204,7 @@ def _check_outputs(outputs: list[str], inputs: list[str]) -> None:
                 f"cannot write {name}: {'it is a folder' if path.is_dir() else 'no such folder'}"
             )
         if path.is_file() and (
-            path.name in earlier.FILES
+            path.name in layout.FILES
             or (path.suffix in (".log", ".out", ".err", ".txt") and path.stat().st_size)
             or any(os.path.exists(each) and path.samefile(each) for each in inputs)
         ):

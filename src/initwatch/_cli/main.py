@@ -9,8 +9,8 @@ import os
 import sys
 from importlib import metadata
 
-from .._render.plain import clean
-from .errors import UsageError
+from .._base.errors import UsageError
+from .._base.formatting import clean
 
 # Only the chosen command's module is imported.
 COMMANDS = {

@@ -11,12 +11,12 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
+from .._base.errors import UsageError
+from .._base.settings import MOST_RANKS, Settings, parse_address, parse_period
+from .._base.streams import write_stderr
 from .._monitor.monitor import Monitor
-from .._rank.streams import write_stderr
 from .._relay.handle import check_descriptors
 from .._render import text
-from .._settings import MOST_RANKS, Settings, parse_address, parse_period
-from .errors import UsageError
 
 if sys.platform != "win32":
     import resource

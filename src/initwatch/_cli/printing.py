@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from .._model import Report
+from .._model.report import Report
 from .._monitor.job import apparent_state, gravity
 from .._render import text
 

@@ -13,10 +13,10 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from .._rank.streams import write_stderr
-from .._render.plain import clean
-from .._settings import MOST_RANKS, Settings, parse_address, parse_period
-from .errors import UsageError
+from .._base.errors import UsageError
+from .._base.formatting import clean
+from .._base.settings import MOST_RANKS, Settings, parse_address, parse_period
+from .._base.streams import write_stderr
 from .ready_url import ReadyUrl
 
 if TYPE_CHECKING:

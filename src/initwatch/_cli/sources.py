@@ -14,17 +14,18 @@ import psutil
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from .._base.errors import UsageError
+from .._base.formatting import clean, seconds
+from .._base.masking import mask
+from .._base.settings import Settings, parse_address
 from .._channel.keys import derive
 from .._channel.messages import Answer, Question
 from .._channel.sockets import Uplink
-from .._model import Report
-from .._monitor import earlier, registry, saved
+from .._model.report import Report
+from .._monitor import registry
 from .._monitor.registry import Running
 from .._probes.limit import Limiter, Unanswered
-from .._rank.masking import mask
-from .._render.plain import clean, seconds
-from .._settings import Settings, parse_address
-from .errors import UsageError
+from .._store import layout, reader
 
 _CONNECT_SEC, _ANSWER_SEC, _FOLDER_SEC = 5.0, 30.0, 30.0
 _ANY_ADDRESS = re.compile(r"\W*(\w+://.*|[^/]*:[^/]*/?|\d+)", re.S)
@@ -107,12 +108,12 @@ class Folder:
         self._path, self._limit = Path(path), Limiter(_FOLDER_SEC)
 
     def _load(self) -> Report:
-        if not saved.holds_report(self._path):
+        if not reader.holds_report(self._path):
             raise UsageError(
                 f"{self._path} holds no report, and no monitor of yours on this host writes there"
             )
-        files = {name: self._path / name for name in earlier.FILES}
-        report = saved.load(files)
+        files = {name: self._path / name for name in layout.FILES}
+        report = reader.load(files)
         if report.state not in ("ready", "failed"):
             age = time.time() - max(path.stat().st_mtime for path in files.values() if path.is_file())
             report.notes = [
@@ -124,7 +125,7 @@ class Folder:
     def read(self, fresh: bool = True) -> list[Report]:
         try:
             return [self._limit("load", self._load)]
-        except saved.Unusable as error:
+        except reader.Unusable as error:
             raise UsageError(error) from None
         except Unanswered:
             raise UsageError(f"{self._path} does not answer: its mount may be hung") from None
@@ -173,7 +174,7 @@ def _at(address: str, token: str | None) -> Line:
 def _in_folder(target: str) -> Line | Folder | None:
     """Can hang."""
     path = os.path.realpath(os.path.expanduser(target))
-    if os.path.basename(path) in earlier.FILES and os.path.isfile(path):
+    if os.path.basename(path) in layout.FILES and os.path.isfile(path):
         path = os.path.dirname(path)
     if not os.path.isdir(path):
         if os.path.exists(path):

@@ -8,9 +8,9 @@ import sys
 import time
 from collections.abc import Iterator
 
-from .._model import Report
+from .._base.errors import UsageError
+from .._model.report import Report
 from . import sources
-from .errors import UsageError
 from .printing import add_form_arguments, as_json, gravest_first, print_reports
 
 _PAUSE_SEC = 0.5

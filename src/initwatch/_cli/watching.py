@@ -6,14 +6,14 @@ import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from .._base.errors import UsageError
+from .._base.settings import look_interval
+from .._base.streams import write_stderr
 from .._base.threads import Event, OwnThread, wait_for_end
 from .._integrations.session import Session, arming_variables
 from .._probes.exits import exit_of
-from .._rank.streams import write_stderr
 from .._relay.handle import check_descriptors
 from .._relay.process import RelayProcess
-from .._settings import look_interval
-from .errors import UsageError
 from .ready_url import ReadyUrl
 
 if TYPE_CHECKING:

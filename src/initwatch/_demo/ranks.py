@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from .._arming import arm
+from .._api import arm
 from .hang import Hang, Job
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from .._model import CAUSES, Report
+from .._model.report import CAUSES, Report
 from .._monitor.announcer import verdict_of
 from .._monitor.monitor import Monitor
 from .hang import Hang, Job

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from .._model import Finding, Thread
-from .._render.plain import phase_path, rank_list, seconds
+from .._base.formatting import phase_path, rank_list, seconds
+from .._model.evidence import Thread
+from .._model.report import Finding
+from .._waits.resolve import LOCK_KINDS, Wait, classify
 from . import locks
 from .endings import ended
 from .standing import Standing
-from .waits import LOCK_KINDS, Wait, classify
 from .wording import activity, finding, hosts_of, lately, line_of, numbers, says
 
 Group = list[Standing]

@@ -12,9 +12,10 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from .._model import Exit, Finding, Snapshot
-from .._render.plain import phase_path, rank_list, seconds
-from .waits import place
+from .._base.formatting import phase_path, rank_list, seconds
+from .._model.evidence import Exit, Snapshot
+from .._model.report import Finding
+from .._waits.resolve import place
 from .wording import finding, says
 
 DEATH_SHOWS_SEC = 0.6

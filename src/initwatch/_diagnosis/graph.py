@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from .._waits.resolve import LOCK_KINDS, PEER_KINDS, UNKNOWN_GROUP
 from .standing import Standing
-from .waits import LOCK_KINDS, PEER_KINDS, UNKNOWN_GROUP
 
 
 class Side(NamedTuple):

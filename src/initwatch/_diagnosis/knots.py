@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from .._model import Finding
-from .._render.plain import rank_list, seconds
+from .._base.formatting import rank_list, seconds
+from .._model.report import Finding
 from .graph import VAGUE, Graph, Node, Side
 from .rendezvous import unanswered
 from .standing import Standing

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from .._model import Finding, Holder, Lock, Progress
-from .._render.plain import rank_list, seconds
+from .._base.formatting import rank_list, seconds
+from .._model.evidence import Holder, Lock, Progress
+from .._model.report import Finding
 from .standing import Standing
 from .wording import finding, lately, line_of, numbers, says
 

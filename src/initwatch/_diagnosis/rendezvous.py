@@ -6,10 +6,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from .._model import Finding, Snapshot
-from .._render.plain import rank_list
+from .._base.formatting import rank_list
+from .._model.evidence import Snapshot
+from .._model.report import Finding
+from .._waits.resolve import PEER_KINDS
 from .standing import Standing
-from .waits import PEER_KINDS
 from .wording import differences, finding, numbers, says
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")

@@ -13,12 +13,13 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from .._model import CAUSES, Finding, Frame, Snapshot, Stack, Thread
-from .._render.plain import phase_path, rank_list
-from .._waits import is_idle
+from .._base.formatting import phase_path, rank_list
+from .._model.evidence import Frame, Snapshot, Stack, Thread
+from .._model.report import CAUSES, Finding
+from .._waits.resolve import LOCK_KINDS, PEER_KINDS, classify
+from .._waits.rules import is_idle
 from .standing import Standing, standing
 from .verdict import diagnose
-from .waits import LOCK_KINDS, PEER_KINDS, classify
 from .wording import by_wait, finding, line_of, numbers, says, wait_of
 
 _LOOK_AGAIN = "`initwatch attach PID` on its host"

@@ -6,8 +6,8 @@ import re
 
 from msgspec import Struct, structs
 
-from .._model import Lock, Progress, Snapshot, Thread
-from .waits import LOCK_KINDS, PEER_KINDS, Wait, classify, innermost_index
+from .._model.evidence import Lock, Progress, Snapshot, Thread
+from .._waits.resolve import LOCK_KINDS, PEER_KINDS, Wait, classify, innermost_index
 
 # A thread in one of these is held up by it, whatever the rank's other threads do.
 _BINDING = (*PEER_KINDS, *LOCK_KINDS, "io")

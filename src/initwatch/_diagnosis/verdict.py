@@ -6,13 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
-from .._model import CAUSES, Finding, Snapshot, State
-from .._render.plain import rank_list
+from .._base.formatting import rank_list
+from .._model.evidence import Snapshot
+from .._model.report import CAUSES, Finding, State
+from .._waits.resolve import LOCK_KINDS, PEER_KINDS
 from . import endings, knots, locks, rendezvous
 from .causes import EXPLAIN, own_cause
 from .graph import Graph, Node
 from .standing import Standing, standing
-from .waits import LOCK_KINDS, PEER_KINDS
 from .wording import by_wait, finding, numbers
 
 _GRAVITY = {cause: order for order, cause in enumerate(CAUSES)}

@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from heapq import nlargest
 
-from .._model import Finding, Progress, Snapshot
-from .._render.plain import rank_list, seconds, size
+from .._base.formatting import rank_list, seconds, size
+from .._model.evidence import Progress, Snapshot
+from .._model.report import Finding
+from .._waits.resolve import users_index
 from .standing import Standing
-from .waits import users_index
 
 _MOST_DIFFERENCES = 6
 _VERBS = {"read": "reading", "mapped": "mapping", "written": "writing", "received": "receiving from",

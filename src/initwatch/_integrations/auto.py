@@ -13,12 +13,12 @@ import socket
 import sys
 from types import SimpleNamespace
 
-from .. import _arming
+from .. import _api
+from .._base.formatting import clean
+from .._base.settings import Settings
+from .._base.streams import write_stderr
 from .._monitor.origin import Origin
 from .._rank.marks import phase
-from .._rank.streams import write_stderr
-from .._render.plain import clean
-from .._settings import Settings
 from . import kill_notes, launchers
 from .imports import Imports
 
@@ -106,7 +106,7 @@ def _arm(rank: int, size: int | None, origin: Origin) -> None:
     origin.parent = claimant if stage == _ARMED and claimant != os.getpid() else 0
     _armed.pid, _armed.rank, _armed.size = os.getpid(), rank, size
     _leave_claim(_ARMED)
-    _arming.arm_as(rank, size, automatic=True, world=str(origin))
+    _api.arm_as(rank, size, automatic=True, world=str(origin))
     process, util = sys.modules.get("multiprocessing.process"), sys.modules.get("multiprocessing.util")
     if process is not None and util is not None and process.parent_process() is not None:
         util.Finalize(None, _report_a_workers_error, exitpriority=1)
@@ -118,7 +118,7 @@ def _report_a_workers_error() -> None:
     if isinstance(error, SystemExit):
         error = error.__context__ if error.code else None
     if error is not None:
-        _arming.fail(error)
+        _api.fail(error)
 
 
 @_harmless
@@ -146,9 +146,7 @@ def _join(rank: int | None, size: int | None, meeting: str | None) -> None:
         as_launched = (rank, size) == launchers.identity(os.environ)
         if mine:
             # A task that forms a larger group with workers of its own, as under `srun -n 1`.
-            wanted = (
-                stage == _ARMED and size != _armed.size and (_armed.size == 1 or _arming.current() is None)
-            )
+            wanted = stage == _ARMED and size != _armed.size and (_armed.size == 1 or _api.current() is None)
         else:
             wanted = not helper or (stage == _ARMED if as_launched else size != 1)
         if wanted and (meeting is None or (as_launched and (helper or "RANK" in os.environ))):
@@ -199,7 +197,7 @@ def _report_aborts(mpi: ModuleType) -> None:
 
     def report_and_set(status: int) -> Any:
         if status and isinstance(error := sys.exc_info()[1], SystemExit):
-            _harmless(_arming.fail)(error)
+            _harmless(_api.fail)(error)
         return set_status(status)  # type: ignore[misc]
 
     if set_status is not None:

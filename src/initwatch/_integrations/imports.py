@@ -11,7 +11,7 @@ import threading
 from time import monotonic
 
 from .._rank import marks
-from .._rank.board import FIRST_SLOT
+from .._rank.shared_state import FIRST_SLOT
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ import os
 import struct
 from time import monotonic
 
-from .._base.board_file import is_board
-from .._rank.board import ENDED_AT, ENDED_WITHIN_SEC
+from .._base.shared_file import is_board
+from .._rank.shared_state import ENDED_AT, ENDED_WITHIN_SEC
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

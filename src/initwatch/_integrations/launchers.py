@@ -6,8 +6,8 @@ import os
 import re
 import zlib
 
+from .._base.launchers import launcher_identity
 from .._monitor.origin import Origin
-from .._rank.identity import launcher_identity
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

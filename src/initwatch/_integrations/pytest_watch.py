@@ -16,11 +16,12 @@ from typing import Any
 import pytest
 from msgspec import structs
 
+from .._base.formatting import clean, seconds
+from .._base.settings import Settings
 from .._base.threads import Event, OwnThread, wait_for_end
-from .._model import Report, Thread
+from .._model.evidence import Thread
+from .._model.report import Report
 from .._render import text
-from .._render.plain import clean, seconds
-from .._settings import Settings
 from . import auto
 from .session import Session
 

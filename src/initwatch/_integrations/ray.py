@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from .. import _arming
-from .._settings import Settings
+from .. import _api
+from .._base.settings import Settings
 from . import auto
 
 
@@ -29,5 +29,5 @@ def ray_setup_hook() -> None:
         # A wrong setting raises now, and not when the group forms.
         settings.period(), settings.monitor(), settings.witness(), settings.brief()
         auto.install()
-        if _has_a_rank_of_its_own() and _arming.current() is None:
+        if _has_a_rank_of_its_own() and _api.current() is None:
             auto.arm_from_variables()

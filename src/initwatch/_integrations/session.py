@@ -8,16 +8,17 @@ import secrets
 from collections.abc import Mapping
 
 from .._base import native
-from .._base.board_file import is_board
+from .._base.safe_log import SafeLog, check_logger
+from .._base.settings import Settings, spellings
+from .._base.shared_file import is_board
 from .._base.threads import wait_until
-from .._model import Exit, Report
+from .._model.evidence import Exit
+from .._model.report import Report
 from .._monitor.job import Job
 from .._monitor.monitor import variables
 from .._monitor.outcome import ReadyBy
 from .._monitor.poller import LOOK_SEC, Poller
-from .._rank.voice import Voice, check_logger
 from .._relay.handle import Relay, closing_on_error
-from .._settings import Settings, spellings
 from .auto import CLAIM
 
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
@@ -41,7 +42,7 @@ def arming_variables(
 
 
 def _is_a_bereaved_witness(pid: int) -> bool:
-    """One whose rank has gone, maybe before the monitor has heard of either. `_rank.child` has the numbers."""
+    """One whose rank has gone, maybe before the monitor has heard of either. `_base.child` has the numbers."""
     try:
         if not is_board(os.readlink(f"/proc/{pid}/fd/4")):
             return False
@@ -67,7 +68,7 @@ class Session:
         check_logger(logger)
         settings = Settings()
         self.period = settings.period(period)
-        self.voice = Voice(logger)
+        self.voice = SafeLog(logger)
         self._token = settings.token() or secrets.token_urlsafe(24)
         self._lone = world_size == 1
         self._pid: int | None = os.getpid()  # None once closed.

@@ -17,8 +17,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Literal
 
+from .._base.formatting import clean, seconds
 from .._base.threads import is_own_thread
-from .._render.plain import clean, seconds
 from . import holders, local, paths
 from .evidence import kernel_holders, lists_holders
 from .native import FORBIDDEN, NativeLock, is_broken, is_held_by_this_thread

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from .._render.plain import seconds
+from .._base.formatting import seconds
 from .paths import explained
 
 PATIENCE = 10.0

@@ -12,11 +12,11 @@ import threading
 import time
 from contextlib import suppress
 
-from .. import _arming
+from .. import _api
+from .._base.formatting import clean, seconds
+from .._base.safe_log import handle_past, has_lost_a_stream
+from .._base.settings import Settings
 from .._rank import declared
-from .._rank.voice import handle_past, has_lost_a_stream
-from .._render.plain import clean, seconds
-from .._settings import Settings
 from .evidence import file_system
 from .holders import Holder, find_holder
 
@@ -28,7 +28,7 @@ _STUCK_AFTER_TICKS = 20  # Not by the clock, which also runs while the whole pro
 
 
 def warn(text: str, **fields: object) -> None:
-    armed = _arming.current()
+    armed = _api.current()
     logger = (armed and armed.logger) or logging.getLogger("initwatch")
     with suppress(Exception):  # A broken logger must not cost the job its lock.
         if not isinstance(logger, logging.Logger):
@@ -46,7 +46,7 @@ def with_file_system(path: str, real_path: str) -> str:
 
 
 def _first_interval() -> float:
-    armed = _arming.current()
+    armed = _api.current()
     try:
         period = Settings().period() if armed is None else armed.period
     except ValueError:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from .._model import CAUSES, Finding, Report, Snapshot
+from .._model.evidence import Snapshot
+from .._model.report import CAUSES, Finding, Report
 from .._render import text
 
 _LONG_PHASE_SEC = 30.0

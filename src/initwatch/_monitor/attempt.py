@@ -8,11 +8,12 @@ from typing import Any
 
 from msgspec import structs
 
+from .._base.safe_log import SafeLog
 from .._diagnosis import endings
 from .._diagnosis.wording import finding
-from .._model import Exit, Report, Snapshot
-from .._rank.voice import Voice
-from .job_folder import JobFolder
+from .._model.evidence import Exit, Snapshot
+from .._model.report import Report
+from .._store.job_folder import JobFolder
 from .origin import Origin
 from .outcome import ReadyBy
 from .world import World
@@ -24,8 +25,8 @@ def exited_cleanly(seen: Snapshot) -> bool:
     return finished and end is not None and end.is_clean
 
 
-class _Edited(Voice):
-    def __init__(self, voice: Voice, edit: Callable[[str], str | None]) -> None:
+class _Edited(SafeLog):
+    def __init__(self, voice: SafeLog, edit: Callable[[str], str | None]) -> None:
         super().__init__(voice.logger)
         self._voice, self._edit = voice, edit
 
@@ -41,7 +42,7 @@ class Attempt(World):
         origin: Origin,
         world_size: int | None,
         period: float,
-        voice: Voice,
+        voice: SafeLog,
         folder: JobFolder | None,
         began: float,
         *,

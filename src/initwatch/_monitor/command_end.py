@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .._diagnosis.endings import REQUESTS_TO_END, ended
-from .._model import Exit
+from .._model.evidence import Exit
 from .attempt import Attempt
 
 _EXPECTED_SEC = 60.0

@@ -11,13 +11,14 @@ from collections import OrderedDict
 from collections.abc import Callable
 from time import monotonic
 
+from .._base.safe_log import SafeLog
 from .._diagnosis.endings import has_gone_wrong
 from .._diagnosis.verdict import state_of
-from .._model import Exit, Report, Snapshot, State
-from .._rank.voice import Voice
+from .._model.evidence import Exit, Snapshot
+from .._model.report import Report, State
+from .._store.job_folder import JobFolder
 from .attempt import Attempt, exited_cleanly
 from .command_end import CommandEnd
-from .job_folder import JobFolder
 from .origin import Origin
 from .outcome import ReadyBy
 
@@ -37,7 +38,7 @@ class Job:
         self,
         world_size: int | None,
         period: float,
-        voice: Voice,
+        voice: SafeLog,
         *,
         report_dir: str | None = None,
         ready_by: ReadyBy = "ranks",

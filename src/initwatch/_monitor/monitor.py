@@ -12,15 +12,10 @@ from time import monotonic
 from msgspec import structs
 
 from .._base import native
-from .._diagnosis.wording import finding
-from .._model import Report
-from .._rank.masking import mask
-from .._rank.voice import Voice, check_logger
-from .._relay.handle import Relay, check_descriptors, closing_on_error
-from .._relay.port import CannotListen
-from .._render import text
-from .._render.plain import clean
-from .._settings import (
+from .._base.formatting import clean
+from .._base.masking import mask
+from .._base.safe_log import SafeLog, check_logger
+from .._base.settings import (
     DEFAULT_PERIOD,
     DISABLED_TICKET,
     MOST_RANKS,
@@ -30,6 +25,11 @@ from .._settings import (
     spellings,
     whole_number,
 )
+from .._diagnosis.wording import finding
+from .._model.report import Report
+from .._relay.handle import Relay, check_descriptors, closing_on_error
+from .._relay.port import CannotListen
+from .._render import text
 from .poller import OneWorld, Poller
 from .workers import Workers
 from .world import World
@@ -86,7 +86,7 @@ class Monitor:
         self._workers = Workers(size)
         self._pid = os.getpid()
         self._closed = self._flushed = False
-        self._voice = Voice(logger)
+        self._voice = SafeLog(logger)
         self._poller: Poller | None = None
         try:
             self._period = settings.period(stall_warn_sec)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Literal
 
 from .._diagnosis import endings
-from .._model import Report, Snapshot
+from .._model.evidence import Snapshot
+from .._model.report import Report
 
 # Beside the host's own word, what makes a world ready:
 #   ranks    each has said so, or was armed by a hook and has exited cleanly;

@@ -9,12 +9,12 @@ from typing import NamedTuple, Protocol
 from msgspec import structs
 
 from .._base import native
+from .._base.masking import conceal
+from .._base.safe_log import SafeLog
 from .._base.threads import OwnThread, wait_for_end, wait_until
 from .._channel import messages
 from .._channel.messages import Answer, Goodbye, Question, Receipt, Sighting
-from .._model import Snapshot
-from .._rank.masking import conceal
-from .._rank.voice import Voice
+from .._model.evidence import Snapshot
 from .._relay.handle import Relay, Reply, Unavailable
 from . import registry
 from .world import World
@@ -55,7 +55,7 @@ class OneWorld:
 
 class Poller:
     def __init__(
-        self, worlds: Worlds, relay: Relay, token: str, voice: Voice, report_dir: str | None
+        self, worlds: Worlds, relay: Relay, token: str, voice: SafeLog, report_dir: str | None
     ) -> None:
         """It closes `relay`."""
         self.lock = native.RLock()  # Held whenever a world is touched.

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
 
 from msgspec import Struct, structs
 
-from .._model import Snapshot, Span, Stack
-from .._settings import MOST_RANKS
+from .._base.settings import MOST_RANKS
+from .._model.evidence import Snapshot, Span, Stack
+from .._store.backlog import Event
 
 _LEAST_SILENCE_SEC = 1.25  # A shorter one is a busy machine.
 _LONG_SILENCE_SEC = 90.0  # Shown as unreachable, whatever the period.
@@ -18,7 +18,6 @@ _SPANS_IN_ALL = 400_000
 _BEGAN_LATE = (
     "the monitor began after other ranks had armed, so this one may have been ready, and gone quiet, before"
 )
-Event = dict[str, Any]
 
 
 class Entry(Struct, gc=False):

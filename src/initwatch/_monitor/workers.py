@@ -14,13 +14,13 @@ from typing import Any
 import psutil
 from msgspec import structs
 
+from .._base.formatting import clean, rank_list
+from .._base.settings import whole_number
 from .._diagnosis.endings import ended
 from .._diagnosis.wording import finding
-from .._model import Exit, Snapshot
+from .._model.evidence import Exit, Snapshot
 from .._probes import procfs
 from .._probes.exits import exit_of
-from .._render.plain import clean, rank_list
-from .._settings import whole_number
 from .world import World
 
 _LOOK_SEC = 0.05

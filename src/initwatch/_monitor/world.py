@@ -10,20 +10,21 @@ import time
 
 from msgspec import structs
 
+from .._base.formatting import clean
+from .._base.safe_log import SafeLog
+from .._base.settings import look_interval
 from .._channel.messages import Receipt
 from .._diagnosis import endings
 from .._diagnosis.verdict import diagnose, state_of
-from .._model import FORMAT, Exit, Finding, Report, Snapshot, State, finding_dict
+from .._model.evidence import Exit, Snapshot
+from .._model.report import FORMAT, Finding, Report, State, finding_dict
 from .._probes import procfs
-from .._rank.voice import Voice
-from .._render.plain import clean
-from .._settings import look_interval
+from .._store.backlog import Event, as_lines
+from .._store.writer import Folder
 from . import outcome
 from .announcer import Announcer, verdict_of
-from .backlog import as_lines
-from .folder import Folder
 from .outcome import ReadyBy
-from .roster import Event, Roster
+from .roster import Roster
 
 _SETTLE_SEC = 0.5
 _PROVISIONAL_SEC = 1.0
@@ -36,7 +37,7 @@ class World:
         self,
         world_size: int | None,
         period: float,
-        voice: Voice,
+        voice: SafeLog,
         report_dir: str | None,
         now: float,
         *,

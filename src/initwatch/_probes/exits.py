@@ -8,7 +8,7 @@ import struct
 import sys
 import time
 
-from .._model import Exit
+from .._model.evidence import Exit
 from . import procfs
 
 if sys.platform == "linux":

@@ -12,7 +12,7 @@ import time
 
 from msgspec import Struct
 
-from .._base.board_file import is_board
+from .._base.shared_file import is_board
 
 _TICK = 1 / os.sysconf("SC_CLK_TCK") if hasattr(os, "sysconf") else 0.01
 _MOST_THREADS = 1024

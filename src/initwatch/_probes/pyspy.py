@@ -8,10 +8,13 @@ import shutil
 import subprocess
 import sys
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
-from .._waits import rows_for
+from .._waits.frame_facts import facts_to_read
 from . import procfs
+
+if TYPE_CHECKING:
+    from .._base.raw_stacks import RawThread
 
 _THREAD = re.compile(r'Thread (0x[0-9A-Fa-f]+|\d+)(?: \([^)]*\))?(?:: "(.*)")?$')
 _FRAME = re.compile(r" {4}(\S.*?) \((.*?)(?::(\d+))?\)$")
@@ -28,28 +31,35 @@ def program() -> str:
     return program
 
 
-def parse(text: str) -> list[dict[str, Any]]:
+def parse(text: str) -> list[RawThread]:
     """In the form of `_rank.stacks.capture`."""
-    threads: list[dict[str, Any]] = []
+    threads: list[RawThread] = []
     for line in text.split("\n"):
         if match := _THREAD.match(line):
-            key = "ident" if match[1].startswith("0x") else "tid"
+            ident, tid = (int(match[1], 16), 0) if match[1].startswith("0x") else (0, int(match[1]))
             name = match[2] or f"Thread {match[1]}"
             threads.append(
-                {"name": name, "ident": 0, "tid": 0, key: int(match[1], 0), "frames": [], "facts": {}}
+                {
+                    "name": name,
+                    "ident": ident,
+                    "tid": tid,
+                    "daemon": False,
+                    "cpu": None,
+                    "frames": [],
+                    "facts": {},
+                }
             )
         elif threads and (match := _FRAME.match(line)):
             threads[-1]["frames"].insert(0, (match[2], int(match[3] or 0), match[1].rpartition(".")[2]))
         elif threads and threads[-1]["frames"] and (match := _LOCAL.match(line)):
             file, _, function = threads[-1]["frames"][0]
-            row = next((row for row in rows_for(file, function) if row.reads), None)
-            for fact, expression in row.reads if row else ():
+            for fact, expression in facts_to_read(file, function):
                 if expression == match[1]:
                     threads[-1]["facts"].setdefault(fact, match[2] or match[3] or "")
     return threads
 
 
-def dump(pid: int, seconds: float, *, with_facts: bool = False) -> list[dict[str, Any]]:
+def dump(pid: int, seconds: float, *, with_facts: bool = False) -> list[RawThread]:
     """Tries until `seconds` have passed, since a busy target often changes under it."""
     procfs.check_namespace()
     # Without --nonblocking it pauses the target. With --json, or short names, it opens source files.

@@ -8,12 +8,12 @@ import os
 from time import monotonic
 
 from .._base import native
+from .._base.safe_log import SafeLog
+from .._base.settings import Settings
 from .._base.threads import Event, OwnThread, accept_signals, wait_for_end
-from .._settings import Settings
 from . import stacks
 from .deadline import LAPSED, NEVER, Deadline
 from .providers import Providers, check_provider
-from .voice import Voice
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class HangDetector:
                 self._running = thread, stop, os.getpid()
             except RuntimeError as error:
                 self.active = False
-                Voice().fault("the hang detector could not start", error)
+                SafeLog().fault("the hang detector could not start", error)
 
     def stop(self) -> None:
         with self._switching:
@@ -110,7 +110,7 @@ class HangDetector:
         self.stop()
 
     def _watch(self, stop: Event) -> None:
-        deadline, voice = Deadline(), Voice()
+        deadline, voice = Deadline(), SafeLog()
         while not stop.is_set():
             now, timeout = monotonic(), self.timeout
             if deadline.look(now, timeout, self._stamp) == LAPSED and deadline.lapses == 1:
@@ -118,7 +118,7 @@ class HangDetector:
             # No checkpoint made during this wait can fall due before the wait ends.
             stop.wait(max(min(deadline.due, now + min(timeout, 60)) - monotonic(), 0.0))
 
-    def _fire(self, voice: Voice, stop: Event) -> None:
+    def _fire(self, voice: SafeLog, stop: Event) -> None:
         try:
             lines = stacks.as_lines(stacks.capture())
             voice.say(f"Hang detected after {self.timeout} seconds.", level=logging.ERROR)

@@ -9,8 +9,8 @@ import functools
 from time import monotonic
 
 from .._base.native import RLock, get_ident
-from .._settings import Settings, parse_period
-from .board import DONE, DONE_AT, FIRST_SLOT, INHERIT, OPEN, OPEN_AT, PAUSES, RING, Board
+from .._base.settings import Settings, parse_period
+from .shared_state import DONE, DONE_AT, FIRST_SLOT, INHERIT, OPEN, OPEN_AT, PAUSES, RING, SharedState
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,12 +23,12 @@ _GENERATOR, _COROUTINE = 0x20, 0x80  # Code flags; `inspect` is too slow to impo
 _open_into, _open_size, _done_into, _done_size = OPEN.pack_into, OPEN.size, DONE.pack_into, DONE.size
 
 # Written by arm(), disarm() and the fork hook; read by every thread.
-_board: Board | None = None
+_board: SharedState | None = None
 _cells: Any = [0.0]
 _pausing = RLock()
 
 
-def point_at(board: Board | None) -> None:
+def point_at(board: SharedState | None) -> None:
     global _board, _cells, _pausing
     _pausing = RLock()  # After a fork the old one may be held for ever.
     _board, _cells = board, [0.0] if board is None else board.cells
@@ -62,7 +62,7 @@ class phase:
             raise TypeError(f'phase() takes a name, as in phase("load_weights"), not {name!r:.80}')
         self._name = name.encode("utf-8", "backslashreplace")
         self._period = INHERIT if stall_warn_sec is None else _period_of(stall_warn_sec)
-        self._entered: list[tuple[Board, int, float] | None] = []
+        self._entered: list[tuple[SharedState, int, float] | None] = []
 
     def __enter__(self) -> None:
         board, entry = _board, None
@@ -124,7 +124,7 @@ class pause:
     __slots__ = ("_entered",)
 
     def __init__(self) -> None:
-        self._entered: list[Board | None] = []
+        self._entered: list[SharedState | None] = []
 
     def __enter__(self) -> None:
         board = _board
@@ -136,7 +136,7 @@ class pause:
         _count_pause(self._entered.pop() if self._entered else None, -1)
 
 
-def _count_pause(board: Board | None, step: int) -> None:
+def _count_pause(board: SharedState | None, step: int) -> None:
     with _pausing:
         if board is not None and board is _board:
             try:

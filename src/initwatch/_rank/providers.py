@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 
+from .._base.formatting import clean
+from .._base.masking import without_tokens
 from .._base.threads import OwnThread, accept_signals, wait_for_end
-from .._render.plain import clean
-from .masking import without_tokens
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

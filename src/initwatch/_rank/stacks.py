@@ -6,7 +6,6 @@ No frame outlives the call, since a frame pins its locals.
 
 from __future__ import annotations
 
-import functools
 import gc
 import os
 import sys
@@ -14,22 +13,20 @@ import threading
 import time
 
 from .._base import native
+from .._base.formatting import clean, frame_line
+from .._base.masking import without_tokens
+from .._base.raw_stacks import MOST_THREADS, shortened
 from .._base.threads import is_own_thread
-from .._render.plain import clean, frame_line, rank_list
-from .._waits import KNOWN_WAITS
+from .._waits.frame_facts import facts_to_read, read_fact
 from . import declared, greenlets
-from .masking import without_tokens
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType, TracebackType
     from typing import Any
 
-    Frames = list[tuple[str, int, str]]  # File, line and function, outermost first.
+    from .._base.raw_stacks import RawFrames, RawThread
 
-MOST_THREADS = 512
-_OUTERMOST, _INNERMOST = 40, 160  # Frames kept of a deeper stack.
-_READING_ROWS = [row for row in KNOWN_WAITS if row.reads]
 _NO_COLLECTION = 2**31 - 7
 _lead_tids: dict[int, int] = {}  # By Python's id, the kernel's. Each thread writes only its own entry.
 _capturing = native.Lock()
@@ -83,7 +80,7 @@ def _cpu_time(tid: int) -> float | None:
         return None
 
 
-def capture() -> list[dict[str, Any]]:
+def capture() -> list[RawThread]:
     """The job's threads, the main one first, as plain data."""
     known = {thread.ident: thread for thread in threading.enumerate()}
     tids = {ident: getattr(thread, "native_id", 0) or 0 for ident, thread in known.items()}
@@ -95,7 +92,7 @@ def capture() -> list[dict[str, Any]]:
         if tid in (tids.get(main.ident), os.getpid()):
             known[ident] = main
         tids.setdefault(ident, tid)
-    threads = []
+    threads: list[RawThread] = []
     with _capturing:
         _hold_collection()
         try:
@@ -125,54 +122,21 @@ def capture() -> list[dict[str, Any]]:
     return threads
 
 
-@functools.lru_cache(maxsize=4096)
-def _reads(file: str, function: str) -> tuple[tuple[str, str], ...]:
-    return next((row.reads for row in _READING_ROWS if row.matches_frame(file, function)), ())
-
-
-def _walk(frame: FrameType | None) -> tuple[Frames, dict[str, str]]:
-    frames: Frames = []
+def _walk(frame: FrameType | None) -> tuple[RawFrames, dict[str, str]]:
+    frames: RawFrames = []
     facts: dict[str, str] = {}
     while frame is not None:
         code = frame.f_code
         frames.append((code.co_filename, frame.f_lineno or 0, code.co_name))
         if len(frames) <= 16:  # A known wait is never further from the top.
-            for fact, expression in _reads(code.co_filename, code.co_name):
-                if fact not in facts and (value := _read(frame, expression)) is not None:
+            for fact, expression in facts_to_read(code.co_filename, code.co_name):
+                if fact not in facts and (value := read_fact(frame, expression)) is not None:
                     facts[fact] = value[:4096]
         frame = frame.f_back
     return shortened(frames[::-1]), facts
 
 
-def _read(frame: FrameType, expression: str) -> str | None:
-    name, *attributes = expression.split(".")
-    try:
-        value = frame.f_locals[name]
-        for attribute in attributes:
-            value = getattr(value, attribute)
-        if isinstance(value, str | int | bytes | os.PathLike):
-            return f"{value}" if isinstance(value, int) else "".join(os.fsdecode(value))
-        if value is not None and name == "group":
-            world = frame.f_globals["_world"]
-            members = world.pg_group_ranks[value]
-            whole = len(members) == len(world.pg_group_ranks[world.default_pg])
-            return "" if whole else rank_list(members, most=400).partition(" ")[2]
-        if name == "group":
-            return ""
-    except Exception:
-        # Another version of the library. A group whose members are unknown is not the world.
-        return "?" if name == "group" else None
-    return None
-
-
-def shortened(frames: Frames) -> Frames:
-    cut = len(frames) - _OUTERMOST - _INNERMOST
-    if cut <= 1:
-        return frames
-    return [*frames[:_OUTERMOST], ("...", 0, f"({cut} frames left out)"), *frames[-_INNERMOST:]]
-
-
-def as_lines(threads: list[dict[str, Any]]) -> list[str]:
+def as_lines(threads: list[RawThread]) -> list[str]:
     lines = []
     for thread in threads:
         lines.append(f'  Thread "{clean(thread["name"])}" (most recent call last):')
@@ -190,7 +154,7 @@ def _describe(error: BaseException) -> str:
 
 def failure(error: BaseException) -> dict[str, Any]:
     """An exception as plain data."""
-    frames: Frames = []
+    frames: RawFrames = []
     entry: TracebackType | None = error.__traceback__
     while entry is not None:
         code = entry.tb_frame.f_code

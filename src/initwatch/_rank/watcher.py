@@ -9,21 +9,22 @@ from __future__ import annotations
 from time import monotonic
 
 from .._base import native
+from .._base.formatting import clean, phase_path, seconds, stall_line
+from .._base.launchers import group_settings
 from .._base.threads import Event, OwnThread, wait_for_end, wait_until
-from .._render.plain import clean, phase_path, seconds, stall_line
 from . import stacks
-from .board import BEAT, FAILED_AT, READY_AT, STAMP, WATCHER
 from .deadline import LAPSED, RESUMED, Deadline
-from .identity import group_settings
 from .providers import Providers
+from .shared_state import BEAT, FAILED_AT, READY_AT, STAMP, WATCHER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from .tether import Tether
-    from .voice import Voice
+    from .._base.raw_stacks import RawThread
+    from .._base.safe_log import SafeLog
+    from .witness_handle import WitnessHandle
 
 # The job never wakes the watcher, so it looks this often for a phase with a shorter period; and less
 # often once the witness, which has to look too, has promised to tell it.
@@ -34,7 +35,7 @@ _LAST_CHANCE_SEC = 3.0
 
 class Watcher:
     def __init__(
-        self, brief: dict[str, Any], tether: Tether, voice: Voice, disarm: Callable[[], None]
+        self, brief: dict[str, Any], tether: WitnessHandle, voice: SafeLog, disarm: Callable[[], None]
     ) -> None:
         self.providers = Providers()
         self._brief, self._tether, self._voice = brief, tether, voice
@@ -221,7 +222,7 @@ class Watcher:
             self._complained = True
             self._voice.say(record, {"rank": self._brief["rank"], "pid": self._brief["pid"], "phase": []})
 
-    def _send_stacks(self, threads: list[dict[str, Any]]) -> None:
+    def _send_stacks(self, threads: list[RawThread]) -> None:
         self._tether.send("stacks", {"threads": threads, "settings": group_settings()})
 
     def _fields(self) -> dict[str, Any]:

@@ -24,9 +24,9 @@ def main() -> None:
 
     import socket
 
-    from initwatch._rank.line import Line
+    from initwatch._base.message_socket import MessageSocket
 
-    line = Line(socket.socket(fileno=3))
+    line = MessageSocket(socket.socket(fileno=3))
     try:
         from initwatch._relay import server
     except ImportError as error:

@@ -10,11 +10,10 @@ from collections.abc import Iterator
 from importlib import import_module
 from time import monotonic
 
-from .._base import native
+from .._base import child, native
+from .._base.message_socket import MessageSocket
+from .._base.safe_log import SafeLog
 from .._base.threads import OwnThread, wait_for_end
-from .._rank import child
-from .._rank.line import Line
-from .._rank.voice import Voice
 from .port import Port
 from .process import RelayProcess
 
@@ -66,7 +65,7 @@ class _RelayThread:
             raise Unavailable(str(error)) from None
         with child.LowDescriptorsFilled():
             ours, theirs = native.socket_pair()
-        self.line, far, copy = Line(ours), Line(theirs), port.copy()
+        self.line, far, copy = MessageSocket(ours), MessageSocket(theirs), port.copy()
 
         def run() -> None:
             try:
@@ -92,7 +91,7 @@ class _RelayThread:
 class Relay:
     """For one thread at a time. Raises OSError if the port cannot be had, or no relay can start."""
 
-    def __init__(self, listen: str | None, token: str, voice: Voice) -> None:
+    def __init__(self, listen: str | None, token: str, voice: SafeLog) -> None:
         self.port = Port(listen)
         self.is_full = False  # It has no descriptor for another connection.
         self.lost_for_good = ""  # Why, once no further relay will be tried.

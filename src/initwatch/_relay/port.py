@@ -9,8 +9,8 @@ import socket
 
 import psutil
 
-from .._rank.child import LowDescriptorsFilled
-from .._rank.line import identity
+from .._base.child import LowDescriptorsFilled
+from .._base.message_socket import identity
 
 _SILENT_PEER_SEC = 600
 _ANY_HOST = ("*", "0.0.0.0", "[::]")

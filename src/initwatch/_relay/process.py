@@ -8,10 +8,9 @@ import signal
 import sys
 from typing import Any
 
-from .._base import native
+from .._base import child, native
+from .._base.message_socket import MessageSocket
 from .._base.threads import wait_until
-from .._rank import child
-from .._rank.line import Line
 
 if sys.platform == "linux":
     import posix  # gevent replaces the wait in `os`.
@@ -26,7 +25,7 @@ class RelayProcess:
     def __init__(self, task: str, arguments: Any, port: int | None = None) -> None:
         with child.LowDescriptorsFilled():
             ours, theirs = native.socket_pair()
-        self.line = Line(ours)
+        self.line = MessageSocket(ours)
         try:
             self._group = child.spawn(
                 _MAIN,

@@ -15,18 +15,18 @@ from time import monotonic
 import zmq
 
 from .._base import native
+from .._base.message_socket import MessageSocket
 from .._channel.keys import derive
-from .._channel.ration import Ration
 from .._channel.sockets import Listener, Uplink
+from .._channel.token_bucket import TokenBucket
 from .._probes import procfs
-from .._rank.line import Line
 
 _BEAT_SEC = 0.5  # It sends a batch this often, if only an empty one.
 _BATCH, _BATCH_BYTES, _GATHER_SEC = 500, 1 << 20, 0.03
 _PORT = 4
 
 
-def run_task(line: Line) -> None:
+def run_task(line: MessageSocket) -> None:
     """In the relay process. The first message is `serve` or `call`, with that function's arguments."""
     while not (orders := line.receive(_BEAT_SEC)):
         if line.ended:
@@ -41,7 +41,7 @@ def run_task(line: Line) -> None:
         socket.socket(fileno=_PORT).shutdown(socket.SHUT_RDWR)  # The monitor's forked workers hold copies.
 
 
-def _call(line: Line, address: str, token: str, seconds: float) -> bool:
+def _call(line: MessageSocket, address: str, token: str, seconds: float) -> bool:
     """Whether a monitor that has this token answers in time."""
     give_up = monotonic() + seconds
     with contextlib.closing(Uplink(address, derive(token))) as link:
@@ -60,7 +60,9 @@ def _lacks_descriptors() -> bool:
     return False
 
 
-def serve(line: Line, port: int, token: str, monitor_lives: Callable[[], bool] = lambda: True) -> None:
+def serve(
+    line: MessageSocket, port: int, token: str, monitor_lives: Callable[[], bool] = lambda: True
+) -> None:
     """Until the monitor says `close`, or has gone. It closes `port`."""
     try:
         listener = Listener(port, token)
@@ -72,8 +74,8 @@ def serve(line: Line, port: int, token: str, monitor_lives: Callable[[], bool] =
         line.send("fault", str(getattr(error, "strerror", None) or error))
 
 
-def _carry(line: Line, listener: Listener, monitor_lives: Callable[[], bool]) -> None:
-    poller, ration, ranks = zmq.Poller(), Ration(monotonic()), 1
+def _carry(line: MessageSocket, listener: Listener, monitor_lives: Callable[[], bool]) -> None:
+    poller, ration, ranks = zmq.Poller(), TokenBucket(monotonic()), 1
     poller.register(listener.gate, zmq.POLLIN)
     beat_at, is_full = -_BEAT_SEC, False
     while not line.ended:

@@ -6,8 +6,8 @@ import html
 import math
 from collections.abc import Iterator
 
-from .._model import CAUSES, Report
-from .plain import clean, rank_list
+from .._base.formatting import clean, rank_list
+from .._model.report import CAUSES, Report
 from .timeline import Bar, Cost, Lane, Timeline, duration, laggard
 
 _MOST_ROWS = 32  # Past this many ranks, a few get a row and all are drawn as one crowd.

@@ -7,11 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from importlib import resources
 
-from .._model import CAUSES, Finding, Report, Snapshot, Stack, Thread
-from .._waits import is_idle
+from .._base.formatting import frame_line, phase_path, rank_list
+from .._model.evidence import Snapshot, Stack, Thread
+from .._model.report import CAUSES, Finding, Report
+from .._waits.rules import is_idle
 from . import text, timeline
 from .chart import Chart, escaped
-from .plain import frame_line, phase_path, rank_list
 from .timeline import Timeline, duration
 
 # Whatever a name in the report holds, the page can run nothing and fetch nothing.

@@ -16,9 +16,10 @@ from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
-from .._model import CAUSES, Report, Snapshot
+from .._base.formatting import phase_path, rank_list, seconds, size
+from .._model.evidence import Snapshot
+from .._model.report import CAUSES, Report
 from . import text
-from .plain import phase_path, rank_list, seconds, size
 
 _STYLES = {"failed": "bold red", "stalled": "bold red", "progressing": "bold yellow", "ready": "bold green"}
 _VERBS = {"read": "reads", "mapped": "maps", "written": "writes", "received": "receives"}

@@ -6,9 +6,10 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from .._model import CAUSES, Finding, Report, Snapshot, Stack, Thread
-from .._waits import is_idle
-from .plain import clean, frame_line, phase_path, rank_list, seconds
+from .._base.formatting import clean, frame_line, phase_path, rank_list, seconds
+from .._model.evidence import Snapshot, Stack, Thread
+from .._model.report import CAUSES, Finding, Report
+from .._waits.rules import is_idle
 
 _DETAILED_FINDINGS = 3
 _MOST_EVIDENCE = 7

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import NamedTuple
 
-from .._model import Report, Snapshot
-from .plain import clean, seconds
+from .._base.formatting import clean, seconds
+from .._model.evidence import Snapshot
+from .._model.report import Report
 
 BEFORE_ARMING, NO_PHASE = "before arm()", "in no known phase"
 

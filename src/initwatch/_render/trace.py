@@ -6,9 +6,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from .._model import Report
+from .._base.formatting import clean
+from .._model.report import Report
 from . import timeline
-from .plain import clean
 from .text import headline
 
 

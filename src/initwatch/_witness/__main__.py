@@ -1,4 +1,4 @@
-"""The witness process. The rank runs this file with descriptors 3 to 5 set up; see `_rank.child`."""
+"""The witness process. The rank runs this file with descriptors 3 to 5 set up; see `_base.child`."""
 
 import marshal
 import os
@@ -55,10 +55,10 @@ def main() -> None:
     import socket
 
     from initwatch._probes.exits import Parent
-    from initwatch._rank.board import Board
+    from initwatch._rank.shared_state import SharedState
     from initwatch._witness.witness import Witness
 
-    Witness(socket.socket(fileno=3), Board(4), brief, Parent(brief["pid"], 5)).run()
+    Witness(socket.socket(fileno=3), SharedState(4), brief, Parent(brief["pid"], 5)).run()
 
 
 if __name__ == "__main__":

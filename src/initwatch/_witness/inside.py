@@ -6,12 +6,12 @@ import socket
 from typing import Any
 
 from .._base.threads import OwnThread
-from .._rank.board import Board
+from .._rank.shared_state import SharedState
 from .witness import Witness
 
 
 class ThreadWitness:
-    def __init__(self, end: socket.socket, board: Board, brief: dict[str, Any]) -> None:
+    def __init__(self, end: socket.socket, board: SharedState, brief: dict[str, Any]) -> None:
         self._witness = Witness(end, board, brief, None)
         self._thread = OwnThread("witness", self._run)
         self._thread.start()

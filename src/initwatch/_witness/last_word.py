@@ -10,9 +10,10 @@ import os
 import socket
 import zlib
 
-from .. import _files
+from .._base import files
 from .._diagnosis.endings import death
-from .._model import Report, Snapshot, finding_dict
+from .._model.evidence import Snapshot
+from .._model.report import Report, finding_dict
 
 _CAVEAT = (
     "the monitor did not answer, so this is from the rank's witness. It was the first to go on its host; "
@@ -47,11 +48,11 @@ def amend_folder(folder: str, report: Report) -> None:
         ours[0].update(liveness="dead", phase=list(seen.phase))
         news = {"state": "failed", "findings": [finding_dict(report.findings[0])]}
         written.update(news, elapsed_sec=max(written["elapsed_sec"], round(report.elapsed_sec, 3)))
-        _files.replace(path, json.dumps(written).encode() + b"\n")
+        files.replace(path, json.dumps(written).encode() + b"\n")
         event = {
             "event": "verdict",
             "at": written["elapsed_sec"],
             "world_size": written["world_size"],
             **news,
         }
-        _files.append_lines(os.path.join(folder, "events.jsonl"), json.dumps(event).encode() + b"\n")
+        files.append_lines(os.path.join(folder, "events.jsonl"), json.dumps(event).encode() + b"\n")

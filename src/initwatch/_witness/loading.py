@@ -16,18 +16,18 @@ if TYPE_CHECKING:
     import socket
     from typing import Any
 
-    from .._rank.board import Board
-    from .._rank.tether import Witness
+    from .._rank.shared_state import SharedState
+    from .._rank.witness_handle import Witness
 
 _IMPORT_SEC = 10.0
 
 
-def start_thread(end: socket.socket, board: Board, brief: dict[str, Any]) -> Witness:
+def start_thread(end: socket.socket, board: SharedState, brief: dict[str, Any]) -> Witness:
     def load() -> None:
         with contextlib.suppress(Exception):  # It comes again below, where it is reported.
             import_module(".inside", __package__)
             if brief["monitor"] is not None:
-                import_module(".courier", __package__)
+                import_module(".monitor_client", __package__)
 
     loading = OwnThread("import", load)
     try:

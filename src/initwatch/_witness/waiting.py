@@ -6,12 +6,12 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from .._base.message_socket import MessageSocket
 from .._base.native import Poller, socket_pair
-from .._rank.line import Line
 
 if TYPE_CHECKING:
     from .._probes.exits import Parent
-    from .courier import Courier
+    from .monitor_client import MonitorClient
 
 BOARD_TICK_SEC = 0.2  # Writing the board wakes nobody, so it is read this often.
 _EVENTS, _DESCRIPTOR, _IN, _OUT = 15, 14, 1, 2  # ZeroMQ's numbers, so as not to import it without a monitor.
@@ -31,18 +31,18 @@ class Waiting:
             pass
 
     @staticmethod
-    def _events(courier: Courier) -> int:
+    def _events(courier: MonitorClient) -> int:
         return int(courier.uplink.socket.getsockopt(_EVENTS))
 
-    def can_send(self, courier: Courier) -> bool:
+    def can_send(self, courier: MonitorClient) -> bool:
         return bool(self._events(courier) & _OUT)
 
     def wait(
         self,
         timeout: float,
-        line: Line | None,
+        line: MessageSocket | None,
         parent: Parent | None,
-        courier: Courier | None,
+        courier: MonitorClient | None,
         unless: Callable[[], bool] = lambda: False,
     ) -> None:
         """`unless` is asked at each tick of the board, and ends the wait when it is true."""

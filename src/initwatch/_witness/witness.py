@@ -6,22 +6,22 @@ import socket
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from .._base.masking import conceal
+from .._base.message_socket import MessageSocket
+from .._base.settings import look_interval
 from .._diagnosis.endings import may_be_second_hand
-from .._model import Exit, Snapshot
+from .._model.evidence import Exit, Snapshot
 from .._probes import blocked, procfs
-from .._rank.board import STAMP, Board
-from .._rank.line import Line
-from .._rank.masking import conceal
-from .._settings import look_interval
-from .account import Account
+from .._rank.shared_state import STAMP, SharedState
+from .fallback_report import FallbackReport, own_finding
 from .last_word import claim_to_be_first
-from .lookout import Look, Lookout
-from .spokesman import Spokesman, own_finding
+from .sampler_thread import Look, SamplerThread
+from .snapshot_builder import SnapshotBuilder
 from .waiting import BOARD_TICK_SEC, Waiting
 
 if TYPE_CHECKING:
     from .._probes.exits import Parent
-    from .courier import Courier
+    from .monitor_client import MonitorClient
 
 _RESTING_TICK_SEC = 2.0
 _CLOSE_LOOKS_SEC, _CLOSE_INTERVAL_SEC = 1.6, 0.2  # When somebody asks now.
@@ -35,17 +35,17 @@ _RECONNECT_SEC, _RARELY_SEC = 1.0, 30.0
 
 class Witness:
     def __init__(
-        self, end: socket.socket, board: Board, brief: dict[str, Any], parent: Parent | None
+        self, end: socket.socket, board: SharedState, brief: dict[str, Any], parent: Parent | None
     ) -> None:
         """With no `parent` it runs inside the rank."""
         self._board, self._brief, self._parent = board, brief, parent
-        self._account = Account(board, brief, inside=parent is None)
-        self._spokesman = Spokesman(brief["first_line_only"])
-        self._courier: Courier | None = None
+        self._account = SnapshotBuilder(board, brief, inside=parent is None)
+        self._spokesman = FallbackReport(brief["first_line_only"])
+        self._courier: MonitorClient | None = None
         self._connect_at = None if brief["monitor"] is None else 0.0  # While there is no courier yet.
-        self._line = Line(end)
+        self._line = MessageSocket(end)
         self._waiting = Waiting()
-        self._lookout = Lookout(
+        self._lookout = SamplerThread(
             board, brief, parent is None, lambda: self._line.send("ask"), self._waiting.wake
         )
         self._handled: Look | None = None
@@ -68,13 +68,13 @@ class Witness:
             return
         if self._account.stage == "starting" and self._connect_at and now < self._connect_at + _RARELY_SEC:
             return
-        from . import courier  # ZeroMQ costs memory, so only with a monitor.
+        from . import monitor_client as courier  # ZeroMQ costs memory, so only with a monitor.
 
         brief = self._brief
         address, token = brief["monitor"]
         conceal(token)
         try:
-            self._courier = courier.Courier(address, token, brief["session"], brief["period"], now)
+            self._courier = courier.MonitorClient(address, token, brief["session"], brief["period"], now)
             self._connect_at = None
         except OSError as error:
             self._connect_at = now + _RECONNECT_SEC
@@ -268,7 +268,7 @@ class Witness:
             return float("inf")
         return now + 0.02 if held_back else courier.due() if courier.due() > now else float("inf")
 
-    def _follow_delivery(self, now: float, courier: Courier) -> bool:
+    def _follow_delivery(self, now: float, courier: MonitorClient) -> bool:
         """For a rank that has finished. True when there is no monitor left to stay for."""
         if courier.delivered:
             self._once("delivered", may_be_second_hand(Snapshot(0, failure=self._account.failure)))
@@ -281,14 +281,14 @@ class Witness:
         )
         return now - self._news_at > patience
 
-    def _undelivered(self, courier: Courier) -> str:
+    def _undelivered(self, courier: MonitorClient) -> str:
         signal = "ready signal" if self._account.stage == "ready" else "failure"
         return (
             f"initwatch: the {signal} of rank {self._brief['rank']} could not be delivered to the monitor at "
             f"{courier.address} (not listening, out of reach, or another token)"
         )
 
-    def _deliver(self, courier: Courier, give_up: float, *, not_before: float = 0.0) -> bool:
+    def _deliver(self, courier: MonitorClient, give_up: float, *, not_before: float = 0.0) -> bool:
         courier.must_deliver()
         while not (courier.delivered or courier.receipt.over) and (now := monotonic()) < give_up:
             if now < not_before:

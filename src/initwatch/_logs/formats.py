@@ -1,0 +1,99 @@
+"""The lines that stack dumps are made of, with their prefixes gone."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from .._model.evidence import Frame
+
+# How frames are written. The first two put the innermost first.
+PY_SPY, FAULTHANDLER, TRACEBACK = "py-spy", "faulthandler", "traceback"
+LONGEST_TEXT = 2000  # Of a dump's line, without its prefixes.
+
+_FILE = re.compile(
+    r'File "(?P<file>[^"]*)", line (?P<line>\d{1,9}|\?\?\?|None|-1)(?P<comma>,?) in (?P<name>\S+)'
+)
+_PY_SPY = re.compile(r"(?<!\S)(?P<name>[\w<>.]+) \((?P<place>[^()]*(?:\([^()]*\)[^()]*)*)\)$")
+_PYTHON_FILES = (".py", ".pyw", ".pyx", ".pyc", ">")
+_SCRIPT = re.compile(r"/[\w-]+$")  # Such as bin/vllm.
+_NATIVE_MPI = re.compile(r" *P?(MPI_\w+) \(")
+_DOING = r"\((?:idle|active|gil|active\+gil|idle\+gil)\)"
+_RANKS = r"ranks? (?P<ranks>\d[\d,-]*)(?: and \d+ more)?"
+_HEADERS = (
+    (PY_SPY, rf'Thread (?P<id>0x[\dA-Fa-f]+|\d+)(?: {_DOING}(?:: "(?P<a>.*)")?|: "(?P<b>.*)")$'),
+    (FAULTHANDLER, r"(?:Current t|T)hread (?P<id>0x[\dA-Fa-f]+)(?: \[(?P<a>.*)\])? \(most recent call first\)"),
+    (FAULTHANDLER, r"Stack \(most recent call first\)"),
+    (TRACEBACK, r"(?<![~+])[~+]+ Stack of (?P<a>.*) \((?P<id>\d+)\) [~+]+$"),  # pytest-timeout
+    (TRACEBACK, r"Thread (?P<id>\d+) stack trace:"),  # TensorRT-LLM
+    (TRACEBACK, rf'(?:{_RANKS}, t|T)hread "(?P<a>.*)"(?:, [^"]*)? \(most recent call last\)'),
+)  # fmt: skip
+_COMPILED = [(style, re.compile(pattern)) for style, pattern in _HEADERS]
+
+PROCESS = re.compile(r"(?<!Parent )Process (?P<pid>\d{1,9}): (?P<command>.*)")  # py-spy
+RAISED = re.compile(r"Traceback \(most recent call last\)|Stack \(most recent call last\)")
+EXCEPTION = re.compile(r" {0,2}(?:[\w.]*(?:Error|Exception|Interrupt|Exit|Timeout))(?::.*)?$")
+# What stands before or after one whole dump.
+BOUNDARY = re.compile(
+    r"Timeout \(\d+:\d\d:[\d.]+\)!|Fatal Python error|\+ Timeout \+|Hang detected after|Pyspy dump for"
+    r"|Stacks of all threads:"
+)
+# As a shell loop, or `tail FILE...`, writes above each dump.
+CAPTION = re.compile(
+    r"(?i)==> (?P<file>.*) <==|(?:[=#*~-]+ ?|(?=.*:$))rank[ :=]{0,2}\d{1,9}(?: \([^()]*\))?[ =#*~:-]*"
+)
+FOLDED = re.compile(r" ?\[repeated \d+x across cluster\].*")  # Ray
+LOOKS_LIKE_CODE = re.compile(
+    r"(?:[\w.\[\], ]+ [-+]?= |return |await |yield )?[\w.\[\]]+\(|(?:from|import|with|while|if) "
+)
+
+
+class Header(NamedTuple):
+    """The line above one thread's frames."""
+
+    style: str
+    ident: str = ""
+    name: str = ""
+    ranks: str = ""  # In a monitor's merged stacks: "0-1,3".
+    before: str = ""  # A prefix that is not in the table.
+
+
+def header(text: str) -> Header | None:
+    for style, pattern in _COMPILED:
+        if match := pattern.search(text):
+            found = match.groupdict()
+            name = (found.get("a") or found.get("b") or "")[:200]
+            return Header(style, found.get("id") or "", name, found.get("ranks") or "", text[: match.start()])
+    return None
+
+
+def frame(text: str) -> tuple[str, Frame, str] | None:
+    """Its style, the frame, and what stands before it."""
+    if match := _FILE.search(text):
+        style, file, line = TRACEBACK if match["comma"] else FAULTHANDLER, match["file"], match["line"]
+    elif text.endswith(")") and (match := _PY_SPY.search(text)):
+        style, (file, _, line) = PY_SPY, match["place"].rpartition(":")
+        if not line.isdecimal() or len(line) > 9:
+            file, line = match["place"], ""
+        script = line and (match["name"] == "<module>" or _SCRIPT.search(file))
+        if not file.endswith(_PYTHON_FILES) and not script:
+            return None
+    else:
+        return None
+    name = match["name"].rpartition(".")[2] or match["name"]  # Newer py-spy writes "FileBaton.wait".
+    return style, Frame(file, int(line) if line.isdecimal() else 0, name), text[: match.start()]
+
+
+def native_mpi_call(text: str) -> str:
+    """From `py-spy dump --native`. Other native frames are passed over."""
+    match = _NATIVE_MPI.match(text)
+    return match[1] if match else ""
+
+
+def rank_numbers(text: str, most: int) -> list[int]:
+    """Of "0-1,3", those under `most`."""
+    runs = [(int(a), int(b or a)) for a, b in re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", text)[:400]]
+    found: list[int] = []
+    for first, last in runs:
+        found += range(max(first, found[-1] + 1 if found else 0), min(last + 1, most))
+    return found

@@ -1,0 +1,136 @@
+"""What is kept of a log: each process's latest dump, within a budget of memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from .._model.evidence import Frame, Stack
+from .formats import FAULTHANDLER, TRACEBACK
+from .prefixes import Origin
+from .records import Record
+
+MOST_THREADS, _MOST_NAMELESS_THREADS = 256, 4096
+_OUTERMOST_OR_INNERMOST = 128  # Frames kept at each end of a deeper stack.
+_BUDGET, _AUDIT_EVERY = 64 << 20, 16 << 20
+PROCESS_BYTES, THREAD_BYTES, FRAME_BYTES = 1600, 400, 260
+
+
+class Trace(Struct, eq=False):
+    """One thread of a dump, or an exception's traceback."""
+
+    style: str
+    ident: str = ""
+    name: str = ""
+    frames: list[Frame] = []  # As they were written.
+    headed: bool = True  # False: its header is not in the log.
+    raised: bool = False
+    fragile: bool = False  # The file ends with it, or other ranks' lines may come between its own.
+    words: int = 0  # In a prefix of its header that is not in the table.
+    prefixed: int = 0  # The same for its latest frame.
+    indent: int = -1  # That of the latest frame, while its source line may still come.
+    call: str = ""  # A native call that it is in.
+    exception: str = ""
+
+    def add(self, frame: Frame) -> None:
+        if len(self.frames) >= 2 * _OUTERMOST_OR_INNERMOST:
+            del self.frames[_OUTERMOST_OR_INNERMOST]
+            self.frames[_OUTERMOST_OR_INNERMOST] = Frame("...", 0, "(frames left out)")
+        self.frames.append(frame)
+
+    @property
+    def stack(self) -> Stack:
+        return tuple(self.frames if self.style == TRACEBACK else reversed(self.frames))
+
+    @property
+    def is_main(self) -> bool:
+        if self.name == "MainThread" or not self.frames:
+            return self.name == "MainThread"
+        root = self.frames[0 if self.style == TRACEBACK else -1]
+        return root.function in ("<module>", "_run_module_as_main")
+
+
+class Process(Struct, eq=False):
+    origin: Origin
+    order: int  # Grows with each new dump in the log.
+    threads: list[Trace] = []
+    earlier: list[Trace] = []  # The dump before, in case the last is cut off.
+    whole: bool = False  # The next thread begins a new dump.
+    record: Record | None = None
+    traceback: Trace | None = None
+
+    @property
+    def is_nameless(self) -> bool:
+        """Its lines have no prefix, so it may really be many processes."""
+        return all(kind == "file" for kind, _ in self.origin)
+
+    def add(self, trace: Trace) -> None:
+        near = self.threads[:MOST_THREADS] + self.threads[MOST_THREADS:][-16:]
+        repeated = bool(trace.ident) and any(each.ident == trace.ident for each in near)
+        if self.whole or repeated or (self.threads and self.threads[0].style != trace.style):
+            self.earlier, self.threads, self.whole = self.threads or self.earlier, [], False
+        if len(self.threads) >= (_MOST_NAMELESS_THREADS if self.is_nameless else MOST_THREADS):
+            self.threads.pop()  # faulthandler writes the main thread last.
+        self.threads.append(trace)
+
+    def dumps(self) -> list[list[Trace]]:
+        """`threads`, parted where a second main thread shows that they are of several dumps."""
+        found: list[list[Trace]] = [[]]
+        last_main = -1
+        for trace in self.threads:
+            if trace.is_main and last_main >= 0:
+                # faulthandler's other threads come before the main one, unless the first dump shows otherwise.
+                ahead = trace.style == FAULTHANDLER and not (found[0][0].is_main and len(found[0]) > 1)
+                cut = last_main + 1 if ahead else len(found[-1])
+                found[-1:] = [found[-1][:cut], found[-1][cut:]]
+            if trace.is_main:
+                last_main = len(found[-1])
+            found[-1].append(trace)
+        return found
+
+    def traces(self) -> Iterator[Trace]:
+        yield from self.threads
+        yield from self.earlier
+        if self.traceback is not None:
+            yield self.traceback
+
+
+class Processes:
+    def __init__(self) -> None:
+        self.by_origin: dict[Origin, Process] = {}
+        self.spent = 0  # Roughly the bytes taken since the last audit. The reader adds to it.
+        self.dropped = 0
+        self.order = 0
+
+    def get(self, origin: Origin, *, dumping: bool = True) -> Process:
+        self.order += dumping
+        process = self.by_origin.get(origin)
+        if process is None:
+            process = self.by_origin[origin] = Process(origin, self.order)
+            self.spent += PROCESS_BYTES + sum(len(value) + 120 for _, value in origin)
+        if dumping:
+            process.order = self.order
+        return process
+
+    def audit(self) -> bool:
+        """Forgets the processes that wrote longest ago, if need be. Returns whether it did."""
+        if self.spent < _AUDIT_EVERY:
+            return False
+        self.spent, weight, dropped = 0, 0, self.dropped
+        counted: set[int] = set()
+        for process in sorted(self.by_origin.values(), key=lambda each: -each.order):
+            weight += PROCESS_BYTES + sum(len(value) + 120 for _, value in process.origin)
+            if process.record is not None:
+                weight += len(process.record.summary) + sum(len(t) + 160 for _, t in process.record.details)
+            for trace in process.traces() if weight <= _BUDGET else ():
+                weight += THREAD_BYTES + 9 * len(trace.frames) + len(trace.name) + len(trace.exception)
+                for frame in trace.frames:
+                    if id(frame) not in counted:
+                        counted.add(id(frame))
+                        text = frame.file + frame.function + frame.code
+                        weight += FRAME_BYTES + len(text) * (1 if text.isascii() else 4)
+            if weight > _BUDGET:
+                del self.by_origin[process.origin]
+                self.dropped += 1
+        return self.dropped > dropped

@@ -1,0 +1,307 @@
+"""Follows every writer in a log at once, line by line."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import IO
+
+from .._model.evidence import Frame
+from . import formats, records
+from .formats import FAULTHANDLER, PY_SPY, TRACEBACK
+from .lines import batches
+from .prefixes import Origin, in_unknown_prefix, named_in, peel, plain
+from .processes import FRAME_BYTES, THREAD_BYTES, Process, Processes, Trace
+from .records import Record
+from .splicing import Splicer
+
+_MOST_CACHED = 1 << 21  # Characters.
+_ANY, _OWN = "any", "initwatch"  # Styles that can be announced, beside py-spy's.
+_ON_EVERY_LINE = ("local", "task", "job", "pid", "logged pid")
+_MESSAGE_KEYS = ("log", "message", "msg", "MESSAGE", "textPayload")
+
+
+class _Writer:
+    """Where the lines with one origin go at present."""
+
+    __slots__ = ("announced", "fresh", "origin", "process", "record", "trace")
+
+    def __init__(self, origin: Origin, process: Process | None, announced: str = "") -> None:
+        self.origin, self.process = origin, process
+        self.announced = announced  # A line has said whose threads of this style come next.
+        self.trace: Trace | None = None
+        self.record: Record | None = None  # Its details may still come.
+        self.fresh = True  # None of them has yet.
+
+    def expects(self, style: str) -> bool:
+        """Whether a new thread of this style, on a line that names nobody else, is its process's."""
+        if self.announced in (style, _ANY):
+            return True
+        # One log record may hold a whole dump, which goes on without a prefix until the main thread ends it.
+        last = self.trace
+        return last is not None and last.style == style == FAULTHANDLER and not (last.fragile or last.is_main)
+
+
+class Reader:
+    def __init__(self) -> None:
+        self.processes = Processes()
+        self.monitor: Record | None = None  # The monitor's latest record, and its stacks by "0-1,3".
+        self.merged: dict[str, list[Trace]] = {}
+        self.monitor_order = 0
+        self.global_ranks: dict[Origin, str] = {}  # Learned from lines with both a local and a global rank.
+        self.tracebacks = 0
+        self.folded = False  # Ray has left lines out.
+        self._writers: dict[Origin, _Writer] = {}
+        self._file: Origin = ()
+        self._alert = 0  # For this many lines, any line may belong to a dump.
+        self._frames: dict[str, tuple[str, Frame, str]] = {}
+        self._with_code: dict[tuple[Frame, str], Frame] = {}
+        self._cached = 0
+        self._splicer = Splicer()
+
+    def read(self, stream: IO[bytes], name: str) -> None:
+        self._file, self._writers, self._splicer = (("file", name),), {}, Splicer()
+        for lines in batches(stream):
+            for line in lines:
+                # Most lines of a log are of no interest, and `in` is ten times faster than a pattern.
+                if self._alert:
+                    self._alert -= 1
+                elif not (
+                    "File " in line or "hread " in line or "Process " in line or "initwatch:" in line
+                    or "Stack" in line or "Traceback " in line or "Timeout" in line or "Fatal Python" in line
+                    or "Hang detected" in line or "Pyspy dump" in line or "]:[rank" in line or "\xa0" in line
+                    or (")" in line[-12:] and ".py:" in line) or "<==" in line
+                    or (len(line) < 80 and ("ank" in line or "ANK" in line))
+                ):  # fmt: skip
+                    continue
+                if line.startswith("{"):
+                    for part in _unwrapped(line):
+                        self._line(part)
+                elif line.startswith("["):
+                    self._line(self._splicer.mend(line))
+                    if self._splicer.unfinished:
+                        self._watch_out(0)
+                else:
+                    self._line(line)
+            if self.processes.audit() or len(self._writers) > 1 << 17:
+                kept = self.processes.by_origin
+                self._writers = {
+                    origin: each
+                    for origin, each in self._writers.items()
+                    if each.process is not None and each.process.origin in kept
+                }
+        if (last := self._writers.get(())) is not None and last.trace is not None:
+            last.trace.fragile = True
+
+    def _line(self, line: str) -> None:
+        origin, text = peel(plain(line[: 2 * formats.LONGEST_TEXT]))
+        text = text[: formats.LONGEST_TEXT].rstrip()
+        if (known := self._frames.get(text)) is not None:
+            self._frame(origin, *known)
+            return
+        if "across cluster]" in text:
+            text, self.folded = formats.FOLDED.sub("", text), True
+        if not text:
+            return
+        writer = self._writers.get(origin)
+        if writer is not None and writer.record is not None and (match := records.DETAIL.fullmatch(text)):
+            if writer.fresh and writer.record is self.monitor:
+                self.merged = {}
+            writer.record.add(match["label"], match["text"], writer.fresh)
+            writer.fresh = False
+            self._watch_out(len(text) + 160)
+        elif "initwatch: " in text and self._record(origin, text):
+            pass
+        elif ("hread " in text or "Stack " in text) and (header := formats.header(text)):
+            self._header(origin, header)
+        elif found := formats.frame(text):
+            self._remember(len(text))
+            self._frames[text] = found
+            self._frame(origin, *found)
+        elif not self._landmark(origin, text) and writer is not None and writer.trace is not None:
+            self._between_frames(origin, writer, writer.trace, text)
+
+    def _watch_out(self, spent: int) -> None:
+        self.processes.spent += spent
+        self._alert = 100 + 4 * len(self._writers)
+
+    def _remember(self, length: int) -> None:
+        self.processes.spent += FRAME_BYTES + length
+        self._cached += FRAME_BYTES + length
+        if self._cached > _MOST_CACHED:
+            self._frames, self._with_code, self._cached = {}, {}, 0
+
+    def _open(self, writer: _Writer) -> _Writer:
+        """A logger's prefix is only on a record's first line, so lines that lack it follow this writer too."""
+        origin = writer.origin
+        self._writers[origin] = writer
+        for length in range(len(origin) - 1, -1, -1):
+            other = self._writers.get(origin[:length])
+            if origin[length][0] in _ON_EVERY_LINE and other is not None and len(other.origin) == length:
+                break
+            self._writers[origin[:length]] = writer
+        self._watch_out(THREAD_BYTES)
+        return writer
+
+    def _writer_of(self, origin: Origin, style: str) -> _Writer:
+        """For a new thread: of the process that was announced, or else of the origin's own."""
+        writer = self._writers.get(origin)
+        if writer is None or writer.process is None or not writer.expects(style):
+            writer = _Writer(origin, self.processes.get(self._file + origin))
+        writer.record = None
+        if writer.origin == origin:
+            return self._open(writer)
+        self._watch_out(THREAD_BYTES)
+        return writer
+
+    def _header(self, origin: Origin, header: formats.Header) -> None:
+        trace = Trace(header.style, header.ident, header.name, words=len(header.before.split()))
+        if trace.words:
+            origin += in_unknown_prefix(header.before)
+        if header.ranks:
+            if len(self.merged) < 64 and len(self.merged.get(header.ranks, ())) < 16:
+                self.merged.setdefault(header.ranks[:400], []).append(trace)
+            self._open(_Writer(origin, None)).trace = trace
+            return
+        writer = self._writer_of(
+            origin, _OWN if header.style == TRACEBACK and not header.ident else header.style
+        )
+        assert writer.process is not None
+        writer.trace = trace
+        writer.process.add(trace)
+
+    def _frame(self, origin: Origin, style: str, frame: Frame, before: str) -> None:
+        words = before.split()
+        if words:
+            origin += in_unknown_prefix(before)
+        writer = self._writers.get(origin)
+        trace = writer.trace if writer is not None else None
+        if trace is not None and words and trace.style != style:
+            return
+        if trace is not None and style == PY_SPY and len(words) not in (0, trace.words):
+            return  # Some message that ends as a frame does.
+        if (
+            trace is None
+            or trace.style != style
+            or (style == TRACEBACK and trace.frames[:1] == [frame] and trace.is_main)
+        ):
+            if words or (style == PY_SPY and (not frame.line or trace or (writer and writer.record))):
+                return
+            writer = self._writer_of(origin, style)
+            trace = writer.trace = Trace(style, headed=False)
+            if writer.process is not None and not any(each.headed for each in writer.process.threads):
+                writer.process.whole = True
+                writer.process.add(trace)
+            else:
+                trace.raised = True
+        if trace.raised:
+            trace.frames.clear()  # Only its exception is of use.
+        trace.add(frame)
+        trace.prefixed, trace.fragile = len(words), bool(origin)
+        trace.indent = len(before) - len(before.rstrip()) if style == TRACEBACK else -1
+        self._watch_out(9)
+
+    def _between_frames(self, origin: Origin, writer: _Writer, trace: Trace, text: str) -> None:
+        if trace.prefixed and (prefix := re.match(rf"(?:\s*\S+){{{trace.prefixed}}}(?= )", text)):
+            whose = self._writers.get(origin + in_unknown_prefix(prefix[0]))
+            if whose is None or whose.trace is None:
+                return
+            writer, trace, text = whose, whose.trace, text[prefix.end() :]
+        if trace.style == PY_SPY:
+            trace.call = formats.native_mpi_call(text) or trace.call
+            return
+        if (trace.raised or not trace.headed) and trace.frames and formats.EXCEPTION.match(text):
+            trace.raised, trace.exception, writer.trace = True, text.strip()[:300], None
+            if writer.process is not None:
+                writer.process.traceback = trace
+            return
+        if trace.indent < 0:
+            return
+        code = text.lstrip()
+        indented = len(text) - len(code) > trace.indent
+        if indented or (trace.indent <= 1 and formats.LOOKS_LIKE_CODE.match(code)):
+            key = trace.frames[-1], code[:200]
+            if key not in self._with_code:
+                self._remember(len(key[0].file) + len(key[1]))
+                self._with_code[key] = Frame(key[0].file, key[0].line, key[0].function, key[1])
+            trace.frames[-1], trace.indent = self._with_code[key], -1
+
+    def _landmark(self, origin: Origin, text: str) -> bool:
+        """A line that begins or ends a dump, or says whose the next one is."""
+        if 1 < len(origin) < 5 and origin[-1][0] == "rank" and origin[-2][0] == "local":
+            if len(self.global_ranks) < records.MOST_RANKS:
+                self.global_ranks[self._file + origin[:-1]] = origin[-1][1]
+        if "Process " in text and (match := formats.PROCESS.search(text)):
+            origin += in_unknown_prefix(text[: match.start()])
+            whose, above = self._file + origin, self._writers.get(origin)
+            if (
+                above is not None
+                and above.process is not None
+                and above.announced == _ANY
+                and not above.trace
+            ):
+                whose = above.process.origin
+            self._announce(origin, (*whose, ("pid", match["pid"]), *named_in(match["command"][:400])), PY_SPY)
+        elif "most recent call last" in text and formats.RAISED.search(text):
+            self.tracebacks += 1
+            writer = _Writer(origin, self.processes.get(self._file + origin, dumping=False))
+            self._open(writer).trace = Trace(TRACEBACK, raised=True)
+        elif match := formats.BOUNDARY.search(text):
+            origin += in_unknown_prefix(text[: match.start()])
+            if origin:
+                self._announce(origin, self._file + origin, _ANY)
+            elif (above := self._writers.get(origin)) is not None:
+                above.trace = None  # The next dump may be another process's. Its thread ids will tell.
+        elif not origin and len(text) < 200 and (match := formats.CAPTION.fullmatch(text)):
+            whose = (("file", match["file"]),) if match["file"] else self._file + named_in(text)
+            self._announce(origin, whose, _ANY)
+        else:
+            return False
+        return True
+
+    def _announce(self, origin: Origin, whose: Origin, style: str) -> _Writer:
+        process = self.processes.get(whose)
+        process.whole = True
+        return self._open(_Writer(origin, process, style))
+
+    def _record(self, origin: Origin, text: str) -> bool:
+        origin += in_unknown_prefix(text.partition("initwatch: ")[0])
+        if match := records.MONITOR.search(text):
+            record = self._open(_Writer(origin, None)).record = Record.of(match, self.monitor)
+            # That a job was ended after it had stalled or failed is no news.
+            was_grave = self.monitor is not None and self.monitor.state in ("stalled", "failed")
+            if not (was_grave and records.ASKED_TO_END.search(record.summary)):
+                self.monitor, self.monitor_order = record, self.processes.order
+            return True
+        if records.CLEARED in text and self.monitor is not None and self.monitor.state == "stalled":
+            self.monitor, self.monitor_order = self.monitor.cleared(), self.processes.order
+            return True
+        match = records.RANK.search(text) or records.RESUMED.search(text) or records.DEATH.search(text)
+        if match is None:
+            return False
+        whose = ("place", match["host"][:200]), ("pid", match["pid"]), ("rank", match["rank"])
+        writer = self._announce(origin, whose, _OWN)
+        self.processes.spent += len(text)
+        process = writer.process
+        assert process is not None
+        if match.re is records.RANK:
+            process.record = writer.record = Record.of(match, process.record)
+        elif match.re is records.DEATH:
+            # Whoever gave up on a stalled job is not what held it up.
+            if process.record is None or not records.ASKED_TO_END.search(match["summary"]):
+                process.record = Record("failed", float(match["elapsed"]), summary=match["summary"])
+                process.record.add("next", "read the last lines of this rank's own output", first=True)
+        else:
+            process.record = process.record or Record()
+            process.record.resumed = True
+        return True
+
+
+def _unwrapped(line: str) -> list[str]:
+    """The text in one record of a JSON log, such as Docker keeps."""
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return [line]
+    message = next((record[key] for key in _MESSAGE_KEYS if isinstance(record.get(key), str)), "")
+    return message.splitlines()

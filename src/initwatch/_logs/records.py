@@ -1,0 +1,167 @@
+"""initwatch's own records, read back. Unlike a bare stack, they hold what a witness saw."""
+
+from __future__ import annotations
+
+import re
+
+from msgspec import Struct
+
+from .._model.report import CAUSES, Finding, State
+from .formats import rank_numbers
+
+MOST_RANKS = 1 << 16
+_MOST_FINDINGS, _MOST_EVIDENCE = 32, 8
+_SEC = r"\d{1,12}(?:\.\d+)?"
+_WHO = r"rank (?P<rank>\d{1,9}) \((?P<host>[^()]*), pid (?P<pid>\d{1,9})\)"
+_VERDICT = r"(?P<state>STALLED|PROGRESSING|FAILED|WAITING|STARTING)(?P<provisional> \(provisional\))?: (?P<summary>.*)"
+
+RANK = re.compile(
+    rf"initwatch: {_WHO} has not finished initialization after (?P<elapsed>{_SEC}) s"
+    rf"(?:, (?:no phase|phase (?P<phase>.*?)), no checkpoint for (?P<quiet>{_SEC}) s(?:\. {_VERDICT})?)?"
+)
+RESUMED = re.compile(rf"initwatch: {_WHO} is (making progress again|ready after)")
+CLEARED = "initwatch: the stall has cleared."  # All that is said of a job that may never say ready.
+DEATH = re.compile(
+    r"initwatch: (?P<summary>rank (?P<rank>\d{1,9}) (?P<verb>died:|raised|is exiting) .*) "
+    rf"\((?P<host>[^()]*), pid (?P<pid>\d{{1,9}}), (?P<elapsed>{_SEC}) s after arming\)"
+)
+ASKED_TO_END = re.compile(r"killed by SIG(TERM|INT|HUP)")
+MONITOR = re.compile(
+    rf"initwatch: (?:.{{0,80}}?: )?initialization (?:has not |(?P<ready>))completed after (?P<elapsed>{_SEC}) s\."
+    rf"(?:.*?{_VERDICT})?"
+)
+DETAIL = re.compile(
+    r" *(?P<label>culprit|cause|waiting|next|evidence|also|ready|note|status|missing) +(?P<text>.+)"
+)
+_RANKS = re.compile(r"(?:^|; )ranks? (\d[\d,-]*)")
+_CULPRIT = re.compile(
+    r"rank (?P<rank>\d{1,9}) \((?P<host>[^()]*), pid (?P<pid>\d{1,9})\)|ranks? \d[\d,-]*(?: \([^()]*\))?"
+)
+_CULPRIT_END = re.compile(rf"(?:, phase (?P<phase>.*?))?(?:, no progress for (?P<idle>{_SEC}) s)?")
+_ALSO = re.compile(rf"; also (?:{'|'.join(CAUSES)})\b.*")
+_OF_ALL = re.compile(r"\d+ of (\d{1,9}) ranks are ready")
+_WAITS_IN = re.compile(r"rank \d+ waits in ([\w. ]+?)(?: \(| of group| from rank| to rank| for other)")
+# For a first line whose details are not in the log, as with INITWATCH_RANK_LOG=brief. The first match wins.
+_CAUSE_OF_SUMMARY = {
+    "died": r"^rank \d+ died|^the worker with pid",
+    "failed": r"^ranks? \S+ (raised|\w+ exiting)|^the host reports|^the command |(was|were) ended ",
+    "slow": r"(is|are) slow: |is at work|changing hands|not armed yet|passing through|slow or stuck",
+    "busy": r"an endless loop",
+    "never_started": r"never started",
+    "unreachable": r"(is|are) unreachable",
+    "stopped": r"(is|are) stopped",
+    "gil_held": r"holds the GIL",
+    "rendezvous": r"group cannot form|claimed twice|to the store at",
+    "stale_lock": r"for the stale lock",
+    "lock_held": r"(for|holds) (the|a) lock",
+    "deadlock": r"deadlocked|for each other",
+    "blocked_io": r"(is|are) blocked",
+    "network": r"cannot connect|silent connection",
+    "diverged": r"different collectives|while the others are in",
+    "straggler": r"(is|are) stuck|went on without",
+}
+_STATES: dict[str, State] = {
+    "STALLED": "stalled",
+    "WAITING": "stalled",
+    "FAILED": "failed",
+    "STARTING": "starting",
+}
+
+
+def ranks_in(text: str) -> list[int]:
+    return sorted({rank for runs in _RANKS.findall(text)[:8] for rank in rank_numbers(runs, MOST_RANKS)})
+
+
+class Record(Struct):
+    """One rank's record, or the monitor's."""
+
+    state: State = "stalled"
+    elapsed: float = 0.0
+    quiet: float = 0.0
+    phase: tuple[str, ...] = ()
+    summary: str = ""
+    provisional: bool = False
+    details: list[tuple[str, str]] = []
+    repeated: bool = False  # The details are those of an earlier record.
+    resumed: bool = False
+
+    @staticmethod
+    def of(match: re.Match[str], earlier: Record | None) -> Record:
+        found = match.groupdict()
+        state = "ready" if found.get("ready") is not None else _STATES.get(found["state"], "progressing")
+        phase = tuple(found["phase"].split(" > ")) if found.get("phase") else ()
+        record = Record(state, float(found["elapsed"]), float(found.get("quiet") or 0), phase)
+        record.summary, record.provisional = found["summary"] or "", bool(found["provisional"])
+        # An unchanged report shrinks to its first line, in which only rates and ages differ.
+        if earlier is not None and not earlier.resumed and earlier._gist() == record._gist():
+            record.details, record.repeated = earlier.details, True
+        elif earlier is not None and state == "ready":
+            told = f"before that, at {earlier.elapsed:g} s, {earlier.summary}"
+            record.details = [("note", told)] if earlier.summary else earlier.details
+        return record
+
+    def cleared(self) -> Record:
+        note = f"The stall has cleared. Before that, {self.summary}."
+        return Record("progressing", self.elapsed, details=[("note", note)])
+
+    def _gist(self) -> object:
+        return self.state, self.summary.partition(" slow: ")[0]
+
+    def add(self, label: str, text: str, first: bool) -> None:
+        if first:
+            self.details, self.repeated = [], False
+        if len(self.details) < _MOST_FINDINGS * _MOST_EVIDENCE:
+            self.details.append((label, text))
+
+    def said(self, label: str) -> list[str]:
+        return [text for each, text in self.details if each == label]
+
+    @property
+    def world_size(self) -> int:
+        match = _OF_ALL.match(self.summary)
+        return min(int(match[1]), MOST_RANKS) if match else 0
+
+    @property
+    def awaited_call(self) -> str:
+        """The witness read the source line, which the rank's own stack lacks."""
+        match = _WAITS_IN.match(self.summary)
+        return match[1] if match else ""
+
+    def findings(self) -> list[Finding]:
+        if not self.summary or self.state == "ready" or self.world_size:
+            return []
+        found = [Finding("", [], [], _ALSO.sub("", self.summary), [], "", self.provisional)]
+        for label, text in self.details:
+            last = found[-1]
+            if label == "also" and len(found) < _MOST_FINDINGS:
+                found.append(Finding("", [], [], text, [], "", self.provisional))
+            elif label == "culprit":
+                last.culprits = ranks_in(text)
+                last.idle_sec = 0.0 if self.repeated else culprit_in(text)[3]
+            elif label == "cause":
+                last.cause, _, evidence = text.partition(": ")
+                last.evidence.insert(0, evidence)
+            elif label == "waiting":
+                last.waiting, last.waiting_in = ranks_in(text), text.split("; ")
+            elif label == "next":
+                last.next_step = text
+            elif label == "evidence":
+                last.evidence.append(text)
+        for each in found:
+            each.next_step = each.next_step or "look for this record's other lines, which are not in the log"
+            if each.cause not in CAUSES:
+                told = (cause for cause, words in _CAUSE_OF_SUMMARY.items() if re.search(words, each.summary))
+                each.cause = next(told, "unknown")
+                if not each.culprits and each.cause != "unknown":
+                    each.culprits = ranks_in(each.summary.partition("; ")[0])
+        return found
+
+
+def culprit_in(text: str) -> tuple[str, int, tuple[str, ...], float]:
+    """The host, pid, phase and idle time in a `culprit` line."""
+    who = _CULPRIT.match(text)
+    end = who and _CULPRIT_END.fullmatch(text, who.end())
+    if not who or not end:
+        return "", 0, (), 0.0
+    phase = tuple(end["phase"].split(" > ")) if end["phase"] else ()
+    return who["host"] or "", int(who["pid"] or 0), phase, float(end["idle"] or 0)

@@ -1,0 +1,154 @@
+"""Evidence: what was seen of a process.
+
+A snapshot says what was seen of one rank. Its times are ages in seconds at the moment it was
+taken, so that no two hosts' clocks are ever compared. What there is one of for each rank holds no
+cycle, and is kept from the garbage collector, whose passes would otherwise grow with the world.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Liveness = Literal["alive", "frozen", "stopped", "dead", "unreachable", "unseen"]
+# `exited`: it left with no error and without saying ready. Whether that was success is not for it to say.
+Stage = Literal["starting", "ready", "failed", "exited"]
+
+# Checked as a message or a file is decoded. A witness keeps well within them.
+_BOUNDED = Meta(max_length=1024)
+_Seconds = Annotated[float, Meta(ge=-1e10, le=1e10)]
+
+
+class Frame(Struct, frozen=True, array_like=True, gc=False):
+    file: str
+    line: int
+    function: str
+    code: str = ""  # The source line, on the few frames where it matters.
+
+
+Stack = tuple[Frame, ...]  # Outermost first.
+
+
+class Thread(Struct, omit_defaults=True, gc=False):
+    name: str
+    frames: Annotated[Stack, _BOUNDED] = ()
+    tid: int = 0  # The kernel's id, where known.
+    ident: int = 0  # Python's id.
+    lead: bool = False  # It armed, or is inside a phase.
+    daemon: bool = False
+    facts: dict[str, str] = {}  # Read from recognised frames: a lock's path, a group's members.
+    # What the kernel says that it is blocked in: sleep, futex, poll, child, accept, connect, socket,
+    # pipe_read, pipe_write, file_lock or file_system; and on which path or peer.
+    blocked: str = ""
+    target: str = ""
+    wakes: bool = False  # It runs now and then, as a polling loop does.
+    arrived_sec: float | None = None  # How long ago it came to this wait or line. None: before any look.
+    holds: tuple[str, ...] = ()  # Subjects of the `with` blocks around its innermost line.
+
+
+class Progress(Struct, omit_defaults=True, gc=False):
+    """The last time that one kind of work was seen to advance."""
+
+    # read, mapped, written, received, sent, memory, child, cpu, moved or collective. Or unmeasured: work may
+    # have advanced, and `target` says what could not be read.
+    kind: str
+    age: float
+    rate: float = 0.0  # Bytes a second; cores for child and cpu.
+    target: str = ""  # The file, peer, command or line.
+    tid: int = 0  # 0: the process as a whole.
+
+
+class Holder(Struct, omit_defaults=True, gc=False):
+    pid: int
+    command: str = ""
+    state: str = ""  # running, sleeping, stopped, ...
+    progress: tuple[Progress, ...] = ()
+    watched_sec: float = 0.0
+
+
+class Lock(Struct, omit_defaults=True, gc=False):
+    """A file lock that some thread of the rank waits for."""
+
+    path: str
+    filesystem: str = ""
+    local: bool = False
+    marker: bool = False  # The file's existence is the lock.
+    age: float | None = None
+    holders: tuple[Holder, ...] = ()
+    claimed_by: str = ""  # What the lock's own record says, for a holder that cannot be seen.
+    claimed_host: str = ""
+    claimed_pid: int = 0
+    changed_hands: float | None = None  # How long ago.
+    searched: bool = True  # False: the search for a holder did not finish.
+
+
+class Failure(Struct, omit_defaults=True):
+    message: str  # "ValueError: ..."
+    frames: Annotated[Stack, _BOUNDED] = ()
+    causes: tuple[str, ...] = ()
+
+
+class Exit(Struct, omit_defaults=True):
+    status: int | None = None
+    signal: str = ""
+    oom: bool = False
+
+    @property
+    def is_clean(self) -> bool:
+        """Also when the status was lost, as it can be before Linux 6.15."""
+        return not self.signal and not self.status
+
+
+class Span(Struct, frozen=True, array_like=True, gc=False):
+    """One phase of one rank, in seconds since that rank armed. `end` is None while it runs."""
+
+    name: str
+    start: _Seconds
+    end: _Seconds | None = None
+
+
+class Snapshot(Struct, omit_defaults=True, gc=False):
+    rank: int
+    host: str = ""
+    pid: int = 0
+    session: str = ""  # Tells one arm() from another.
+    armed_at: float = 0.0  # On its host's monotonic clock: orders the sessions of one process.
+    world_size: int | None = None
+    world: str = ""  # Tells worlds and attempts under one command apart.
+    automatic: bool = False  # Armed by a hook, so it may never say ready.
+    stage: Stage = "starting"
+    liveness: Liveness = "alive"
+    period: float = 0.0  # The one in force. 0: it cannot lapse.
+    paused: bool = False
+    phase: Annotated[tuple[str, ...], _BOUNDED] = ()
+    passed: Annotated[tuple[str, ...], _BOUNDED] = ()  # Names of the latest finished phases.
+    spans: Annotated[tuple[Span, ...], _BOUNDED] = ()  # Running phases, and finished ones not yet delivered.
+    armed_sec: float = 0.0  # Set by the monitor: when it armed, since the monitor began.
+    elapsed_sec: _Seconds = 0.0  # Since arm().
+    quiet_sec: float = 0.0  # Since the last checkpoint, or arm().
+    looked_sec: float = 0.0  # For how much of that quiet the evidence below was gathered.
+    ready_sec: float | None = None  # When it became ready, since arm().
+    ending_sec: float | None = None  # How long ago it raised, began to exit or died.
+    silent_sec: float = 0.0  # Set by the monitor: how long nothing has been heard.
+    threads: Annotated[tuple[Thread, ...], _BOUNDED] = ()
+    stacks_age: float = 0.0  # Above 0: the stacks could not be read now, and are this old.
+    progress: Annotated[tuple[Progress, ...], _BOUNDED] = ()
+    rereading: str = ""  # A file that it reads over and over.
+    locks: Annotated[tuple[Lock, ...], _BOUNDED] = ()
+    children: tuple[Holder, ...] = ()
+    endpoints: tuple[str, ...] = ()  # Its own ends of TCP sockets; "*:PORT" where it listens.
+    peers: tuple[str, ...] = ()  # The far ends of its established connections.
+    connecting: tuple[str, ...] = ()  # Peers that have not answered a connection.
+    gpu: bool = False
+    settings: dict[str, str] = {}  # The group's variables and library versions.
+    status: tuple[str, ...] = ()  # From status providers.
+    missing: tuple[str, ...] = ()  # Evidence that could not be had, and why.
+    failure: Failure | None = None
+    exit: Exit | None = None
+    ended_by: str = ""  # The ancestor that had signalled it to end, before it raised or died.
+    kill_unreported: bool = (
+        False  # Set by the monitor: the command has ended, with a status that tells of no SIGKILL.
+    )
+    never_armed: bool = False  # Set by the monitor, for a worker whose exit it saw itself.
+    process: str = ""  # Set by a witness that is a thread: lets a monitor on this host find the process.

@@ -1,0 +1,90 @@
+"""The report: findings in words, with the snapshots that they rest on."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from .evidence import Snapshot
+
+FORMAT = 1
+State = Literal["starting", "progressing", "stalled", "ready", "failed"]
+
+# Every cause with its state, the gravest first.
+CAUSES: dict[str, State] = {
+    "died": "failed",
+    "failed": "failed",
+    "never_started": "stalled",
+    "unreachable": "stalled",
+    "stopped": "stalled",
+    "gil_held": "stalled",
+    "rendezvous": "stalled",
+    "lock_held": "stalled",
+    "stale_lock": "stalled",
+    "deadlock": "stalled",
+    "blocked_io": "stalled",
+    "network": "stalled",
+    "diverged": "stalled",
+    "straggler": "stalled",
+    "unknown": "stalled",
+    "slow": "progressing",
+    "busy": "progressing",
+}
+
+
+class Finding(Struct):
+    cause: str
+    culprits: list[int]
+    waiting: list[int]
+    summary: str
+    evidence: list[str]
+    next_step: str
+    provisional: bool = False
+    inferred: bool = False  # It rests on names, source text or a majority alone.
+    # The rest is for the text, and not in report.json.
+    waiting_in: list[str] = []  # Such as "ranks 0-1 in barrier (engine.py:88)".
+    idle_sec: float = 0.0  # How long the culprits have shown no progress.
+    in_collective: bool = False  # Some rank in it waits for other ranks.
+    focus: dict[int, int] = {}  # By rank, the index of the thread that matters, unless it is 0.
+
+
+class Report(Struct):
+    """What is known of one startup. `to_dict()` is the public form, as in report.json."""
+
+    state: State
+    elapsed_sec: float
+    world_size: int
+    findings: list[Finding]
+    snapshots: list[Snapshot]  # The whole roster in rank order, then any second claims.
+    notes: list[str] = []  # What holds for the whole report, such as that initwatch is disabled.
+
+    def to_dict(self) -> dict[str, Any]:
+        roster = {seen.rank: seen for seen in reversed(self.snapshots) if seen.rank < self.world_size}
+        report = {
+            "format": FORMAT,
+            "state": self.state,
+            "elapsed_sec": round(self.elapsed_sec, 3),
+            "world_size": self.world_size,
+            "findings": [finding_dict(finding) for finding in self.findings],
+            "ranks": [_rank_dict(roster[rank]) for rank in sorted(roster)],
+        }
+        return {**report, "notes": list(self.notes)} if self.notes else report
+
+
+def finding_dict(finding: Finding) -> dict[str, Any]:
+    fields: dict[str, Any] = msgspec.to_builtins(finding)
+    del fields["waiting_in"], fields["idle_sec"], fields["in_collective"], fields["focus"]
+    return {key: value for key, value in fields.items() if value is not False}  # Flags show only when set.
+
+
+def _rank_dict(seen: Snapshot) -> dict[str, Any]:
+    return {
+        "rank": seen.rank,
+        "host": seen.host or None,
+        "pid": seen.pid or None,
+        "liveness": seen.liveness,
+        "phase": list(seen.phase),
+        "ready": seen.stage == "ready",
+    }

@@ -1,0 +1,109 @@
+"""The page of memory that a rank writes and its watcher and witness read.
+
+Writing it takes no lock and no system call, and it stays readable when the rank is frozen or dead.
+Times are `time.monotonic()`, which processes on one host share.
+"""
+
+from __future__ import annotations
+
+import mmap
+import struct
+from itertools import count
+
+from .._base.masking import without_tokens
+
+# Cells, and who writes each. The watcher never writes STAMP, so it cannot erase a checkpoint.
+STAMP = 0  # The job's threads: the last checkpoint.
+BEAT = 1  # The watcher: when it last ran.
+PAUSES = 2  # The job's threads, under a lock: how many pause() blocks are open.
+READY_AT = 3  # The thread that disarms.
+FAILED_AT = 4  # The thread that fails.
+EXIT_AT = 5  # The exit hook.
+WATCHER = 6  # The arming thread: the watcher's kernel thread id.
+ENDED_AT, ENDED_BY = 7, 8  # An ancestor that is about to signal the rank to end: the time, and its pid.
+_CELLS = 9
+ENDED_WITHIN_SEC = 60.0  # A rank that outlives such a signal for longer has not been ended by it.
+
+SLOTS = 128  # Phases open at once. Further ones are checkpoints without a name.
+RING = 1024  # Finished phases kept until the witness reads them.
+NAME_BYTES = 200
+INHERIT = -1.0  # A phase with no period of its own.
+
+# A slot's record counts only while its cell holds a serial number, which is written last.
+OPEN = struct.Struct(f"ddQ{NAME_BYTES}s")  # start, period, thread, name
+DONE = struct.Struct(f"dd{NAME_BYTES}sQ")  # start, end, name, serial
+FIRST_SLOT = _CELLS
+OPEN_AT = 8 * (_CELLS + SLOTS)
+DONE_AT = OPEN_AT + SLOTS * OPEN.size
+SIZE = DONE_AT + RING * DONE.size
+_NONE_OPEN = bytes(8 * SLOTS)
+_abandoned: list[object] = []
+
+
+def _name(raw: bytes) -> str:
+    return without_tokens(raw.rstrip(b"\0").decode(errors="ignore"))
+
+
+class SharedState:
+    def __init__(self, descriptor: int | None = None) -> None:
+        """Maps the descriptor, or private memory when no other process needs to read it."""
+        self.memory = bytearray(SIZE) if descriptor is None else mmap.mmap(descriptor, SIZE)
+        self._view = memoryview(self.memory)
+        self.cells = self._view[:OPEN_AT].cast("d")
+        self.free = list(range(SLOTS))
+        self.opened = count(1)
+        self.closed = count(1)
+        # The id of the last exception to leave a phase, and the phases that were open then.
+        self.raised_in: tuple[int, list[str]] = (0, [])
+
+    def open_phases(self) -> list[tuple[str, float, float, int]]:
+        """Name, start, period and thread of each, outermost first."""
+        if self.memory[8 * FIRST_SLOT : OPEN_AT] == _NONE_OPEN:
+            return []
+        found = []
+        for slot, serial in enumerate(self.cells[FIRST_SLOT:].tolist()):
+            if serial:
+                start, period, thread, name = OPEN.unpack_from(self.memory, OPEN_AT + slot * OPEN.size)
+                if self.cells[FIRST_SLOT + slot] == serial:
+                    found.append((serial, (_name(name), start, period, thread)))
+        return [phase for _, phase in sorted(found)]
+
+    def marks(self) -> bytes | bytearray:
+        """Changes when a phase or a pause opens or closes, or the rank finishes. Cheap to compare."""
+        return self.memory[8 * PAUSES : OPEN_AT]
+
+    def period(self, default: float) -> float:
+        """The period in force; 0 when nothing can lapse. Read it before STAMP.
+
+        The job stores STAMP first and changes the period second, so a reader that goes the other
+        way never pairs a short period with an old checkpoint.
+        """
+        if not default or self.cells[PAUSES]:
+            return 0.0
+        return next((own for _, _, own, _ in reversed(self.open_phases()) if own != INHERIT), default)
+
+    def finished_after(self, serial: int) -> tuple[int, list[tuple[str, float, float]]]:
+        """The newest serial, and name, start and end of the phases that finished since `serial`."""
+        found = []
+        for _ in range(RING):
+            at = DONE_AT + (serial + 1) % RING * DONE.size
+            start, end, name, written = DONE.unpack_from(self.memory, at)
+            if written <= serial:
+                break
+            serial = written  # Jumps ahead when the ring has gone round.
+            found.append((_name(name), start, end))
+        return serial, found
+
+    def abandon(self) -> None:
+        """Keeps the mapping for good: freeing it would close a descriptor that is now the job's."""
+        _abandoned.append(self.memory)
+
+    def close(self) -> None:
+        """Gives the descriptor back. A thread that is inside a mark at this moment gets ValueError."""
+        if isinstance(self.memory, mmap.mmap) and not any(self.memory is kept for kept in _abandoned):
+            try:
+                self.cells.release()
+                self._view.release()
+                self.memory.close()
+            except BufferError:
+                pass  # A view is in use, and the mapping goes when it does.

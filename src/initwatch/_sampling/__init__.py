@@ -1,0 +1,1 @@
+"""Follows a process over time, for the witness and for `attach` alike."""

@@ -1,0 +1,205 @@
+"""One look at a rank: its stacks, joined with what the operating system says of each thread."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import time
+from itertools import chain
+from typing import TYPE_CHECKING
+
+from msgspec import structs
+
+from .._base.formatting import clean
+from .._base.masking import mask, without_tokens
+from .._base.raw_stacks import MOST_THREADS, shortened
+from .._base.threads import is_own_thread
+from .._model.evidence import Frame, Snapshot, Stack, Thread
+from .._probes import source
+from .._probes.limit import Limiter
+from .._waits.resolve import Wait, classify, innermost_index, users_index
+from . import loops
+from .lock_watch import LockWatch
+from .process import Process
+from .readings import Role
+from .stack_history import StackHistory
+from .unmeasured import Unmeasured
+
+if TYPE_CHECKING:
+    from .._base.raw_stacks import RawThread
+
+_GPU = re.compile(r"/dev/(nvidia\d+|kfd)$")
+_MOST_LISTED = 64
+_MOST_CONTEXTS = 4096
+
+
+class Sampler:
+    """For one thread at a time. Nothing in here waits longer than the limiter allows each probe."""
+
+    def __init__(self, pid: int, limit_sec: float) -> None:
+        self.limit = Limiter(limit_sec)
+        self._pid = pid
+        self._contexts: dict[tuple[str, int], source.Context] = {}
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Forgets the counters: what happened before a checkpoint is no news."""
+        self._process = Process(self._pid, self.limit)
+        self._locks = LockWatch(self._process, self.limit)
+        self._motion = StackHistory()
+        self._unmeasured = Unmeasured(self._process)
+        self.looks = 0
+
+    def close(self) -> None:
+        self.limit.close()
+
+    def _context(self, file: str, line: int) -> source.Context:
+        if (file, line) not in self._contexts:
+            if len(self._contexts) >= _MOST_CONTEXTS:
+                self._contexts.clear()
+            try:
+                self._contexts[file, line] = self.limit(
+                    (file, line), lambda: source.context(self._pid, file, line)
+                )
+            except OSError as error:
+                self._process.missing.append(f"the source in {clean(file)} could not be read: {error}")
+                return source.Context()
+        return self._contexts[file, line]
+
+    def stack(self, raw: list[tuple[str, int, str]]) -> Stack:
+        """With the source of the innermost line, and of the innermost line of the job's own."""
+        raw = shortened(raw)
+        frames = [Frame(clean(file, 400), line, clean(function, 200)) for file, line, function in raw]
+        for at in {innermost_index(frames), users_index(frames)} if frames else ():
+            frames[at] = structs.replace(frames[at], code=clean(mask(self._context(*raw[at][:2]).code)))
+        return tuple(frames)
+
+    def look(self, stacks: list[RawThread], leads: set[int], ours: set[int]) -> Snapshot:
+        """The evidence fields of a snapshot.
+
+        `stacks` are as from `_rank.stacks.capture`. `leads` holds Python's or the kernel's thread ids.
+        """
+        process = self._process
+        try:
+            process.read()
+        except OSError as error:
+            reason = (
+                f"/proc could not be read ({error.strerror})"
+                if sys.platform == "linux"
+                else "this is not Linux"
+            )
+            process.tasks, process.missing = (
+                {},
+                [f"{reason}, so progress, locks, sockets and stops are unseen"],
+            )
+        ours = ours | {raw["tid"] for raw in stacks if is_own_thread(raw["name"], raw["frames"])}
+        jobs = [raw for raw in stacks if not is_own_thread(raw["name"], raw["frames"])]
+        pairs = [self._thread(raw, leads) for raw in jobs[:MOST_THREADS]]
+        if pairs and not any(thread.lead for thread, _ in pairs):  # The thread that armed has ended.
+            min(pairs, key=lambda pair: pair[0].name != "MainThread")[0].lead = True
+        threads, waits = [thread for thread, _ in pairs], [classify(thread) for thread, _ in pairs]
+        if process.tasks:
+            roles = {
+                thread.tid: _role(thread, wait, loop)
+                for (thread, loop), wait in zip(pairs, waits, strict=True)
+            }
+            process.measure(roles, ours)
+        for thread, wait in zip(threads, waits, strict=True):
+            thread.wakes = thread.tid in process.meter.ran or (not self.looks and bool(process.tasks))
+            blocked_one = self._through_child(thread) if wait.kind == "child" else process
+            if (connection := blocked_one.sockets.get(thread.target)) is not None:
+                thread.target = connection.peer
+        waits = [classify(thread) for thread in threads]
+        now = time.monotonic()
+        threads = self._motion.follow(threads, waits, process.meter, now)
+        locks = self._locks.look(self._wanted_locks(threads)) if process.tasks else ()
+        self._unmeasured.note(jobs, threads, locks, now)
+        self.looks += 1
+        connections = list(process.sockets.values())
+        listening = [f"*:{each.local.rpartition(':')[2]}" for each in connections if each.listening]
+        established = [each for each in connections if not each.listening and not each.connecting]
+        return Snapshot(
+            rank=0,
+            liveness="stopped" if process.tasks and process.state in "Tt" else "alive",
+            threads=tuple(threads),
+            progress=tuple(
+                structs.replace(each, target=clean(each.target)) for each in process.meter.progress(now)
+            ),
+            rereading=clean(process.meter.rereading),
+            locks=locks,
+            children=tuple(child.as_holder() for child in list(process.children.values())[:8]),
+            endpoints=tuple([*listening, *(each.local for each in established)][:_MOST_LISTED]),
+            peers=tuple(dict.fromkeys(each.peer for each in established))[:_MOST_LISTED],
+            connecting=tuple(dict.fromkeys(each.peer for each in connections if each.connecting))[:8],
+            gpu=any(_GPU.match(target) for target in process.files.values()),
+            missing=tuple(dict.fromkeys(process.missing))[:8],
+        )
+
+    def _thread(self, raw: RawThread, leads: set[int]) -> tuple[Thread, str]:
+        process, frames = self._process, self.stack(raw["frames"])
+        places = dict.fromkeys((innermost_index(frames), users_index(frames))) if frames else {}
+        contexts = [self._context(*shortened(raw["frames"])[at][:2]) for at in places]
+        # The loop may be a caller or two further out than the function that reads or sleeps.
+        outward = shortened(raw["frames"])[: min(places, default=0)][:-3:-1]
+        nearby = chain(contexts, (self._context(file, line) for file, line, _ in outward))
+        loop = next((context.loop for context in nearby if context.loop), "")
+        thread = Thread(
+            name=clean(without_tokens(raw["name"]), 120),
+            frames=frames,
+            tid=raw["tid"],
+            ident=raw["ident"],
+            lead=bool(leads & {raw["ident"], raw["tid"]} - {0}),
+            daemon=raw["daemon"],
+            facts={
+                name: clean(mask(value) if name == "init_method" else value, 4096)
+                for name, value in raw["facts"].items()
+            },
+            holds=tuple(name for context in contexts for name in context.holds),
+        )
+        thread.blocked, thread.target = process.blocked_in(thread.tid, thread.name)
+        if loop.startswith("while") and loops.asks_other_ranks(loop):
+            thread.facts["polls"] = "other ranks"
+        path = raw["facts"].get("path", "")
+        if not path and process.tasks and loops.takes_a_lock(loop) and thread.blocked != "file_lock":
+            path = self._locks.held_elsewhere()
+        if path:
+            cwd = process.attempt("the working folder", lambda: os.readlink(f"/proc/{self._pid}/cwd"), "")
+            thread.facts["path"] = clean(os.path.join(cwd, path), 4096)
+        return thread, loop
+
+    def _through_child(self, thread: Thread) -> Process:
+        """A thread that waits for a child is held up by whatever holds the child up. Returns which it is."""
+        child = self._process.motionless_child(thread.tid)
+        if child is not None:
+            kind, target = child.blocked_in(child.pid, f"pid {child.pid}")
+            if target and kind in ("file_system", "pipe_write", "file_lock", "connect", "socket"):
+                thread.blocked, thread.target, thread.wakes = kind, target, False
+                thread.facts["child"] = f"pid {child.pid} {child.command()}"
+                return child
+        return self._process
+
+    @staticmethod
+    def _wanted_locks(threads: list[Thread]) -> dict[str, tuple[bool, dict[str, str]]]:
+        waits = [(classify(thread), thread) for thread in threads]
+        found = [
+            (wait.on, (wait.kind == "marker_lock", thread.facts))
+            for wait, thread in waits
+            if wait.kind in ("file_lock", "marker_lock") and wait.on
+        ]
+        return dict(found[:8])
+
+
+def _role(thread: Thread, wait: Wait, loop: str) -> Role:
+    importing = any(frame.file.startswith("<frozen importlib") for frame in thread.frames)
+    # A module that polls while it is being imported is not importing.
+    importing = importing and thread.blocked != "sleep"
+    return Role(
+        thread.lead,
+        importing,
+        loop,
+        thread.blocked,
+        thread.target,
+        wait.kind == "child",
+        thread.daemon and not thread.lead,
+    )

@@ -1,0 +1,94 @@
+"""What a thread's stack shows over several looks: whether it moves on, and where it really sits."""
+
+from __future__ import annotations
+
+from .._model.evidence import Stack, Thread
+from .._waits.resolve import LOCK_KINDS, Wait
+from .progress import ProgressMeter
+
+_MOST_PLACES = 256
+_FORMING = ("MPI_Init", "new_group", "new_subgroups", "split_group")  # These poll a store while they wait.
+
+
+def _place(thread: Thread) -> tuple[Stack, bool]:
+    """A child that has come to rest has moved its parent on too."""
+    return thread.frames, "child" in thread.facts
+
+
+class _Track:
+    def __init__(self, thread: Thread, wait: Wait) -> None:
+        self.thread, self.wait = thread, wait
+        self.arrived: float | None = None
+        self.settled: Thread | None = None  # As last seen twice running in one place.
+        # The lock that it last waited for, and where it has slept since.
+        self.attempt: tuple[Thread, Wait] | None = None
+        self.naps: set[Stack] = set()
+        self.retries = False
+        self.places: set[tuple[Stack, bool]] = {_place(thread)}
+
+
+class StackHistory:
+    def __init__(self) -> None:
+        self._tracks: dict[tuple[int, int], _Track] = {}
+
+    def follow(
+        self, threads: list[Thread], waits: list[Wait], meter: ProgressMeter, now: float
+    ) -> list[Thread]:
+        """Notes progress in the meter, and returns the threads as they should be reported."""
+        tracks, self._tracks = self._tracks, {}
+        shown = []
+        for thread, wait in zip(threads, waits, strict=True):
+            key = thread.ident, thread.tid
+            track = tracks.get(key)
+            self._tracks[key] = track or _Track(thread, wait)
+            thread, wait = self._through_retries(self._tracks[key], thread, wait)
+            shown.append(thread if track is None else self._step(track, thread, wait, meter, now))
+        return shown
+
+    @staticmethod
+    def _through_retries(track: _Track, thread: Thread, wait: Wait) -> tuple[Thread, Wait]:
+        """A thread that tries a lock, gives up, sleeps and tries again is waiting for it all the while."""
+        if wait.kind in LOCK_KINDS:
+            if not wait.on and track.attempt is not None and track.attempt[1].where == wait.where:
+                return track.attempt  # Read from outside while it ran, its path can be missed.
+            if track.attempt is None or track.attempt[1] != wait:
+                track.naps = set()
+            track.attempt, track.retries = (thread, wait), bool(track.naps)
+        elif track.attempt is not None and wait.kind == "sleep":
+            if track.retries and thread.frames in track.naps:
+                return track.attempt
+            track.naps, track.retries = {thread.frames}, False
+        return thread, wait
+
+    @staticmethod
+    def _step(track: _Track, thread: Thread, wait: Wait, meter: ProgressMeter, now: float) -> Thread:
+        before, settled, works = track.thread, track.settled, thread.lead or not thread.daemon
+        stayed = thread.frames == before.frames
+        if works and track.wait.kind in ("collective", "message", "gpu") and track.wait.name not in _FORMING:
+            left = (wait.name, wait.where) != (track.wait.name, track.wait.where)
+            # A blocked gloo call neither wakes nor hears anything. A loop of them does both.
+            turning = thread.wakes and thread.blocked == "futex" and meter.has_traffic
+            if left or turning:
+                of_all = track.wait.kind == "collective" and not track.wait.group
+                meter.note("collective" if of_all else "moved", thread.tid, now, target=track.wait.where)
+        if (wait.kind, wait.name, wait.where, wait.on) != (
+            track.wait.kind,
+            track.wait.name,
+            track.wait.where,
+            track.wait.on,
+        ):
+            track.arrived = now
+        if stayed and _place(thread) not in track.places and len(track.places) < _MOST_PLACES:
+            if (
+                not thread.wakes
+                or thread.blocked not in ("", "futex")
+                or wait.kind in ("collective", "message")
+            ):
+                track.places.add(_place(thread))
+                if works and track.arrived is not None:
+                    meter.note("moved", thread.tid, track.arrived, target=wait.where)
+        thread.arrived_sec = None if track.arrived is None else now - track.arrived
+        track.thread, track.wait = thread, wait
+        track.settled = thread if stayed and thread.blocked == before.blocked else None
+        # A polling loop is now and then caught between two sleeps. One such look changes nothing.
+        return settled if track.settled is None and settled is not None and settled.wakes else thread

@@ -1,0 +1,1 @@
+"""The report folder. No other package knows its files."""

@@ -1,0 +1,1 @@
+"""From the evidence on a thread to what it waits for."""

@@ -1,0 +1,147 @@
+"""initwatch reads back what it logs."""
+
+import pytest
+
+from initwatch._base.formatting import stall_line
+from initwatch._model.report import Finding
+from initwatch._render import text
+from tests.logs import logs
+from tests.logs.logs import BARRIER, LOADING, MAIN, ONE_LATE, RANK_2_IS_LATE
+from tests.render.startups import startup
+
+
+def record(rank, frames=(), said="", *details):
+    lines = [stall_line(rank, "node7", 500 + rank, 612, ["warmup", "jit"], 600) + (said and f". {said}")]
+    lines += [f"  {label:<8} {told}" for label, told in details]
+    lines += ['  Thread "MainThread" (most recent call last):'] * bool(frames)
+    lines += [f'    File "{file}", line {line}, in {name}' for file, line, name, _ in frames]
+    return "\n".join(lines) + "\n"
+
+
+def waiting(rank, frames=MAIN):
+    return record(rank, frames, f"WAITING: rank {rank} waits in Barrier (serve.py:97) for other ranks")
+
+
+def death(rank, signal):
+    return f"initwatch: rank {rank} died: killed by {signal} (node7, pid {500 + rank}, 613 s after arming)\n"
+
+
+@pytest.mark.parametrize(
+    "before", ["", "WARNING:initwatch:", "[12/04/2025-18:38:28] [TRT-LLM] [W] ", "[1,0]<stderr>:"]
+)
+def test_rank_records_give_host_pid_phase_and_stacks(before):
+    log = "".join(before + record(rank, stack) for rank, stack in ONE_LATE.items()) + before + record(2)
+    seen = logs.read(log).snapshots[2]
+    assert (seen.host, seen.pid, seen.phase, seen.elapsed_sec) == ("node7", 502, ("warmup", "jit"), 612)
+    assert logs.main_stacks(log) == logs.bare(ONE_LATE)
+    assert logs.verdict(log) == RANK_2_IS_LATE
+
+
+@pytest.mark.parametrize("prefix", logs.PREFIXES)
+def test_interleaved_rank_records(prefix):
+    log = logs.interleaved(lambda rank, stack: record(rank, stack).splitlines(), prefix, ONE_LATE)
+    assert logs.verdict(log) == RANK_2_IS_LATE
+
+
+def test_what_a_witness_saw_is_kept():
+    said = "STALLED: rank 1 waits for the stale lock /c/lock"
+    log = waiting(0) + record(
+        1, LOADING, said, ("cause", "stale_lock: /c/lock has no owner"), ("next", "delete it")
+    )
+    [found] = logs.findings(log + record(1, (), said))
+    assert (found.cause, found.culprits, found.waiting) == ("stale_lock", [1], [0])
+    assert (found.evidence, found.next_step) == (["/c/lock has no owner"], "delete it")
+
+
+def test_the_holder_of_a_lock_is_blamed_if_it_is_a_rank():
+    log = record(0, MAIN, "STALLED: rank 0 waits for the lock /c/lock, held by pid 501")
+    log += record(1, LOADING, "STALLED: rank 1 is stuck at engine.py:52") + waiting(2)
+    assert logs.verdict(log) == [("lock_held", [1], [0, 2])]
+
+
+def test_first_lines_alone_are_enough():
+    log = waiting(0, ()) + record(1, (), "STALLED: rank 1 is stopped")
+    assert logs.verdict(log) == [("stopped", [1], [0])]
+    assert logs.read(log).snapshots[1].liveness == "stopped"
+
+
+@pytest.mark.parametrize("prefix", ["", "{r}: "])
+def test_no_cut_of_the_records_makes_a_culprit_of_a_waiting_rank(prefix):
+    def form(rank, stack):
+        return record(rank, stack).splitlines()
+
+    stacks = dict.fromkeys(range(3), BARRIER)
+    log = logs.interleaved(form, prefix, stacks) if prefix else logs.in_turn(form, stacks)
+    for at in range(log.index("\n"), len(log), 11):
+        assert [culprits for _, culprits, _ in logs.verdict(log[:at])] == [[]], log[:at]
+
+
+def test_ranks_that_are_slow_at_different_rates_share_a_finding():
+    said = "PROGRESSING: rank {0} is slow: reading at {0} MB/s"
+    log = "".join(record(rank, LOADING, said.format(rank)) for rank in range(1, 30))
+    assert logs.verdict(waiting(0) + log) == [("slow", [*range(1, 30)], [0])]
+
+
+def test_a_rank_that_resumed_is_not_stalled():
+    log = (
+        waiting(0)
+        + record(1, LOADING)
+        + "initwatch: rank 1 (node7, pid 501) is making progress again after 9 s"
+    )
+    assert logs.verdict(log) == [("slow", [1], [0])]
+
+
+def test_only_the_first_to_go_has_died_and_giving_up_hides_no_stall():
+    stall = waiting(0) + record(1, LOADING) + waiting(2)
+    assert logs.verdict(death(0, "SIGTERM") + death(1, "SIGKILL") + death(2, "SIGKILL")) == [
+        ("died", [1], [])
+    ]
+    assert logs.verdict(stall + death(0, "SIGTERM") + death(1, "SIGTERM")) == [("straggler", [1], [0, 2])]
+
+
+def test_a_record_names_the_rank_of_a_py_spy_dump():
+    log = record(5).replace("pid 505", "pid 500") + record(4).replace("pid 504", "pid 501")
+    assert logs.verdict(log + logs.in_turn(logs.py_spy, {0: LOADING, 1: BARRIER})) == [
+        ("straggler", [5], [4])
+    ]
+
+
+@pytest.mark.parametrize("prefix", ["", "> ", "[pod/proxy/main] "])
+def test_the_monitors_last_report_is_given_again(prefix):
+    earlier, report = startup(8, 1, stalled=True), startup(8, 5, stalled=True)
+    report.findings.append(Finding("slow", [6], [], "rank 6 is slow: reading", ["it reads", "fast"], "wait"))
+    whole = "\n".join([text.render(earlier), text.render(report), text.headline(report)])
+    found = logs.read("".join(f"{prefix}{line}\n" for line in whole.splitlines()))
+    assert [
+        (f.cause, f.culprits, f.waiting, f.summary, f.evidence, f.next_step) for f in found.monitor.findings()
+    ] == [(f.cause, f.culprits, f.waiting, f.summary, f.evidence, f.next_step) for f in report.findings]
+    assert (found.monitor.state, found.monitor.elapsed, len(found.snapshots)) == ("stalled", 900, 8)
+    assert (found.snapshots[5].pid, found.snapshots[5].phase) == (4005, ("warmup", "jit"))
+    assert found.snapshots[5].threads[0].frames == report.snapshots[5].threads[0].frames
+
+
+def test_a_rank_that_the_launcher_ended_does_not_replace_the_first_failure():
+    said = "initwatch: initialization has not completed after 9 s. FAILED: rank {} died: killed by {}\n"
+    assert logs.verdict(said.format(1, "SIGKILL") + said.format(0, "SIGTERM")) == [("died", [1], [])]
+
+
+def test_a_completed_startup_stands_until_a_later_dump():
+    log = text.render(startup(4, 1, stalled=True)) + "\n" + text.headline(startup(4, 1, stalled=False)) + "\n"
+    last = logs.read(record(1, LOADING) + log).monitor
+    assert last.state == "ready" and "at 900 s, rank 1 is stuck" in last.said("note")[0]
+    assert logs.verdict(log + logs.in_turn(logs.py_spy, ONE_LATE)) == RANK_2_IS_LATE
+
+
+def test_a_stall_that_the_log_says_has_cleared_is_not_reported_as_standing():
+    last = logs.read(
+        text.render(startup(4, 1, stalled=True)) + "\ninitwatch: the stall has cleared.\n"
+    ).monitor
+    assert (last.state, last.findings()) == ("progressing", [])
+    assert "Before that, rank 1 is stuck" in last.said("note")[0]
+
+
+def test_a_rank_that_went_on_to_be_ready_is_not_blamed():
+    ready = "initwatch: rank 1 (node7, pid 501) is ready after 700 s\n"
+    stuck = record(1, LOADING, "STALLED: rank 1 is stuck at load.py:5")
+    assert [culprits for _, culprits, _ in logs.verdict(stuck)] == [[1]]
+    assert not any(culprits for cause, culprits, _ in logs.verdict(stuck + ready) if cause != "slow")

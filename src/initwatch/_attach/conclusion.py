@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct, structs
 
 from .._base.formatting import rank_list, seconds
 from .._base.settings import MOST_RANKS
 from .._diagnosis.verdict import diagnose, state_of
-from .._diagnosis.wording import says
-from .._model.evidence import Exit, Snapshot
+from .._diagnosis.describe.phrases import says
+from .._model.evidence import ATTACHED, Exit, Snapshot
 from .._model.report import Finding, Report
-from .._waits.resolve import classify
 
-_LONG_AGO_SEC = 3600.0  # Before anything that was watched.
 
 
 class Scene(Struct):
@@ -32,28 +30,23 @@ class Scene(Struct):
 
 
 def _size(snapshots: Sequence[Snapshot]) -> int:
-    claimed = Counter(seen.world_size for seen in snapshots if seen.world_size)
+    claimed = Counter(snapshot.world_size for snapshot in snapshots if snapshot.world_size)
     # gloo can let a rank through although the sizes differ, and its stack then has no vote.
     votes = {size: (count, size == len(snapshots)) for size, count in claimed.items()}
-    size = max(votes, key=votes.__getitem__, default=max(seen.rank for seen in snapshots) + 1)
-    return min(max(size, len({seen.rank for seen in snapshots})), MOST_RANKS)
-
-
-def _group_has_formed(snapshots: Sequence[Snapshot]) -> bool:
-    waits = [classify(thread) for seen in snapshots for thread in seen.threads]
-    return any(wait.kind in ("collective", "message") and wait.name != "MPI_Init" for wait in waits)
+    size = max(votes, key=votes.__getitem__, default=max(snapshot.rank for snapshot in snapshots) + 1)
+    return min(max(size, len({snapshot.rank for snapshot in snapshots})), MOST_RANKS)
 
 
 def _talks_to_other_hosts(snapshots: Sequence[Snapshot]) -> bool:
     def hosts(ends: Sequence[str]) -> set[str]:
         return {end.rpartition(":")[0] for end in ends if not end.startswith(("127.", "[::1]"))}
 
-    return any(hosts((*seen.peers, *seen.connecting)) - hosts(seen.endpoints) for seen in snapshots)
+    return any(hosts((*snapshot.peers, *snapshot.connecting)) - hosts(snapshot.endpoints) for snapshot in snapshots)
 
 
 def _out_of_sight(scene: Scene, absent: list[int], size: int) -> list[int]:
     """Those of the absent ranks that may well be running, so that their absence here says nothing."""
-    here, local = {seen.rank for seen in scene.snapshots}, scene.local_size
+    here, local = {snapshot.rank for snapshot in scene.snapshots}, scene.local_size
     if scene.refused:
         return absent
     if not local:
@@ -68,74 +61,48 @@ def _out_of_sight(scene: Scene, absent: list[int], size: int) -> list[int]:
     return [r for r in absent if doubtful or r in scene.left_out or block not in (None, r // local)]
 
 
-def _stand_ins(scene: Scene, lost: list[int], size: int) -> list[Snapshot]:
-    first = scene.snapshots[0]
+def _absent_ranks(scene: Scene, absent: list[int], unobserved: list[int]) -> list[Snapshot]:
+    """Their rows in the roster. If one rank is missing here and one sibling has died, they are the same."""
+    rows = {rank: Snapshot(rank, liveness="unseen") for rank in absent}
+    lost = rows.keys() - unobserved
     if scene.zombies and len(lost) == 1:
-        pid, end = next(iter(scene.zombies.items()))
-        return [Snapshot(lost[0], first.host, pid, liveness="dead", exit=end, ending_sec=_LONG_AGO_SEC)]
-    return [Snapshot(rank, liveness="unseen", period=first.period, silent_sec=first.period) for rank in lost]
+        rank, (pid, end) = lost.pop(), next(iter(scene.zombies.items()))
+        rows[rank] = Snapshot(rank, scene.snapshots[0].host, pid, liveness="dead", exit=end)
+    return list(rows.values())
 
 
-def _reworded(found: Finding, scene: Scene, unseen: list[int]) -> Finding:
-    """The diagnosis speaks of arming and of witnesses, and takes the whole roster to be in sight."""
-    ranks, host = found.culprits, scene.snapshots[0].host
-    sleeps = any(
-        seen.rank in ranks and seen.threads and seen.threads[0].blocked == "sleep" for seen in scene.snapshots
-    )
-    if found.cause == "straggler" and unseen and not found.waiting and not sleeps:
-        # It may wait for a rank that is out of sight, in a way that is not in the table.
-        found.cause, found.culprits, found.waiting = "unknown", [], ranks
-    if found.cause == "never_started":
-        found.summary = f"{says(ranks, 'has', 'have')} no process: never started, or gone already"
-        found.evidence = [f"no Python process under the given pids on {host} is {rank_list(ranks)}"]
-        found.next_step = "read the launcher's output; if it runs on another host, attach there too"
-        if _group_has_formed(scene.snapshots):
-            found.evidence.append("the others are past forming their group, so it has run at some time")
-    elif found.cause == "unknown" and unseen:
-        found.summary += f"; {says(unseen, 'was', 'were')} not looked at"
-        found.evidence = [f"no rank that was looked at on {host} holds the others up"]
-        found.next_step = f"run `initwatch attach` on the launcher of {rank_list(unseen)}, on each host"
-    elif found.cause == "failed":
-        found.evidence = ["Python has shut down in it, as after an exception, but its process lingers"]
-        found.next_step = "read this rank's own output for its traceback, then end the job"
-    elif found.cause == "died":
-        found.evidence = [line.replace(", while it was armed", "") for line in found.evidence]
-    return found
+def _with_stage(snapshot: Snapshot, scene: Scene) -> Snapshot:
+    """An unarmed rank never says ready or failed, but how it ends shows which it was."""
+    if snapshot.exit is not None and snapshot.exit.is_clean:
+        return structs.replace(snapshot, stage="ready", ending_sec=None)
+    return structs.replace(snapshot, stage="failed", ending_sec=None) if snapshot.pid in scene.finalized else snapshot
+
+
+def _limits(scene: Scene, unobserved: list[int]) -> Iterator[str]:
+    if scene.guessed:
+        yield f"{says(scene.guessed, 'is', 'are')} numbered in the order of starting; go by the pids"
+    if scene.refused:
+        pids = " ".join(map(str, scene.refused[:16]))
+        yield f"permission was denied for pid {pids}: run this as root, with ptrace permission"
+    elif beside := [str(scene.left_out[rank]) for rank in unobserved if rank in scene.left_out]:
+        yield f"more ranks of this job run here: add pid {' '.join(beside[:16])}, or name the launcher"
+    elif unobserved:
+        yield f"{says(unobserved, 'runs', 'run')} on other hosts, and cannot be seen from here"
 
 
 def conclude(scene: Scene) -> Report:
     size = _size(scene.snapshots)
-    present = [
-        structs.replace(seen, stage="failed", ending_sec=_LONG_AGO_SEC)
-        if seen.pid in scene.finalized
-        else seen
-        for seen in scene.snapshots
-    ]
-    for at, seen in enumerate(present):
-        if seen.exit is not None and not seen.exit.signal and not seen.exit.status:
-            present[at] = structs.replace(seen, stage="ready", ending_sec=None)  # It ended, as jobs do.
-    absent = sorted(set(range(size)).difference(seen.rank for seen in present))
-    unseen = _out_of_sight(scene, absent, size) if absent else []
-    judged = present + _stand_ins(scene, sorted(set(absent).difference(unseen)), size)
-    judged.sort(key=lambda seen: seen.rank)
-    ended = all(seen.stage == "ready" for seen in present)
-    findings = [] if ended else [_reworded(each, scene, unseen) for each in diagnose(judged, size)]
-    roster = {rank: Snapshot(rank, liveness="unseen") for rank in unseen}
-    roster.update({seen.rank: seen for seen in reversed(judged) if seen.rank < size})
-    watched = max(seen.looked_sec for seen in present)
-    notes = [f"watched from outside for {seconds(watched)}; a longer pause in the work looks like a stall"]
-    if ended:
-        notes = ["every rank exited while it was watched"]
-    if scene.guessed:
-        notes.append(f"{says(scene.guessed, 'is', 'are')} numbered in the order of starting; go by the pids")
-    if scene.refused:
-        pids = " ".join(map(str, scene.refused[:16]))
-        notes.append(f"permission was denied for pid {pids}: run this as root, with ptrace permission")
-    elif beside := [str(scene.left_out[rank]) for rank in unseen if rank in scene.left_out]:
-        notes.append(
-            f"more ranks of this job run here: add pid {' '.join(beside[:16])}, or name the launcher"
-        )
-    elif unseen:
-        notes.append(f"{says(unseen, 'runs', 'run')} on other hosts, and cannot be seen from here")
-    state = "ready" if ended else state_of(findings)
-    return Report(state, scene.age + watched, size, findings, [roster[rank] for rank in range(size)], notes)
+    present = [_with_stage(snapshot, scene) for snapshot in scene.snapshots]
+    absent = sorted(set(range(size)).difference(snapshot.rank for snapshot in present))
+    unobserved = _out_of_sight(scene, absent, size) if absent else []
+    snapshots = present + _absent_ranks(scene, absent, unobserved)
+    roster = {snapshot.rank: snapshot for snapshot in reversed(snapshots)}
+    watched = max(snapshot.looked_sec for snapshot in present)
+    report = Report("ready", scene.age + watched, size, [], [roster[rank] for rank in range(size)])
+    note = "every rank exited while it was watched"
+    if any(snapshot.stage != "ready" for snapshot in present):
+        report.findings = diagnose(snapshots, size, coverage=ATTACHED, unobserved=unobserved)
+        report.state = state_of(report.findings)
+        note = f"watched from outside for {seconds(watched)}; a longer pause in the work looks like a stall"
+    report.notes = [note, *_limits(scene, unobserved)]
+    return report

@@ -1,40 +1,44 @@
-"""Who waits for whom.
+"""The wait-for graph.
 
-A node is a rank, or a `Side`: the ranks that stand in one collective. Ranks point to their side, and
-a side to the members that are missing from it, which keeps the graph linear in the number of ranks.
+A node is a process, or a `Collective`: one operation on one group. Those in a collective point to it, and it
+points to the members that are missing from it, which keeps the graph linear in the number of processes. A
+process that waits for a lock, a socket or a child points to the process at the other end, if that is the job's.
 """
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from .._waits.resolve import LOCK_KINDS, PEER_KINDS, UNKNOWN_GROUP
-from .standing import Standing
+from .._base.rank_sets import RankSet
+from .._model.claims import LOCK_KINDS, PEER_KINDS, Wait
+from .._model.evidence import Stack
+from .model import JobState, ProcessState
+
+_LOCK_FRAME = re.compile(r"file_baton|filelock|fasteners|portalocker|_fixes\.py|contextlib\.py|:__enter__$")
 
 
-class Side(NamedTuple):
-    name: str
-    group: str = ""
-    on: str = ""
+class Collective(NamedTuple):
+    operation: str
+    members: RankSet | None = None  # None: all ranks.
 
 
-# Ranks that wait for others in a way that does not say for which, or in what.
-VAGUE = Side("", UNKNOWN_GROUP)
-Node = int | Side
+# Stands for all waits that are known to be for other ranks, but not for which.
+UNSPECIFIED = Collective("")
+Node = ProcessState | Collective
 
 
-def members(group: str, everyone: Collection[int]) -> list[int]:
-    try:
-        runs = [(int(run.partition("-")[0]), int(run.rpartition("-")[2])) for run in group.split(",")]
-    except ValueError:
-        return list(everyone)
-    named = sum(max(last - first + 1, 0) for first, last in runs)
-    if named <= len(everyone):  # There may be many small groups.
-        return sorted({rank for first, last in runs for rank in range(first, last + 1) if rank in everyone})
-    return [rank for rank in everyone if any(first <= rank <= last for first, last in runs)]
+def _collective_of(wait: Wait) -> Collective:
+    if wait.kind in ("rendezvous", "mpi_init"):
+        return Collective(wait.kind)
+    if wait.peer is not None:  # A message to or from a rank that was not observed.
+        return Collective(wait.call, (range(wait.peer, wait.peer + 1),))
+    if wait.kind != "collective" or wait.members in ("subset", "unknown"):
+        return UNSPECIFIED
+    return Collective(wait.call.lower(), None if isinstance(wait.members, str) else wait.members)
 
 
 def _reached(nodes: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
@@ -48,116 +52,124 @@ def _reached(nodes: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]
     return reached
 
 
+def _endpoint_key(host: str, endpoint: str) -> tuple[str, str]:
+    """A loopback address means something only on its own host."""
+    return host if endpoint.startswith(("127.", "[::1]", "*")) else "", endpoint
+
+
+def _lock_taker(frames: Stack) -> tuple[str, str] | None:
+    """The function that called the lock's library."""
+    own = [frame for frame in frames if not _LOCK_FRAME.search(f"{frame.file}:{frame.function}")]
+    return (own[-1].file, own[-1].function) if own and own[-1].function != "<module>" else None
+
+
 class Graph:
-    def __init__(self, ranks: dict[int, Standing], roots: set[int]) -> None:
-        """`roots` are ranks known to be at fault whatever they wait in."""
-        self.ranks = ranks
+    def __init__(self, job: JobState, at_fault: Iterable[ProcessState] = ()) -> None:
+        """Those that are `at_fault` whatever they wait in get no edges."""
+        self.job = job
         self.edges: dict[Node, Sequence[Node]] = {}
-        self.sides: dict[Side, list[int]] = defaultdict(list)
-        self._to_side: dict[Side, tuple[Node]] = {}  # Shared by all the ranks of a side.
-        self._by_endpoint: dict[tuple[str, str], int] | None = None
-        self._callers: dict[Node, list[Node]] | None = None
-        for rank, each in ranks.items():
-            if rank not in roots and each.wait.kind and each.seen.liveness != "stopped":
-                if targets := self._targets(rank, each):
-                    self.edges[rank] = tuple(targets)
-        self._vague = set(self.sides.get(VAGUE, ()))
-        for side, present in self.sides.items():
-            self.edges[side] = self._missing(side, present)
+        self.inside: dict[Collective, list[ProcessState]] = defaultdict(list)
+        without_edges = set(at_fault)
+        for state in job.processes:
+            if state not in without_edges and state.snapshot.liveness != "stopped" and (awaited := self._awaited(state)):
+                self.edges[state] = awaited
+        self._unspecified = set(self.inside.get(UNSPECIFIED, ()))
+        for collective in self.inside:
+            self.edges[collective] = self._missing(collective)
 
-    def _targets(self, rank: int, each: Standing) -> Sequence[Node]:
-        wait = each.wait
-        if wait.kind == "message" and wait.on.isdecimal() and int(wait.on) in self.ranks:
-            return [int(wait.on)]
+    def _awaited(self, state: ProcessState) -> Sequence[Node]:
+        wait, snapshot = state.wait, state.snapshot
+        if wait.peer in self.job.ranks:
+            return (self.job.ranks[wait.peer],)
         if wait.kind in PEER_KINDS:
-            side = VAGUE
-            if wait.kind == "rendezvous":
-                side = Side("init_process_group")
-            elif wait.kind == "collective" and wait.group != UNKNOWN_GROUP:
-                side = Side(wait.name.lower(), wait.group, wait.on)
-            self.sides[side].append(rank)
-            return self._to_side.setdefault(side, (side,))
-        if each.done:
-            return []
+            collective = _collective_of(wait)
+            self.inside[collective].append(state)
+            return (collective,)
+        found: Iterable[ProcessState | None] = ()
         if wait.kind in LOCK_KINDS:
-            return [holder for holder in self.holders(each) if holder != rank]
-        if wait.kind in ("socket", "connect"):
-            peer = self._owner(each.seen.host, wait.on)
-            return [] if peer in (None, rank) else [peer]
-        return []
+            found = self.holders(state)
+        elif wait.kind in ("socket", "connect"):
+            found = [self._by_endpoint.get(_endpoint_key(snapshot.host, wait.target))]
+        elif wait.kind == "child":
+            found = [self._by_pid.get((snapshot.host, child.pid)) for child in snapshot.children]
+        return () if state.is_done else tuple(other for other in found if other is not None and other is not state)
 
-    def holders(self, waiter: Standing) -> list[int]:
-        """The ranks that hold the lock that this one waits for."""
-        lock = waiter.lock
-        if lock is None:
-            return []
-        processes = [(waiter.seen.host, holder.pid) for holder in lock.holders]
-        found = [self._by_process.get(each) for each in processes or [(lock.claimed_host, lock.claimed_pid)]]
-        if (
-            found == [None]
-            and lock.holders
-            and any(each.age < waiter.patience for each in lock.holders[0].progress)
-        ):
-            found = [self._by_child.get(processes[0])]  # A rank's build script may take the lock for it.
-        return [rank for rank in found if rank is not None]
-
-    @cached_property
-    def _by_process(self) -> dict[tuple[str, int], int]:
-        return {(each.seen.host, each.seen.pid): rank for rank, each in self.ranks.items() if each.seen.pid}
+    def holders(self, waiter: ProcessState) -> list[ProcessState]:
+        """The job's processes that hold the lock that this one waits for."""
+        lock, host = waiter.lock, waiter.snapshot.host
+        if waiter.quote is not None:
+            keys = [(host, waiter.quote.holder_pid)]
+        elif lock is None:
+            return [] if self.job.coverage.kernel else self._builders.get(_lock_taker(waiter.thread.frames), [])
+        else:
+            keys = [(host, holder.pid) for holder in lock.holders] or [(lock.claimed_host, lock.claimed_pid)]
+            if len(lock.holders) == 1 and any(each.age < waiter.stall_after for each in lock.holders[0].progress):
+                # A rank's build script may take the lock for it.
+                keys = keys if keys[0] in self._by_pid else [self._parents.get(keys[0], keys[0])]
+        return [self._by_pid[key] for key in keys if key in self._by_pid]
 
     @cached_property
-    def _by_child(self) -> dict[tuple[str, int], int]:
-        ranks = self.ranks.items()
-        return {(each.seen.host, child.pid): rank for rank, each in ranks for child in each.seen.children}
+    def _by_pid(self) -> dict[tuple[str, int], ProcessState]:
+        return {(state.snapshot.host, state.snapshot.pid): state for state in self.job.processes if state.snapshot.pid}
 
-    def _owner(self, host: str, endpoint: str) -> int | None:
-        def key(host: str, endpoint: str) -> tuple[str, str]:
-            return host if endpoint.startswith(("127.", "[::1]", "*")) else "", endpoint
+    @cached_property
+    def _parents(self) -> dict[tuple[str, int], tuple[str, int]]:
+        return {(key[0], child.pid): key for key, state in self._by_pid.items() for child in state.snapshot.children}
 
-        if self._by_endpoint is None:
-            self._by_endpoint = {
-                key(each.seen.host, end): rank
-                for rank, each in self.ranks.items()
-                for end in each.seen.endpoints
-            }
-        return self._by_endpoint.get(key(host, endpoint))
+    @cached_property
+    def _by_endpoint(self) -> dict[tuple[str, str], ProcessState]:
+        states = self.job.processes
+        return {_endpoint_key(state.snapshot.host, end): state for state in states for end in state.snapshot.endpoints}
 
-    def _missing(self, side: Side, present: list[int]) -> list[Node]:
-        here, vague = set(present), self._vague
-        absent = [rank for rank in members(side.group, self.ranks) if rank not in here and rank not in vague]
-        if side == VAGUE:
-            absent = [
-                rank
-                for rank in absent
-                if self.ranks[rank].wait.kind not in PEER_KINDS or rank not in self.edges
-            ]
-        # A rank that has said ready is suspected only when nobody else is left.
-        unready: list[Node] = [rank for rank in absent if not self.ranks[rank].done]
-        return unready or [*absent]
+    @cached_property
+    def _builders(self) -> dict[tuple[str, str] | None, list[ProcessState]]:
+        """Stacks show no holder. A process that runs a child from the function that takes the lock seems to be it."""
+        building = [state for state in reversed(self.job.processes) if state.wait.kind == "child"]
+        return {(frame.file, frame.function): [state] for state in building for frame in state.thread.frames}
+
+    def _members(self, collective: Collective) -> Iterable[ProcessState]:
+        ranks, runs = self.job.ranks, collective.members
+        if runs is None:
+            return ranks.values()
+        if sum(map(len, runs)) <= len(ranks):  # Go through the smaller of the two.
+            return [ranks[rank] for run in runs for rank in run if rank in ranks]
+        return [state for rank, state in ranks.items() if any(rank in run for run in runs)]
+
+    def _missing(self, collective: Collective) -> Sequence[Node]:
+        here = set(self.inside[collective])
+        absent = [state for state in self._members(collective) if state not in here and state not in self._unspecified]
+        if collective == UNSPECIFIED:  # It may be part of any other wait among ranks, so it waits for none of those.
+            absent = [state for state in absent if state.wait.kind not in PEER_KINDS or state not in self.edges]
+        # A rank that has said ready is suspected only when nobody else is missing.
+        return [state for state in absent if not state.is_done] or absent
+
+    @cached_property
+    def _callers(self) -> dict[Node, list[Node]]:
+        callers = defaultdict(list)
+        for caller, awaited in self.edges.items():
+            for node in awaited:
+                callers[node].append(caller)
+        return callers
 
     def callers(self, node: Node) -> list[Node]:
-        if self._callers is None:
-            self._callers = defaultdict(list)
-            for caller, targets in self.edges.items():
-                for target in targets:
-                    self._callers[target].append(caller)
+        """The nodes that wait directly for this one."""
         return self._callers.get(node, [])
 
-    def waiting_for(self, nodes: Iterable[Node]) -> set[int]:
-        """All ranks whose chain of waits leads to one of these, and these."""
-        return {node for node in _reached(nodes, self.callers) if isinstance(node, int)}
+    def waiting_for(self, nodes: Iterable[Node]) -> set[ProcessState]:
+        """The processes among these nodes, and all whose chain of waits leads to one of them."""
+        return {node for node in _reached(nodes, self.callers) if isinstance(node, ProcessState)}
 
     def holding_up_startup(self) -> set[Node]:
         """The ranks that are not ready, and all that they wait for."""
-        unready = (rank for rank, each in self.ranks.items() if not each.done)
+        unready = (state for state in self.job.ranks.values() if not state.is_done)
         return _reached(unready, lambda node: self.edges.get(node, ()))
 
-    def knots(self) -> Iterator[set[Node]]:
-        """Sets of waiters that wait for nobody outside the set: cycles, and collectives that lack nobody."""
-        ends = (target for targets in self.edges.values() for target in targets if target not in self.edges)
-        escaping = _reached(ends, self.callers)
-        for component in self._components([node for node in self.edges if node not in escaping]):
-            if all(target in component for node in component for target in self.edges[node]):
+    def closed_sets(self) -> Iterator[set[Node]]:
+        """The sets of nodes that wait for nobody outside the set: cycles, and collectives that lack nobody."""
+        ends = (node for awaited in self.edges.values() for node in awaited if node not in self.edges)
+        leading_to_an_end = _reached(ends, self.callers)
+        for component in self._components([node for node in self.edges if node not in leading_to_an_end]):
+            if all(other in component for node in component for other in self.edges[node]):
                 yield component
 
     def _components(self, nodes: list[Node]) -> Iterator[set[Node]]:

@@ -5,21 +5,23 @@ from __future__ import annotations
 from msgspec import Struct
 
 from .._base.formatting import rank_list
-from .._model.evidence import Snapshot, Span, Stack, Thread
-from .._model.report import CAUSES, Finding
+from .._model.evidence import Liveness, Snapshot, Span, Stack, Thread
+from .._model.report import CAUSES, Finding, Quote
 from .formats import TRACEBACK, rank_numbers
 from .numbering import Dump, dumps_of, number
 from .processes import Trace
+from .partial import cut_off
 from .reader import Reader
-from .records import ASKED_TO_END, MOST_RANKS, Record, culprit_in, ranks_in
+from .records import ASKED_TO_END, MOST_RANKS, Record, culprit_in, quote_of, ranks_in
 
-_LIVENESS = {"died": "dead", "stopped": "stopped", "gil_held": "frozen", "unreachable": "unreachable"}
+_LIVENESS: dict[str, Liveness] = {"died": "dead", "stopped": "stopped", "gil_held": "frozen", "unreachable": "unreachable"}
 
 
 class Merged(Struct):
     snapshots: list[Snapshot]  # The whole roster. A rank of which the log says nothing is `unseen`.
-    witnessed: dict[int, Finding]  # What a rank's own witness concluded.
-    monitor: Record | None  # The monitor's last word, unless dumps have overtaken it.
+    unobserved: set[int]  # Those, and the ranks of which it holds only a part of a dump.
+    quotes: dict[int, Quote]  # By rank, what its own witness concluded.
+    monitor: Record | None  # The monitor's last record, unless later dumps have outdated it.
     notes: list[str]
 
 
@@ -28,6 +30,7 @@ class _Threads:
 
     def __init__(self) -> None:
         self._stacks: dict[Stack, Stack] = {}
+        self.may_lack_top: dict[int, Thread] = {}  # By id(), threads whose innermost frames may be cut off.
 
     def of(self, traces: list[Trace]) -> tuple[Thread, ...]:
         threads: list[Thread] = []
@@ -35,77 +38,78 @@ class _Threads:
             stack = trace.stack
             name = trace.name or ("MainThread" if trace.is_main else f"Thread {trace.ident}".strip())
             thread = Thread(name, self._stacks.setdefault(stack, stack), lead=trace.is_main and not threads)
-            if trace.call:
-                thread.facts["call"] = trace.call
+            thread.call = trace.call if trace.call.startswith("MPI_Init") else trace.call.removeprefix("MPI_")
             # initwatch's own records, which have no thread ids, are written in one piece.
             if not trace.headed or (trace.style == TRACEBACK and (trace.ident or trace.fragile)):
-                thread.facts["top"] = "may be cut off"
+                self.may_lack_top[id(thread)] = thread
             threads.append(thread)
         return tuple(threads)
 
 
-def _mark(seen: Snapshot, finding: Finding) -> None:
+def _mark(snapshot: Snapshot, finding: Finding) -> None:
     if finding.cause == "never_started":
         return
-    seen.liveness = _LIVENESS.get(finding.cause, "alive")  # type: ignore[assignment]
+    snapshot.liveness = _LIVENESS.get(finding.cause, "alive")
     if finding.cause == "failed":
-        seen.stage = "failed"
+        snapshot.stage = "failed"
 
 
-def _take_record(seen: Snapshot, record: Record, witnessed: dict[int, Finding]) -> None:
-    seen.elapsed_sec, seen.quiet_sec, seen.phase = record.elapsed, record.quiet, record.phase
-    seen.status = tuple(record.said("status"))
+def _take_record(snapshot: Snapshot, record: Record, quotes: dict[int, Quote]) -> None:
+    snapshot.elapsed_sec, snapshot.quiet_sec, snapshot.phase = record.elapsed, record.quiet, record.phase
+    snapshot.status = tuple(record.said("status"))
     # When a phase began is not logged, only that the rank has been in it since its last checkpoint.
-    seen.spans = tuple(Span(name, max(record.elapsed - record.quiet, 0.0)) for name in record.phase)
+    snapshot.spans = tuple(Span(name, max(record.elapsed - record.quiet, 0.0)) for name in record.phase)
     if record.resumed:
-        summary = f"rank {seen.rank} has made progress again since it logged its stacks"
-        witnessed[seen.rank] = Finding("slow", [seen.rank], [], summary, [summary], "wait")
+        summary = f"rank {snapshot.rank} has made progress again since it logged its stacks"
+        quotes[snapshot.rank] = Quote(Finding("slow", [], [], summary, [summary], "wait"), "slow")
     elif call := record.awaited_call:
-        seen.threads = seen.threads or (Thread("MainThread", lead=True),)
-        seen.threads[0].facts["call"] = call
+        snapshot.threads = snapshot.threads or (Thread("MainThread", lead=True),)
+        snapshot.threads[0].call = call
     elif (found := record.findings()) and found[0].cause != "unknown":
-        witnessed[seen.rank], found[0].culprits = found[0], [seen.rank]
-        _mark(seen, found[0])
+        quotes[snapshot.rank] = quote_of(found[0], snapshot.rank)
+        _mark(snapshot, found[0])
 
 
-def _take_monitor(record: Record, reader: Reader, ranks: dict[int, Snapshot], threads: _Threads) -> None:
-    def rank(number: int) -> Snapshot:
-        return ranks.get(number) or ranks.setdefault(number, Snapshot(number))
+class _Roster(dict[int, Snapshot]):
+    def __missing__(self, rank: int) -> Snapshot:
+        return self.setdefault(rank, Snapshot(rank))
 
-    for text, traces in reader.merged.items():
-        shared = threads.of([trace for trace in traces if trace.frames])
-        for each in rank_numbers(text, MOST_RANKS):
-            own = rank(each).threads  # The monitor's have source lines, but are only some of the threads.
-            rank(each).threads = shared + tuple(t for t in own if all(t.name != s.name for s in shared))
-    findings = record.findings()
-    for finding in findings:
-        for each in finding.waiting:
-            rank(each)
-        for each in finding.culprits:
-            if each not in ranks:
-                rank(each).liveness = "unseen"
-            _mark(rank(each), finding)
+
+def _take_findings(record: Record, ranks: _Roster) -> None:
+    for finding in record.findings():
+        ranks.update({rank: ranks[rank] for rank in finding.waiting})
+        for rank in finding.culprits:
+            _mark(ranks.setdefault(rank, Snapshot(rank, liveness="unseen")), finding)
     for text in record.said("culprit"):
         host, pid, phase, _ = culprit_in(text)
-        for each in ranks_in(text):
-            seen = rank(each)
-            seen.host, seen.pid, seen.phase = host or seen.host, pid or seen.pid, phase or seen.phase
-    for each in [*ranks] if record.state == "ready" else ranks_in("; ".join(record.said("ready"))):
-        seen = rank(each)
-        seen.stage, seen.liveness, seen.phase = "ready", "alive", ()
-        seen.spans, seen.elapsed_sec = (), 0.0  # Its own record says nothing of how the startup went on.
+        for snapshot in map(ranks.__getitem__, ranks_in(text)):
+            snapshot.host, snapshot.pid, snapshot.phase = host or snapshot.host, pid or snapshot.pid, phase or snapshot.phase
+
+
+def _take_monitor(record: Record, reader: Reader, ranks: _Roster, threads: _Threads) -> None:
+    for text, traces in reader.merged.items():
+        shared = threads.of([trace for trace in traces if trace.frames])
+        names = {thread.name for thread in shared}
+        for snapshot in map(ranks.__getitem__, rank_numbers(text, MOST_RANKS)):
+            # The monitor's stacks have source lines, but are only some of the threads.
+            snapshot.threads = shared + tuple(thread for thread in snapshot.threads if thread.name not in names)
+    _take_findings(record, ranks)
+    for rank in [*ranks] if record.state == "ready" else ranks_in("; ".join(record.said("ready"))):
+        snapshot = ranks[rank]
+        snapshot.stage, snapshot.liveness, snapshot.phase = "ready", "alive", ()
+        snapshot.spans, snapshot.elapsed_sec = (), 0.0  # Its own record says nothing of how the startup went on.
     if record.world_size:
         ranks.setdefault(record.world_size - 1, Snapshot(record.world_size - 1, liveness="unseen"))
 
 
-def _keep_first_ending(witnessed: dict[int, Finding]) -> None:
-    """The others were ended by the launcher, or lost a peer. `witnessed` is in the order of the log."""
-    gone = [rank for rank, each in witnessed.items() if CAUSES[each.cause] == "failed"]
-    gone.sort(key=lambda rank: bool(ASKED_TO_END.search(witnessed[rank].summary)))
+def _keep_first_ending(quotes: dict[int, Quote]) -> None:
+    """The others were ended by the launcher, or lost a peer. `quotes` is in the order of the log."""
+    gone = [rank for rank, each in quotes.items() if CAUSES[each.cause] == "failed"]
+    gone.sort(key=lambda rank: bool(ASKED_TO_END.search(quotes[rank].finding.summary)))
     for rank in gone[1:]:
-        del witnessed[rank]
+        del quotes[rank]
     if gone[1:]:
-        witnessed[gone[0]].evidence.append(f"{rank_list(gone[1:])} ended or raised too")
+        quotes[gone[0]].finding.evidence.append(f"{rank_list(gone[1:])} ended or raised too")
 
 
 def _monitor_stands(reader: Reader, dumps: list[Dump]) -> bool:
@@ -120,31 +124,32 @@ def _monitor_stands(reader: Reader, dumps: list[Dump]) -> bool:
     return bool(record.details) or (bool(record.findings()) and not any(dump.threads for dump in dumps))
 
 
+def _take_dump(dump: Dump, snapshot: Snapshot, quotes: dict[int, Quote], threads: _Threads) -> None:
+    snapshot.host, snapshot.pid = dump.told("place") or snapshot.host, dump.pid or snapshot.pid
+    if dump.threads and (dump.threads[0].headed or not snapshot.threads):
+        before, snapshot.threads = snapshot.threads, threads.of(dump.threads)
+        if before and before[0].frames and before[0].frames[-1].line != snapshot.threads[0].frames[-1].line:
+            quotes.pop(snapshot.rank, None)  # It has moved since.
+        elif before and before[0].call:
+            snapshot.threads[0].call = before[0].call
+    if dump.record is not None:
+        quotes.pop(snapshot.rank, None)
+        _take_record(snapshot, dump.record, quotes)
+
+
 def merge(reader: Reader) -> Merged:
     dumps = [dump for process in reader.processes.by_origin.values() for dump in dumps_of(process)]
     notes = number(dumps, reader.global_ranks)
-    ranks: dict[int, Snapshot] = {}
-    witnessed: dict[int, Finding] = {}
-    threads = _Threads()
+    ranks, threads = _Roster(), _Threads()
+    quotes: dict[int, Quote] = {}
     telling = [dump for dump in dumps if dump.rank is not None and (dump.threads or dump.record)]
     for dump in sorted(telling, key=lambda each: each.order):
         assert dump.rank is not None
-        seen = ranks.get(dump.rank) or Snapshot(dump.rank)
-        if dump.pid and seen.pid and dump.pid != seen.pid:  # A restart.
-            seen = Snapshot(dump.rank)
-            witnessed.pop(dump.rank, None)
-        ranks[dump.rank] = seen
-        seen.host, seen.pid = dump.told("place") or seen.host, dump.pid or seen.pid
-        if dump.threads and (dump.threads[0].headed or not seen.threads):
-            before, seen.threads = seen.threads, threads.of(dump.threads)
-            if before and before[0].frames and before[0].frames[-1].line != seen.threads[0].frames[-1].line:
-                witnessed.pop(dump.rank, None)  # It has moved since.
-            elif before and "call" in before[0].facts:
-                seen.threads[0].facts["call"] = before[0].facts["call"]
-        if dump.record is not None:
-            witnessed.pop(dump.rank, None)
-            _take_record(seen, dump.record, witnessed)
-    _keep_first_ending(witnessed)
+        if dump.pid and ranks[dump.rank].pid not in (0, dump.pid):  # A restart.
+            del ranks[dump.rank]
+            quotes.pop(dump.rank, None)
+        _take_dump(dump, ranks[dump.rank], quotes, threads)
+    _keep_first_ending(quotes)
     raised = [dump for dump in dumps if dump.traceback is not None and dump.rank is not None]
     for dump in sorted(raised, key=lambda each: each.rank in ranks)[:3]:
         assert dump.traceback is not None
@@ -156,7 +161,7 @@ def merge(reader: Reader) -> Merged:
         notes.append("Ray folded repeated lines, so stacks may be missing or partial: set RAY_DEDUP_LOGS=0")
     if reader.processes.dropped:
         notes.append("the log holds more dumps than fit in memory, so the earliest were left out")
-    roster = range(max(ranks, default=-1) + 1)
-    return Merged(
-        [ranks.get(at) or Snapshot(at, liveness="unseen") for at in roster], witnessed, monitor, notes
-    )
+    snapshots = [ranks.get(at) or Snapshot(at, liveness="unseen") for at in range(max(ranks, default=-1) + 1)]
+    unobserved = {snapshot.rank for snapshot in snapshots if not snapshot.threads}
+    unobserved |= cut_off(ranks.values(), lambda thread: id(thread) in threads.may_lack_top)
+    return Merged(snapshots, unobserved - quotes.keys(), quotes, monitor, notes)

@@ -1,12 +1,17 @@
-"""initwatch's own records, read back. Unlike a bare stack, they hold what a witness saw."""
+"""Reads initwatch's own records back from a log. Unlike a bare stack, they hold what a witness saw.
+
+This is the one place that reads our own sentences, since a log has nothing else. It must know those of every
+released version, so add to the patterns and never take one away.
+"""
 
 from __future__ import annotations
 
 import re
+from typing import cast
 
 from msgspec import Struct
 
-from .._model.report import CAUSES, Finding, State
+from .._model.report import CAUSES, Cause, Finding, Quote, State
 from .formats import rank_numbers
 
 MOST_RANKS = 1 << 16
@@ -38,27 +43,34 @@ _CULPRIT = re.compile(
     r"rank (?P<rank>\d{1,9}) \((?P<host>[^()]*), pid (?P<pid>\d{1,9})\)|ranks? \d[\d,-]*(?: \([^()]*\))?"
 )
 _CULPRIT_END = re.compile(rf"(?:, phase (?P<phase>.*?))?(?:, no progress for (?P<idle>{_SEC}) s)?")
-_ALSO = re.compile(rf"; also (?:{'|'.join(CAUSES)})\b.*")
+_ALSO = re.compile(r"; also [a-z_]+(?:, ranks? \d|; |$).*")
 _OF_ALL = re.compile(r"\d+ of (\d{1,9}) ranks are ready")
 _WAITS_IN = re.compile(r"rank \d+ waits in ([\w. ]+?)(?: \(| of group| from rank| to rank| for other)")
-# For a first line whose details are not in the log, as with INITWATCH_RANK_LOG=brief. The first match wins.
-_CAUSE_OF_SUMMARY = {
-    "died": r"^rank \d+ died|^the worker with pid",
-    "failed": r"^ranks? \S+ (raised|\w+ exiting)|^the host reports|^the command |(was|were) ended ",
-    "slow": r"(is|are) slow: |is at work|changing hands|not armed yet|passing through|slow or stuck",
-    "busy": r"an endless loop",
-    "never_started": r"never started",
-    "unreachable": r"(is|are) unreachable",
-    "stopped": r"(is|are) stopped",
-    "gil_held": r"holds the GIL",
-    "rendezvous": r"group cannot form|claimed twice|to the store at",
-    "stale_lock": r"for the stale lock",
-    "lock_held": r"(for|holds) (the|a) lock",
-    "deadlock": r"deadlocked|for each other",
-    "blocked_io": r"(is|are) blocked",
-    "network": r"cannot connect|silent connection",
-    "diverged": r"different collectives|while the others are in",
-    "straggler": r"(is|are) stuck|went on without",
+_HOLDER = re.compile(r"(?:held by|holder,) pid (\d{1,9})")
+_INFERRED = " (inferred)"
+# For a first line whose details are not in the log, as with INITWATCH_RANK_LOG=brief. Each pattern is matched
+# at the start of the summary, where no text of the job's can stand. The first match wins.
+_WHO_IS = r"(?:ranks? [\d,-]+(?: and \d+ more)?|[^()]+ \(pid \d+\)) "
+_ENDED_FROM_OUTSIDE = re.compile(rf"{_WHO_IS}\w+ ended ")  # It names ranks, but as victims.
+_CAUSE_OF_SUMMARY: dict[Cause, str] = {
+    "died": rf"{_WHO_IS}died|the worker with pid",
+    "failed": rf"{_WHO_IS}(raised|\w+ exiting|\w+ ended )|the host reports|the command ",
+    "slow": rf"{_WHO_IS}(\w+ slow: |\w+ not armed yet|may be slow|waits? for a lock (whose|that is)|has made progress)"
+    r"|the ranks are passing through",
+    "busy": rf"{_WHO_IS}\w+ computing",
+    "never_started": rf"{_WHO_IS}\w+ (never started|no process)",
+    "unreachable": rf"{_WHO_IS}\w+ unreachable",
+    "stopped": rf"{_WHO_IS}\w+ stopped",
+    "gil_held": rf"{_WHO_IS}\w+ stuck in native code that holds the GIL",
+    "rendezvous": rf"{_WHO_IS}(\w+ (world size|master |nobody listening|no connection to the store|claimed twice"
+    r"|outside the world)|joins? as rank)",
+    "stale_lock": rf"{_WHO_IS}waits? for the stale lock",
+    "lock_held": rf"(?:{_WHO_IS}|\w+ )(waits? for|holds) (the|a|a file) lock",
+    "deadlock": rf"the threads of |{_WHO_IS}waits? for (each other|itself)",
+    "blocked_io": rf"{_WHO_IS}\w+ blocked",
+    "network": rf"{_WHO_IS}(cannot connect|waits? on a silent connection)",
+    "diverged": rf"the ranks are in different collectives|{_WHO_IS}\w+ in .* while the others are in",
+    "straggler": rf"{_WHO_IS}(\w+ (stuck|alone|at )|went on without)",
 }
 _STATES: dict[str, State] = {
     "STALLED": "stalled",
@@ -147,14 +159,27 @@ class Record(Struct):
                 last.next_step = text
             elif label == "evidence":
                 last.evidence.append(text)
-        for each in found:
-            each.next_step = each.next_step or "look for this record's other lines, which are not in the log"
-            if each.cause not in CAUSES:
-                told = (cause for cause, words in _CAUSE_OF_SUMMARY.items() if re.search(words, each.summary))
-                each.cause = next(told, "unknown")
-                if not each.culprits and each.cause != "unknown":
-                    each.culprits = ranks_in(each.summary.partition("; ")[0])
-        return found
+        return [_completed(each) for each in found]
+
+
+def _completed(finding: Finding) -> Finding:
+    """Adds what the summary shows, for a record whose other lines are not in the log."""
+    finding.next_step = finding.next_step or "look for this record's other lines, which are not in the log"
+    finding.inferred = finding.summary.endswith(_INFERRED)
+    if not re.fullmatch(r"[a-z_]+", finding.cause):
+        causes = (cause for cause, words in _CAUSE_OF_SUMMARY.items() if re.match(words, finding.summary))
+        finding.cause = next(causes, "unknown")
+        if not finding.culprits and finding.cause != "unknown" and not _ENDED_FROM_OUTSIDE.match(finding.summary):
+            finding.culprits = ranks_in(finding.summary.removeprefix("the threads of ").partition("; ")[0])
+    return finding
+
+
+def quote_of(finding: Finding, rank: int) -> Quote:
+    """For a finding in that rank's own record. Rates and ages do not tell slow ranks apart."""
+    cause = cast(Cause, finding.cause if finding.cause in CAUSES else "straggler")
+    gist = "" if CAUSES[cause] == "progressing" else finding.summary.replace(f"rank {rank}", "", 1)
+    holder = _HOLDER.search(finding.summary)
+    return Quote(finding, cause, f"{cause} {gist}", int(holder[1]) if holder else 0)
 
 
 def culprit_in(text: str) -> tuple[str, int, tuple[str, ...], float]:

@@ -1,8 +1,10 @@
 """Evidence: what was seen of a process.
 
-A snapshot says what was seen of one rank. Its times are ages in seconds at the moment it was
-taken, so that no two hosts' clocks are ever compared. What there is one of for each rank holds no
-cycle, and is kept from the garbage collector, whose passes would otherwise grow with the world.
+A snapshot's times are ages in seconds at the moment it was taken, so that no two hosts' clocks are ever
+compared. The structs that exist once for each rank hold no reference cycles and have `gc=False`, or else the
+garbage collector's passes would grow with the world.
+
+The names of these classes' fields are on the wire and in details.json. Add to them, but never rename one.
 """
 
 from __future__ import annotations
@@ -12,8 +14,9 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 Liveness = Literal["alive", "frozen", "stopped", "dead", "unreachable", "unseen"]
-# `exited`: it left with no error and without saying ready. Whether that was success is not for it to say.
+# `exited`: it left with no error and without saying ready. The monitor decides whether that was success.
 Stage = Literal["starting", "ready", "failed", "exited"]
+Communicator = Literal["world", "subset", "unknown"]
 
 # Checked as a message or a file is decoded. A witness keeps well within them.
 _BOUNDED = Meta(max_length=1024)
@@ -45,6 +48,9 @@ class Thread(Struct, omit_defaults=True, gc=False):
     wakes: bool = False  # It runs now and then, as a polling loop does.
     arrived_sec: float | None = None  # How long ago it came to this wait or line. None: before any look.
     holds: tuple[str, ...] = ()  # Subjects of the `with` blocks around its innermost line.
+    communicator: Communicator = "unknown"  # What the source shows of the MPI communicator that it calls.
+    loop: Literal["", "probes_ranks", "endless"] = ""  # What the source shows of the loop that it is in.
+    call: str = ""  # From a log: the native call that it is in, such as `Barrier`.
 
 
 class Progress(Struct, omit_defaults=True, gc=False):
@@ -109,7 +115,7 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Snapshot(Struct, omit_defaults=True, gc=False):
-    rank: int
+    rank: int  # With a `role`: the rank that it helps, or -1.
     host: str = ""
     pid: int = 0
     session: str = ""  # Tells one arm() from another.
@@ -147,8 +153,21 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     failure: Failure | None = None
     exit: Exit | None = None
     ended_by: str = ""  # The ancestor that had signalled it to end, before it raised or died.
-    kill_unreported: bool = (
-        False  # Set by the monitor: the command has ended, with a status that tells of no SIGKILL.
-    )
+    # Set by the monitor: the command has ended, and its status does not say that a rank got SIGKILL.
+    kill_unreported: bool = False
     never_armed: bool = False  # Set by the monitor, for a worker whose exit it saw itself.
     process: str = ""  # Set by a witness that is a thread: lets a monitor on this host find the process.
+    role: str = ""  # Set for a process that is not a rank, such as "EngineCore".
+
+
+class Coverage(Struct, frozen=True):
+    """What the source of some snapshots looks at. What it does not look at cannot be ruled out."""
+
+    kernel: bool  # The state of each process, its system calls, locks and sockets, and how it ended.
+    progress: bool  # The process over time, so that stuck can be told from slow.
+    arrivals: bool  # Each rank announces itself, so one that is missing may still come.
+
+
+LIVE = Coverage(kernel=True, progress=True, arrivals=True)
+ATTACHED = Coverage(kernel=True, progress=True, arrivals=False)
+LOGGED = Coverage(kernel=False, progress=False, arrivals=False)

@@ -12,7 +12,12 @@ from .evidence import Snapshot
 FORMAT = 1
 State = Literal["starting", "progressing", "stalled", "ready", "failed"]
 
-# Every cause with its state, the gravest first.
+Cause = Literal[
+    "died", "failed", "never_started", "unreachable", "stopped", "gil_held", "rendezvous", "lock_held", "stale_lock",
+    "deadlock", "blocked_io", "network", "diverged", "straggler", "unknown", "slow", "busy",
+]  # fmt: skip
+
+# Every cause with its state, the gravest first. A report that is read back may have causes that are not here.
 CAUSES: dict[str, State] = {
     "died": "failed",
     "failed": "failed",
@@ -48,6 +53,15 @@ class Finding(Struct):
     idle_sec: float = 0.0  # How long the culprits have shown no progress.
     in_collective: bool = False  # Some rank in it waits for other ranks.
     focus: dict[int, int] = {}  # By rank, the index of the thread that matters, unless it is 0.
+
+
+class Quote(Struct):
+    """A finding that a rank's own witness has logged. It saw more than the logged stacks show."""
+
+    finding: Finding
+    cause: Cause
+    gist: str = ""  # Equal for ranks whose witnesses say the same.
+    holder_pid: int = 0  # Of the lock that the rank waits for.
 
 
 class Report(Struct):

@@ -60,7 +60,7 @@ class LockWatch:
         self._owner: dict[str, tuple[object, float | None]] = {}  # Who had it last, and since when.
 
     def held_elsewhere(self) -> str:
-        """One of the waiter's open files on which another process has a lock, for a hand-made retry loop."""
+        """One of the waiter's open files on which another process has a lock, for a retry loop of the job's own."""
 
         def search() -> str:
             paths = [path for path in self._waiter.files.values() if procfs.is_file(path)][:64]

@@ -2,40 +2,71 @@
 
 from __future__ import annotations
 
+import ast
 import re
 
-_SLEEPS = re.compile(r"\bsleep\(|\bwait\([^)]")
-_SIZED_READ = re.compile(r"\.(read|readinto|recv\w*)\(\s*[^)\s]|\breadline\(|\bpread\w*\((?!.*,\s*0\s*\))")
-_REWINDS = re.compile(r"seek\(\s*0\s*\)")
-# `while not ready():`, but not `while os.path.exists(next_shard):` or `while not queue.empty():`.
-_ASKS_FIRST = re.compile(
-    r"while\b(?!.*(exists|is_?file|empty|len|time|monotonic|perf_counter|is_set)\()(?!.*:=).*\w\("
-)
-# `if status["ready"]: break`, but not `if not chunk: break`.
-_ASKS_INSIDE = re.compile(r"^\s*if\s+(?!not\s+\w+\s*:).*:\s*(break|return)\b", re.M)
-_TAKES_A_LOCK = re.compile(r"\b(flock|lockf|LOCK_NB|F_(OFD_)?SETLK)\b")
-_ASKS_OTHER_RANKS = re.compile(r"\.([Ii]m?probe|Test(all|any|some)?|is_completed)\(|req\w*\.test\(")
+from msgspec import Struct
+
+# A loop that tests one of these goes through its work, as in `while not queue.empty():`.
+_ABOUT_WORK = r"\w*(exists|is_?file|empty|len|time|monotonic|perf_counter|is_set)"
+_PROBES_RANKS = r"[Ii]m?probe|Test(all|any|some)?|is_completed"
 
 
-def streams(loop: str) -> bool:
-    """It takes piece after piece of one source."""
-    from_the_start = _REWINDS.search(loop) or ("open(" in loop and "seek(" not in loop)
-    return bool(_SIZED_READ.search(loop)) and not from_the_start
+class Loop(Struct, frozen=True):
+    header: str = ""  # Tells one loop from another.
+    is_finite: bool = False
+    is_endless: bool = False  # No statement in it leaves it.
+    asks: bool = False  # On each turn it asks whether it may stop.
+    sleeps: bool = False
+    streams: bool = False  # It takes piece after piece of one source.
+    takes_a_lock: bool = False
+    probes_ranks: bool = False
+
+    def polls(self, *, seen_asleep: bool = False) -> bool:
+        return self.asks and (seen_asleep or self.sleeps) and not self.streams
 
 
-def polls(loop: str, *, seen_asleep: bool = False) -> bool:
-    """It sleeps, and asks again and again whether it may stop."""
-    asks = _ASKS_FIRST.match(loop) or _ASKS_INSIDE.search(loop)
-    return bool(asks and (seen_asleep or _SLEEPS.search(loop))) and not streams(loop)
+def called_name(call: ast.Call) -> str:
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
 
 
-def is_finite(loop: str) -> bool:
-    return loop.startswith("for") and "count(" not in loop.partition("\n")[0]
+def _calls(node: ast.AST, pattern: str = ".*") -> list[ast.Call]:
+    return [each for each in ast.walk(node) if isinstance(each, ast.Call) and re.fullmatch(pattern, called_name(each))]
 
 
-def takes_a_lock(loop: str) -> bool:
-    return bool(_TAKES_A_LOCK.search(loop))
+def _contains(node: ast.AST, *kinds: type) -> bool:
+    return any(isinstance(each, kinds) for each in ast.walk(node))
 
 
-def asks_other_ranks(loop: str) -> bool:
-    return bool(_ASKS_OTHER_RANKS.search(loop))
+def _streams(loop: ast.AST) -> bool:
+    def last_argument(call: ast.Call) -> str:
+        return ast.unparse(call.args[-1]) if call.args else ""
+
+    seeks = _calls(loop, "seek")
+    starts_over = "0" in map(last_argument, seeks) or (_calls(loop, r"\w*open") and not seeks)
+    pieces = [call for call in _calls(loop, r"p?read(into|v)?|recv\w*") if last_argument(call) not in ("", "0")]
+    return bool(pieces or _calls(loop, "readline")) and not starts_over
+
+
+def _asks(loop: ast.For | ast.While) -> bool:
+    if isinstance(loop, ast.While) and _calls(loop.test):
+        if not _calls(loop.test, _ABOUT_WORK) and not _contains(loop.test, ast.NamedExpr):
+            return True
+    exits = [each for each in ast.walk(loop) if isinstance(each, ast.If) and isinstance(each.body[0], ast.Break | ast.Return)]
+    # `if not chunk: break` is the end of the data, and no question.
+    return any(not re.fullmatch(r"not \w+", ast.unparse(each.test)) for each in exits)
+
+
+def loop_of(loop: ast.For | ast.While, uses_mpi: bool) -> Loop:
+    is_while = isinstance(loop, ast.While)
+    header = loop.test if isinstance(loop, ast.While) else loop.iter
+    return Loop(
+        ast.unparse(header),
+        is_finite=not is_while and not _calls(header, "count"),
+        is_endless=isinstance(header, ast.Constant) and not _contains(loop, ast.Break, ast.Return, ast.Raise, ast.Yield),
+        asks=_asks(loop),
+        sleeps=any(call.args or call.keywords for call in _calls(loop, "sleep|wait")),
+        streams=_streams(loop),
+        takes_a_lock=bool(_calls(loop, "flock|lockf|fcntl")),
+        probes_ranks=is_while and bool(_calls(loop, f"{_PROBES_RANKS}|test" if uses_mpi else _PROBES_RANKS)),
+    )

@@ -14,7 +14,6 @@ from .._model.evidence import Holder
 from .._probes import blocked, procfs, sockets
 from .._probes.limit import Limiter
 from .._probes.procfs import Task
-from . import loops
 from .progress import ProgressMeter
 from .readings import Lookups, Reading, Role
 
@@ -99,13 +98,13 @@ class Process:
             if tid not in ours and not task.name.startswith("ZMQbg")
         }
         mapped, anonymous = procfs.resident(self.pid)
-        self.counts_mapped = mapped > 0  # Its own program is one.
+        self.counts_mapped = mapped > 0  # Its own program is a mapped file, so 0 means that they are not counted.
         reading = Reading(
             self._read_at, tasks, None if inside else self._totals, self._offsets(), mapped, anonymous,
             self.sockets, self._stat.reaped_cpu, self._stat.reaped_faults,
         )  # fmt: skip
         lookups = Lookups(size=self._size, mapped_file=self.mapped_file)
-        if not inside:  # There the loop would fight the job for the GIL.
+        if not inside:  # Inside the rank, this busy loop would compete with the job for the GIL.
             lookups.catch_open = lambda: self.attempt(
                 "opens", lambda: procfs.catch_open(self.pid, self.files, _CATCH_SEC), None
             )
@@ -154,7 +153,7 @@ class Process:
             child = known.get(pid) or Process(pid, self._limit, with_children=False)
             try:
                 child.read()
-                if pid not in known and self._first_read is not None:  # All that it has done is news.
+                if pid not in known and self._first_read is not None:  # A new child: all its work is recent.
                     birth = Reading(self._looked_at, {}, mapped=1 << 60, anonymous=1 << 60)
                     child.meter.advance(birth, {}, Lookups())
                 child.measure({}, set())
@@ -167,9 +166,9 @@ class Process:
     def _credit(self, child: Process, role: Role, *, is_new: bool) -> None:
         """Counts a child's work as progress of the thread that started it."""
         work = [each for each in child.meter.progress(child._read_at) if each.age <= 0]
-        # A command that a polling loop or a background thread reruns has to start up too.
-        is_errand = role.waits_for_child and (role.daemon or loops.polls(role.loop))
-        least_cpu = 0.5 if is_errand else 0.03 if is_new else 0.0
+        # Starting a command costs some CPU time. If a polling loop or a daemon reruns it, that is no progress.
+        is_rerun = role.waits_for_child and (role.daemon or role.loop.polls())
+        least_cpu = 0.5 if is_rerun else 0.03 if is_new else 0.0
         if work and sum(task.cpu for task in child.tasks.values()) >= least_cpu:
             cores = sum(each.rate for each in work if each.kind in ("cpu", "child"))
             where = f" at {work[0].target}" if work[0].target and work[0].kind != "child" else ""

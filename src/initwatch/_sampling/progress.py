@@ -12,7 +12,6 @@ from msgspec import structs
 
 from .._model.evidence import Progress
 from .._probes.procfs import Task
-from . import loops
 from .readings import ZERO, Lookups, Reading, Role, Step, delta, is_computing
 from .rereads import LEAST_PER_CALL, Rereads
 
@@ -115,7 +114,7 @@ class ProgressMeter:
             for path, (at, modes) in step.now.files.items()
             if mode in modes
             and at - self._counted.get(path, at) >= _LEAST_BYTES
-            # One step may be a polling loop, caught first before its read and then after it.
+            # One advance of the offset is not enough: a polling loop may be caught before its read, then after it.
             and (mode == "w" or self._steps.get(path, 0) >= 2)
             and not (_LOG.search(path.rpartition("/")[2]) if mode == "w" else path.endswith(".log"))
         ]
@@ -153,7 +152,7 @@ class ProgressMeter:
         """For threads whose reading no open file's offset accounts for."""
         records = {tid: self._rereads.setdefault(tid, Rereads()) for tid in readers}
         wanted = [
-            records[tid].wants_a_glimpse(
+            records[tid].wants_open_file(
                 used, step.role(tid).loop, step.role(tid).blocked in ("sleep", "poll") or not step.roles
             )
             for tid, used in readers.items()
@@ -165,10 +164,10 @@ class ProgressMeter:
         fitting = [tid for tid in readers if size is not None and records[tid].could_be_reading(size)]
         owner = max(fitting, key=lambda tid: readers[tid].read, default=None)
         for tid, used in readers.items():
-            glimpse = (path, size) if tid == owner and path is not None and size is not None else None
-            if records[tid].is_new(used, glimpse):
+            open_file = (path, size) if tid == owner and path is not None and size is not None else None
+            if records[tid].is_new(used, open_file):
                 self._count(
-                    step, "read", tid, used.read, glimpse[0] if glimpse else held[0] if len(held) == 1 else ""
+                    step, "read", tid, used.read, open_file[0] if open_file else held[0] if len(held) == 1 else ""
                 )
 
     def _writing(self, step: Step) -> None:
@@ -193,7 +192,7 @@ class ProgressMeter:
             return
         cold = used.from_storage if used.from_storage > 2 * used.read else 0
         path, newly_mapped = step.lookups.mapped_file() if not step.role(tid).importing else ("", False)
-        # Code pages come in now and then as a program takes a new turn. That is not loading.
+        # A few pages come in whenever a program first runs some piece of its code. That is not loading.
         if newly_mapped or max(grown, cold) >= (4096 if path else 1 << 20):
             self._count(step, "mapped", tid, max(grown, cold, used.faults * 4096 * newly_mapped), path)
             self._most_mapped = max(self._most_mapped, step.now.mapped)
@@ -215,7 +214,7 @@ class ProgressMeter:
             self._count(step, "memory", tid, grown, "")
 
     def _only_polls(self, step: Step, tid: int) -> bool:
-        return loops.polls(step.role(tid).loop) or (tid in self._rereads and bool(self._rereads[tid].path))
+        return step.role(tid).loop.polls() or (tid in self._rereads and bool(self._rereads[tid].path))
 
     def _receiving(self, step: Step) -> None:
         readers = {role.target: tid for tid, role in step.roles.items() if role.blocked == "socket"}
@@ -242,7 +241,7 @@ class ProgressMeter:
         now = step.now
         for tid, used in step.used.items():
             role = step.role(tid)
-            in_doubt = role.daemon or loops.polls(role.loop)
+            in_doubt = role.daemon or role.loop.polls()
             if (
                 is_computing(used, step.seconds, in_doubt=in_doubt)
                 and not self._rereads.get(tid, Rereads()).path
@@ -258,6 +257,6 @@ class ProgressMeter:
             key=lambda tid: (step.role(tid).waits_for_child, step.role(tid).lead, step.used[tid].cpu),
         )
         tid = parents[-1] if parents else 0
-        least = 0.6 if loops.polls(step.role(tid).loop) else 0.3 if step.role(tid).daemon else 0.02
+        least = 0.6 if step.role(tid).loop.polls() else 0.3 if step.role(tid).daemon else 0.02
         if enough and reaped >= least * seconds:
             self.note("child", tid, now.time, reaped / seconds)

@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 
 from .._probes.procfs import Task
 from .._probes.sockets import Socket
+from .loops import Loop
 
 ZERO = Task()
 
@@ -17,7 +18,7 @@ class Role(Struct, frozen=True):
 
     lead: bool = False
     importing: bool = False
-    loop: str = ""  # The source of the loop that it is in.
+    loop: Loop = Loop()  # The loop that it is in.
     blocked: str = ""
     target: str = ""
     waits_for_child: bool = False
@@ -37,7 +38,7 @@ class Reading(Struct):
 
 
 class Lookups(Struct):
-    """Dearer probes, used only when the counters alone leave a doubt."""
+    """Costlier probes, used only when the counters alone leave a doubt."""
 
     catch_open: Callable[[], str | None] = lambda: None
     size: Callable[[str], int | None] = lambda _: None
@@ -54,7 +55,7 @@ def delta(now: Task, before: Task) -> Task:
 def is_computing(used: Task, seconds: float, *, in_doubt: bool) -> bool:
     """On crowded cores a computing thread gets little time, but it still runs long between sleeps.
 
-    `in_doubt`: a background thread or a polling loop, whose chores must not pass for work.
+    `in_doubt`: a background thread or a polling loop, whose routine CPU use must not count as work.
     """
     share = used.cpu / seconds
     steady = (

@@ -1,13 +1,13 @@
 """Tells a thread that reads ever new files from one that reads the same file again and again.
 
-The counters are alike for both. A glimpse of the file while it is open settles it; failing that,
-the shape of the loop and the size of the reads do.
+The counters are alike for both. Catching the file while it is open settles it. Failing that,
+the shape of the loop and the size of the reads decide.
 """
 
 from __future__ import annotations
 
 from .._probes.procfs import Task
-from . import loops
+from .loops import Loop
 
 LEAST_PER_CALL = 256  # Log lines and status files are shorter.
 _MOST_REMEMBERED = 4096
@@ -21,22 +21,22 @@ class Rereads:
         self.path = ""  # Set once the thread has read more from a file than the file holds.
         self._bytes_by_path: dict[str, int] = {}
         self._per_call = 0.0
-        self._loop = ""
-        self._turn_to_something_else()
+        self._loop = Loop()
+        self._start_over()
 
-    def _turn_to_something_else(self) -> None:
+    def _start_over(self) -> None:
         self.path = ""
         self._tries = 0
-        self._new_files = 0  # In a row, among those glimpsed.
+        self._new_files = 0  # In a row, among those caught open.
         self._sleeps = False
         self._looked_new = True
 
-    def wants_a_glimpse(self, used: Task, loop: str, asleep: bool) -> bool:
-        """Call it once for each reading. A glimpse costs CPU time, so it is rationed."""
+    def wants_open_file(self, used: Task, loop: Loop, asleep: bool) -> bool:
+        """Call it once for each reading. Catching a file open costs CPU time, so it is not tried every time."""
         per_call = used.read / max(used.reads, 1)
-        if not self._per_call / 8 <= per_call <= self._per_call * 8 or loop not in ("", self._loop):
-            self._turn_to_something_else()
-        self._per_call, self._loop = per_call, loop or self._loop
+        if not self._per_call / 8 <= per_call <= self._per_call * 8 or loop.header not in ("", self._loop.header):
+            self._start_over()
+        self._per_call, self._loop = per_call, loop if loop.header else self._loop
         self._sleeps |= asleep
         self._tries += 1
         return (self._tries <= 6 and not self.path and self._new_files < 3) or self._tries % 8 == 0
@@ -45,10 +45,10 @@ class Rereads:
         """A file smaller than the thread's average read is some other thread's."""
         return size >= self._per_call / 2
 
-    def is_new(self, used: Task, glimpse: tuple[str, int] | None) -> bool:
-        """Whether the bytes were new. `glimpse`: a file that the thread had open, and its size."""
-        if glimpse is not None:
-            path, size = glimpse
+    def is_new(self, used: Task, open_file: tuple[str, int] | None) -> bool:
+        """Whether the bytes were new. `open_file`: a file that the thread had open, and its size."""
+        if open_file is not None:
+            path, size = open_file
             if len(self._bytes_by_path) >= _MOST_REMEMBERED:
                 self._bytes_by_path.clear()
             known = path in self._bytes_by_path
@@ -64,11 +64,11 @@ class Rereads:
         if self.path or self._per_call < LEAST_PER_CALL:
             return False
         loop = self._loop
-        if loops.polls(loop, seen_asleep=self._sleeps):
+        if loop.polls(seen_asleep=self._sleeps):
             looks_new = self._per_call >= _TOO_BIG_FOR_A_STATUS
         else:
-            plainly_new = loops.streams(loop) or loops.is_finite(loop) or not self._sleeps
+            plainly_new = loop.streams or loop.is_finite or not self._sleeps
             looks_new = plainly_new or self._per_call >= _BIG_FOR_A_STATUS
-        # Twice running, since one look may catch a polling thread outside its loop's own lines.
+        # It must look new twice in a row, since one look may catch a polling thread outside its loop's own lines.
         before, self._looked_new = self._looked_new, looks_new
         return before and looks_new

@@ -1,4 +1,4 @@
-"""One look at a rank: its stacks, joined with what the operating system says of each thread."""
+"""Takes one sample of a process: its stacks, joined with what the operating system says of each thread."""
 
 from __future__ import annotations
 
@@ -16,10 +16,13 @@ from .._base.masking import mask, without_tokens
 from .._base.raw_stacks import MOST_THREADS, shortened
 from .._base.threads import is_own_thread
 from .._model.evidence import Frame, Snapshot, Stack, Thread
-from .._probes import source
+from .._probes.source import read_source
 from .._probes.limit import Limiter
-from .._waits.resolve import Wait, classify, innermost_index, users_index
-from . import loops
+from .._waits.resolve import wait_of
+from .._waits.places import innermost_index, users_index
+from .._model.claims import LOCK_KINDS, Wait
+from .loops import Loop
+from .source_context import SourceContext, around
 from .lock_watch import LockWatch
 from .process import Process
 from .readings import Role
@@ -40,11 +43,11 @@ class Sampler:
     def __init__(self, pid: int, limit_sec: float) -> None:
         self.limit = Limiter(limit_sec)
         self._pid = pid
-        self._contexts: dict[tuple[str, int], source.Context] = {}
+        self._contexts: dict[tuple[str, int], SourceContext] = {}
         self.start_afresh()
 
     def start_afresh(self) -> None:
-        """Forgets the counters: what happened before a checkpoint is no news."""
+        """Forgets the counters: only what happens after the latest checkpoint counts as progress."""
         self._process = Process(self._pid, self.limit)
         self._locks = LockWatch(self._process, self.limit)
         self._motion = StackHistory()
@@ -54,17 +57,17 @@ class Sampler:
     def close(self) -> None:
         self.limit.close()
 
-    def _context(self, file: str, line: int) -> source.Context:
+    def _context(self, file: str, line: int) -> SourceContext:
         if (file, line) not in self._contexts:
             if len(self._contexts) >= _MOST_CONTEXTS:
                 self._contexts.clear()
             try:
                 self._contexts[file, line] = self.limit(
-                    (file, line), lambda: source.context(self._pid, file, line)
+                    (file, line), lambda: around(read_source(self._pid, file), line)
                 )
             except OSError as error:
                 self._process.missing.append(f"the source in {clean(file)} could not be read: {error}")
-                return source.Context()
+                return SourceContext()
         return self._contexts[file, line]
 
     def stack(self, raw: list[tuple[str, int, str]]) -> Stack:
@@ -98,7 +101,7 @@ class Sampler:
         pairs = [self._thread(raw, leads) for raw in jobs[:MOST_THREADS]]
         if pairs and not any(thread.lead for thread, _ in pairs):  # The thread that armed has ended.
             min(pairs, key=lambda pair: pair[0].name != "MainThread")[0].lead = True
-        threads, waits = [thread for thread, _ in pairs], [classify(thread) for thread, _ in pairs]
+        threads, waits = [thread for thread, _ in pairs], [wait_of(thread) for thread, _ in pairs]
         if process.tasks:
             roles = {
                 thread.tid: _role(thread, wait, loop)
@@ -110,7 +113,7 @@ class Sampler:
             blocked_one = self._through_child(thread) if wait.kind == "child" else process
             if (connection := blocked_one.sockets.get(thread.target)) is not None:
                 thread.target = connection.peer
-        waits = [classify(thread) for thread in threads]
+        waits = [wait_of(thread) for thread in threads]
         now = time.monotonic()
         threads = self._motion.follow(threads, waits, process.meter, now)
         locks = self._locks.look(self._wanted_locks(threads)) if process.tasks else ()
@@ -136,14 +139,14 @@ class Sampler:
             missing=tuple(dict.fromkeys(process.missing))[:8],
         )
 
-    def _thread(self, raw: RawThread, leads: set[int]) -> tuple[Thread, str]:
+    def _thread(self, raw: RawThread, leads: set[int]) -> tuple[Thread, Loop]:
         process, frames = self._process, self.stack(raw["frames"])
         places = dict.fromkeys((innermost_index(frames), users_index(frames))) if frames else {}
         contexts = [self._context(*shortened(raw["frames"])[at][:2]) for at in places]
         # The loop may be a caller or two further out than the function that reads or sleeps.
         outward = shortened(raw["frames"])[: min(places, default=0)][:-3:-1]
         nearby = chain(contexts, (self._context(file, line) for file, line, _ in outward))
-        loop = next((context.loop for context in nearby if context.loop), "")
+        loop = next((context.loop for context in nearby if context.loop), Loop())
         thread = Thread(
             name=clean(without_tokens(raw["name"]), 120),
             frames=frames,
@@ -156,12 +159,12 @@ class Sampler:
                 for name, value in raw["facts"].items()
             },
             holds=tuple(name for context in contexts for name in context.holds),
+            communicator=contexts[0].communicator if contexts else "unknown",
+            loop="probes_ranks" if loop.probes_ranks else "endless" if loop.is_endless else "",
         )
         thread.blocked, thread.target = process.blocked_in(thread.tid, thread.name)
-        if loop.startswith("while") and loops.asks_other_ranks(loop):
-            thread.facts["polls"] = "other ranks"
         path = raw["facts"].get("path", "")
-        if not path and process.tasks and loops.takes_a_lock(loop) and thread.blocked != "file_lock":
+        if not path and process.tasks and loop.takes_a_lock and thread.blocked != "file_lock":
             path = self._locks.held_elsewhere()
         if path:
             cwd = process.attempt("the working folder", lambda: os.readlink(f"/proc/{self._pid}/cwd"), "")
@@ -181,16 +184,16 @@ class Sampler:
 
     @staticmethod
     def _wanted_locks(threads: list[Thread]) -> dict[str, tuple[bool, dict[str, str]]]:
-        waits = [(classify(thread), thread) for thread in threads]
+        waits = [(wait_of(thread), thread) for thread in threads]
         found = [
-            (wait.on, (wait.kind == "marker_lock", thread.facts))
+            (wait.target, (wait.kind == "marker_lock", thread.facts))
             for wait, thread in waits
-            if wait.kind in ("file_lock", "marker_lock") and wait.on
+            if wait.kind in LOCK_KINDS and wait.target
         ]
         return dict(found[:8])
 
 
-def _role(thread: Thread, wait: Wait, loop: str) -> Role:
+def _role(thread: Thread, wait: Wait, loop: Loop) -> Role:
     importing = any(frame.file.startswith("<frozen importlib") for frame in thread.frames)
     # A module that polls while it is being imported is not importing.
     importing = importing and thread.blocked != "sleep"

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 from .._model.evidence import Stack, Thread
-from .._waits.resolve import LOCK_KINDS, Wait
+from .._model.claims import LOCK_KINDS, PEER_KINDS, SLEEP_KINDS, Wait
 from .progress import ProgressMeter
 
 _MOST_PLACES = 256
-_FORMING = ("MPI_Init", "new_group", "new_subgroups", "split_group")  # These poll a store while they wait.
+_FORMING = ("new_group", "new_subgroups", "split_group")  # These poll a store while they wait.
 
 
 def _place(thread: Thread) -> tuple[Stack, bool]:
-    """A child that has come to rest has moved its parent on too."""
+    """When the awaited child blocks, that counts as a new position for the waiting thread."""
     return thread.frames, "child" in thread.facts
+
+
+def _identity(wait: Wait) -> object:
+    """What must change for a thread to have come to another wait. A sleeper is not seen awake at every look."""
+    return wait.where if wait.kind in SLEEP_KINDS else (wait.kind, wait.call if wait.kind in PEER_KINDS else '', wait.where, wait.target, wait.peer, wait.thread)
 
 
 class _Track:
     def __init__(self, thread: Thread, wait: Wait) -> None:
         self.thread, self.wait = thread, wait
         self.arrived: float | None = None
-        self.settled: Thread | None = None  # As last seen twice running in one place.
+        self.settled: Thread | None = None  # As last seen twice in a row in one place.
         # The lock that it last waited for, and where it has slept since.
         self.attempt: tuple[Thread, Wait] | None = None
-        self.naps: set[Stack] = set()
+        self.sleeps: set[Stack] = set()
         self.retries = False
         self.places: set[tuple[Stack, bool]] = {_place(thread)}
 
@@ -49,34 +54,29 @@ class StackHistory:
     def _through_retries(track: _Track, thread: Thread, wait: Wait) -> tuple[Thread, Wait]:
         """A thread that tries a lock, gives up, sleeps and tries again is waiting for it all the while."""
         if wait.kind in LOCK_KINDS:
-            if not wait.on and track.attempt is not None and track.attempt[1].where == wait.where:
+            if not wait.target and track.attempt is not None and track.attempt[1].where == wait.where:
                 return track.attempt  # Read from outside while it ran, its path can be missed.
             if track.attempt is None or track.attempt[1] != wait:
-                track.naps = set()
-            track.attempt, track.retries = (thread, wait), bool(track.naps)
-        elif track.attempt is not None and wait.kind == "sleep":
-            if track.retries and thread.frames in track.naps:
+                track.sleeps = set()
+            track.attempt, track.retries = (thread, wait), bool(track.sleeps)
+        elif track.attempt is not None and wait.kind in SLEEP_KINDS:
+            if track.retries and thread.frames in track.sleeps:
                 return track.attempt
-            track.naps, track.retries = {thread.frames}, False
+            track.sleeps, track.retries = {thread.frames}, False
         return thread, wait
 
     @staticmethod
     def _step(track: _Track, thread: Thread, wait: Wait, meter: ProgressMeter, now: float) -> Thread:
         before, settled, works = track.thread, track.settled, thread.lead or not thread.daemon
         stayed = thread.frames == before.frames
-        if works and track.wait.kind in ("collective", "message", "gpu") and track.wait.name not in _FORMING:
-            left = (wait.name, wait.where) != (track.wait.name, track.wait.where)
+        if works and track.wait.kind in ("collective", "message", "gpu") and track.wait.call not in _FORMING:
+            left = (wait.call, wait.where) != (track.wait.call, track.wait.where)
             # A blocked gloo call neither wakes nor hears anything. A loop of them does both.
-            turning = thread.wakes and thread.blocked == "futex" and meter.has_traffic
-            if left or turning:
-                of_all = track.wait.kind == "collective" and not track.wait.group
+            is_looping = thread.wakes and thread.blocked == "futex" and meter.has_traffic
+            if left or is_looping:
+                of_all = track.wait.kind == "collective" and track.wait.members in ("world", "default", "unknown")
                 meter.note("collective" if of_all else "moved", thread.tid, now, target=track.wait.where)
-        if (wait.kind, wait.name, wait.where, wait.on) != (
-            track.wait.kind,
-            track.wait.name,
-            track.wait.where,
-            track.wait.on,
-        ):
+        if _identity(wait) != _identity(track.wait):
             track.arrived = now
         if stayed and _place(thread) not in track.places and len(track.places) < _MOST_PLACES:
             if (

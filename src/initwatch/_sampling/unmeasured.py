@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 
 from .._model.evidence import Lock, Thread
 from .._probes import locks as kernel_locks
-from .._waits.resolve import LOCK_KINDS, PEER_KINDS, classify
+from .._waits.resolve import wait_of
+from .._model.claims import LOCK_KINDS, PEER_KINDS, SLEEP_KINDS
 from .process import Process
 
 if TYPE_CHECKING:
@@ -49,16 +50,16 @@ class Unmeasured:
                 self._process.meter.note("unmeasured", tid, now, target=hidden)
 
     def _hidden(self, thread: Thread, locks: tuple[Lock, ...], has_run: bool, may_have_run: bool) -> str:
-        process, wait = self._process, classify(thread)
+        process, wait = self._process, wait_of(thread)
         if wait.kind in LOCK_KINDS:
-            is_known = any(each.path == wait.on and (each.marker or each.holders) for each in locks)
+            is_known = any(each.path == wait.target and (each.marker or each.holders) for each in locks)
             is_hidden = not is_known and sys.platform == "linux" and not kernel_locks.are_listed()
-            return _HOLDER.format(wait.on) if is_hidden else ""
+            return _HOLDER.format(wait.target) if is_hidden else ""
         if wait.kind in (*PEER_KINDS, "idle"):
             return ""
         if not process.counts_files:
             return _FILES if has_run else ""
-        if not process.counts_sockets and (has_run or (may_have_run and wait.kind != "sleep")):
+        if not process.counts_sockets and (has_run or (may_have_run and wait.kind not in SLEEP_KINDS)):
             return _SOCKETS
         if not process.counts_mapped and may_have_run and (path := process.mapped_file()[0]):
             return _MAPPED.format(path)

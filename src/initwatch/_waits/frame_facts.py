@@ -1,42 +1,49 @@
-"""Reads facts, such as a lock's path, from the locals of a known library's frame. Standard library only."""
+"""Reads facts, such as a lock's path, from the locals of a known library's frame."""
 
 from __future__ import annotations
 
 import functools
 import os
 
-from .._base.formatting import rank_list
-from .rules import KNOWN_WAITS
+from .._base import rank_sets
+from .rules import RULES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
 
-_READING_ROWS = [row for row in KNOWN_WAITS if row.reads]
+# The fact `group` is one of these two, or else the members as in `rank_sets`.
+WHOLE_WORLD, UNREAD_GROUP = "", "?"
+_LONGEST = 4096
 
 
 @functools.lru_cache(maxsize=4096)
 def facts_to_read(file: str, function: str) -> tuple[tuple[str, str], ...]:
     """Each fact's name, and the expression that gives it in such a frame."""
-    return next((row.reads for row in _READING_ROWS if row.matches_frame(file, function)), ())
+    return next((rule.reads for rule in RULES.values() if rule.reads and rule.matches(file, function)), ())
+
+
+def _group(frame: FrameType) -> str:
+    try:
+        group, world = frame.f_locals["group"], frame.f_globals["_world"]
+        members = world.pg_group_ranks[world.default_pg if group is None else group]
+        if len(members) == len(world.pg_group_ranks[world.default_pg]):
+            return WHOLE_WORLD
+        text = rank_sets.to_text(members)
+    except Exception:  # Another version of torch. A group whose members cannot be read is not the world.
+        return UNREAD_GROUP
+    return text if len(text) <= _LONGEST else UNREAD_GROUP
 
 
 def read_fact(frame: FrameType, expression: str) -> str | None:
+    if expression == "group":
+        return _group(frame)
     name, *attributes = expression.split(".")
     try:
         value = frame.f_locals[name]
         for attribute in attributes:
             value = getattr(value, attribute)
-        if isinstance(value, str | int | bytes | os.PathLike):
-            return f"{value}" if isinstance(value, int) else "".join(os.fsdecode(value))
-        if value is not None and name == "group":
-            world = frame.f_globals["_world"]
-            members = world.pg_group_ranks[value]
-            whole = len(members) == len(world.pg_group_ranks[world.default_pg])
-            return "" if whole else rank_list(members, most=400).partition(" ")[2]
-        if name == "group":
-            return ""
+        # Formatting and joining give a plain str, also for a subclass.
+        return f"{value}" if isinstance(value, int) else "".join(os.fsdecode(value))
     except Exception:
-        # Another version of the library. A group whose members are unknown is not the world.
-        return "?" if name == "group" else None
-    return None
+        return None

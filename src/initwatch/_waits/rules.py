@@ -1,11 +1,7 @@
-"""The table of known waits. Teaching initwatch another library's way of waiting is one row here.
+"""The frames by which libraries' waits are known. Teaching initwatch another such wait is one row here.
 
-The first row that matches a stack wins. A row matches a frame by its file and function, or
-matches the innermost source line, which is all that shows of a call into native code.
-`reads` names locals of the matched frame to keep as facts. Reading another thread's locals is
-not free of side effects before Python 3.13, so only rows for well-known frames may ask for it.
-
-Standard library only: the rank reads the facts, and the diagnosis reads the kinds.
+Of the rules that match a stack, the first in the table wins. Each rule has a test of the same name that makes
+the real library wait (tests/waits/real_waits.py).
 """
 
 from __future__ import annotations
@@ -17,133 +13,98 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    from .._model.claims import Kind
     from .._model.evidence import Frame
 
+DEEPEST = 24  # No rule looks further out than this many frames.
 
-class Row:
-    __slots__ = ("code", "file", "function", "innermost", "kind", "name", "reads")
+
+class FrameRule:
+    """`file` and `function` are patterns, and the frame must be among the `depth` innermost.
+
+    `reads` pairs the name of a fact with an expression over the frame's locals. Before Python 3.13, reading
+    another thread's locals has side effects, so only rules for well-known frames may ask for it.
+    """
 
     def __init__(
-        self,
-        kind: str,
-        *,
-        file: str = "",
-        function: str = "",
-        code: str = "",  # Group "op" names the call and group "on" its object.
-        innermost: int = 0,  # Look only at this many innermost frames.
-        name: str = "",
-        reads: tuple[tuple[str, str], ...] = (),
+        self, kind: Kind, file: str, function: str, depth: int = DEEPEST, *reads: tuple[str, str], call: str = ""
     ) -> None:
-        self.kind, self.file, self.function, self.code = kind, file, function, code
-        self.innermost, self.name, self.reads = innermost, name, reads
+        self.kind, self.file, self.function, self.depth, self.reads = kind, file, function, depth, reads
+        self.call = call  # What to call the wait, if not by the function's name.
 
-    def matches_frame(self, file: str, function: str) -> bool:
-        return (
-            not self.code
-            and re.fullmatch(self.function or ".*", function.rpartition(".")[2]) is not None
-            and re.search(f"(?:^|/)(?:{self.file or '.*'})$", file.replace("\\", "/")) is not None
+    def matches(self, file: str, function: str) -> bool:
+        return bool(
+            re.fullmatch(self.function, function.rpartition(".")[2])
+            and re.search(f"(?:^|/)(?:{self.file})$", file.replace("\\", "/"))
         )
 
 
-def _same(*names: str) -> tuple[tuple[str, str], ...]:
-    return tuple((name, name) for name in names)
+def _locals(*names: str) -> list[tuple[str, str]]:
+    return [(name, name) for name in names]
 
 
 _C10D = r"distributed_c10d\.py"
-_TORCH_COLLECTIVES = (
+TORCH_COLLECTIVES = (
     r"(monitored_)?barrier|_?(all_gather|reduce_scatter)\w*|(all_reduce|all_to_all|broadcast)\w*|reduce"
     r"|gather(_object)?|scatter(_object_list)?|new_(sub)?group\w*|(split|shrink|destroy_process)_group"
 )
-_COMM = r"(?P<on>[\w.]*(?i:comm|mpi|world)[\w.]*(\(\))?)"
-_ANY = r"(?P<on>[\w.]*(\(\))?)"
-_MPI_PLAIN = r"[Bb]arrier|[Bb]cast|[Aa]ll(reduce|gatherv?|toall[vw]?)|Reduce\w*|Gatherv?|Scatterv?"
-_MPI_AMBIGUOUS = (
-    r"reduce|gather|scatter|[Ss]can|[Ee]xscan|Split\w*|Dup|Clone|Create\w*|Spawn|Merge|Disconnect"
-)
-_LOCK_PATH = (("path", "lock_filename"), ("path", "self.lock_file"), ("class", "self.__class__.__name__"))
 
-KNOWN_WAITS = (
+RULES: dict[str, FrameRule] = {
     # Threads with nothing to do. Reports fold them away.
-    Row("idle", file=r"tqdm/_monitor\.py|compile_worker/(subproc_pool|timer)\.py|_inductor/async_compile\.py",
-        function="run|_read_thread|_watch"),
-    Row("idle", file=r"futures/thread\.py", function="_worker", innermost=1),
-    Row("idle", file=r"multiprocessing/pool\.py", function=r"_handle_(workers|tasks|results)"),
-    Row("idle", file=r"multiprocessing/queues\.py", function="_feed", innermost=2),
-    Row("idle", file=r"futures/process\.py", function="wait_result_broken_or_wakeup"),
+    "tqdm_monitor": FrameRule("idle", r"tqdm/_monitor\.py", "run", 8),
+    "inductor_pool": FrameRule("idle", r"compile_worker/(subproc_pool|timer)\.py", "run|_read_thread", 8),
+    "thread_pool": FrameRule("idle", r"futures/thread\.py", "_worker", 1),
+    "process_pool": FrameRule("idle", r"futures/process\.py", "wait_result_broken_or_wakeup", 8),
+    "multiprocessing_pool": FrameRule("idle", r"multiprocessing/pool\.py", r"_handle_(workers|tasks|results)", 8),
+    "queue_feeder": FrameRule("idle", r"multiprocessing/queues\.py", "_feed", 2),
     # Forming a group.
-    Row("rendezvous", file=_C10D, function="init_process_group",
-        reads=_same("init_method", "rank", "world_size")),
-    Row("rendezvous", file=r"distributed/rendezvous\.py", function="_create_c10d_store", name="TCPStore",
-        reads=_same("hostname", "port", "rank", "world_size")),
-    Row("rendezvous", code=r"\b(?P<op>TCPStore)\("),
-    Row("collective", code=r"from\s+mpi4py(\.MPI\s+import|\s+import\s.*\bMPI\b)|mpi4py\.MPI\b[^.]*$|MPI\.Init",
-        name="MPI_Init"),
+    "torch_init": FrameRule("rendezvous", _C10D, "init_process_group", DEEPEST,
+                            *_locals("init_method", "rank", "world_size")),
+    "torch_store": FrameRule("rendezvous", r"distributed/rendezvous\.py", "_create_c10d_store", DEEPEST,
+                             *_locals("hostname", "port", "rank", "world_size"), call="TCPStore"),
     # Waiting for other ranks.
-    Row("collective", file=_C10D, function=_TORCH_COLLECTIVES, reads=_same("group")),
-    Row("message", file=_C10D, function=r"(recv|send)(_object_list)?", reads=_same("group", "src", "dst")),
-    Row("collective", file=r"torch/distributed/utils\.py",
-        function="_verify_param_shape_across_processes|_sync_params_and_buffers"),
-    Row("collective", file=r"multiprocessing/synchronize\.py", function="wait_for", name="barrier"),
-    Row("collective", file=r"threading\.py", function="_wait|_enter", innermost=4, name="barrier"),
-    Row("collective", code=rf"{_ANY}\.(?P<op>{_MPI_PLAIN})\("),
-    Row("collective", code=rf"{_COMM}\.(?P<op>{_MPI_AMBIGUOUS})\("),
-    Row("collective", code=rf"{_ANY}\.(?P<op>reduce|gather|scatter)\(.*\broot\s*="),
-    Row("message", code=rf"{_COMM}\.(?P<op>(?i:s?send|recv|sendrecv|m?probe))\("),
-    Row("message", code=rf"{_ANY}\.(?P<op>Recv|S?[Ss]end(?=\(.*\bdest\s*=)|recv(?=\(.*\bsource\s*=))\("),
-    Row("collective", code=rf"\bdist\w*\.(?P<op>{_TORCH_COLLECTIVES})\(.*async_op.*\.wait\("),
-    # A wait() with no Python frame under it is native: torch's Work or Future, or an MPI request.
-    Row("peers", code=r"(?P<op>\bMPI\.Finalize|\w*(?<!\bos)\.[Ww]ait(all|any|some)?|(?i:\w*store)\.get)\("),
-    Row("peers", file=r"distributed/_functional_collectives\.py", function="wait_tensor"),
-    Row("peers", file=r"shm_broadcast\.py", function="acquire_read|acquire_write|wait_until_ready"),
-    Row("peers", file=r"mpi4py/futures/_core\.py", function="client_exec", name="a wait for the pool's workers"),
-    Row("gpu", file=r"torch/(cuda|xpu|accelerator)/(__init__|streams)\.py", function="synchronize"),
-    Row("gpu", code=r"\.(?P<op>synchronize)\(|\b(cuda|cu)\w*Synchronize\(|\bnccl[A-Z]\w+\(", name="a GPU call"),
-    # File locks. "marker": the file's existence is the lock.
-    Row("marker_lock", file=r"file_baton\.py", function="wait", reads=(("path", "self.lock_file_path"),)),
-    Row("file_lock", file=r"filelock(\.py|/.*)", function="acquire|_poll_until_acquired", reads=_LOCK_PATH),
-    Row("file_lock", file=r"(fasteners/process_lock|portalocker/utils)\.py", function="acquire",
-        reads=(("path", "self.path"), ("path", "self.filename"))),
-    Row("file_lock", file=r"huggingface_hub/utils/_fixes\.py", function="WeakFileLock", innermost=1,
-        reads=(("path", "lock.lock_file"),)),
-    Row("file_lock", code=r"\b(?P<op>flock|lockf)\(|\bF_(OFD_)?SETLKW\b", name="fcntl"),
-    # A function of the job's own whose name says what it waits for.
-    Row("peers", function=r"_?((mpi|dist|local|global|file|store|sync)_)?(barrier|all_?reduce|all_?gather)"
-                          r"|wait_for_(peers|everyone|all_ranks|other_ranks|others)", innermost=3),
-    # Waiting for the rank's own threads and children.
-    Row("child", file=r"subprocess\.py", function="wait|_wait|_try_wait|communicate|_communicate", innermost=3,
-        name="a wait for a child process"),
-    Row("child", file=r"multiprocessing/(popen_\w+|pool)\.py", function="wait|poll", innermost=4,
-        name="a wait for a child process"),
-    Row("child", code=r"\bos\.(?P<op>system|wait\w*)\(", name="a wait for a child process"),
-    Row("process", file=r"multiprocessing/(synchronize|connection|queues|managers)\.py", innermost=1,
-        name="a wait for another process"),
-    Row("join", file=r"threading\.py", function="join", innermost=2, reads=(("thread", "self._ident"),)),
-    Row("future", file=r"futures/_base\.py", function="result|exception|wait|as_completed", innermost=3,
-        name="a wait for a future"),
-    Row("event", file=r"queue\.py", function="get|put|join", innermost=2, name="a wait on a queue"),
-    Row("event", file=r"threading\.py", function="wait|acquire", innermost=1, name="a wait for an event"),
-    Row("event", file=r"selectors\.py", function="select", innermost=1, name="a wait for events"),
-    Row("thread_lock", file=r"logging/__init__\.py", function="acquire", innermost=1, name="a logging lock"),
-    Row("thread_lock", file=r"<frozen importlib\._bootstrap>", function="acquire", innermost=1,
-        name="an import lock"),
-    Row("thread_lock", code=r"^with\s+(?P<on>[\w.\[\]]+(\s*,\s*[\w.\[\]]+)*)\s*:", name="a thread lock"),
-    Row("thread_lock", code=r"(?P<on>[\w.\[\]]+)\.acquire\(", name="a thread lock"),
-    Row("socket", file=r"(socket|ssl|util/connection)\.py", innermost=1,
-        function=r"readinto|read|recv\w*|send\w*|do_handshake|create_connection|getaddrinfo"),
-    Row("sleep", code=r"\b(?P<op>sleep|pause)\("),
-)  # fmt: skip
+    "torch_collective": FrameRule("collective", _C10D, TORCH_COLLECTIVES, DEEPEST, *_locals("group")),
+    "torch_message": FrameRule("message", _C10D, r"(recv|send)(_object_list)?", DEEPEST, *_locals("src", "dst")),
+    "torch_ddp_start": FrameRule("collective", r"torch/distributed/utils\.py",
+                                 "_verify_param_shape_across_processes|_sync_params_and_buffers"),
+    "torch_functional": FrameRule("peers", r"distributed/_functional_collectives\.py", "wait_tensor"),
+    "multiprocessing_barrier": FrameRule("peers", r"multiprocessing/synchronize\.py", "wait_for", call="barrier"),
+    "vllm_queue": FrameRule("peers", r"shm_broadcast\.py", "acquire_read|acquire_write|wait_until_ready"),
+    "mpi4py_pool": FrameRule("peers", r"mpi4py/futures/_core\.py", "client_exec"),
+    "torch_synchronize": FrameRule("gpu", r"torch/(cuda|xpu|accelerator)/(__init__|streams)\.py", "synchronize"),
+    # File locks.
+    "torch_baton": FrameRule("marker_lock", r"file_baton\.py", "wait", DEEPEST, ("path", "self.lock_file_path")),
+    "filelock": FrameRule("file_lock", r"filelock(\.py|/.*)", "acquire|_poll_until_acquired", DEEPEST,
+                          ("path", "lock_filename"), ("path", "self.lock_file"), ("class", "self.__class__.__name__")),
+    "fasteners": FrameRule("file_lock", r"fasteners/process_lock\.py", "acquire", DEEPEST, ("path", "self.path")),
+    "portalocker": FrameRule("file_lock", r"portalocker/utils\.py", "acquire", DEEPEST, ("path", "self.filename")),
+    # Waiting for the process's own children and threads.
+    "subprocess": FrameRule("child", r"subprocess\.py", "_?wait|_try_wait|_?communicate", 3),
+    "multiprocessing_child": FrameRule("child", r"multiprocessing/(popen_\w+|pool)\.py", "wait|poll", 4),
+    "multiprocessing_object": FrameRule("process", r"multiprocessing/(synchronize|connection|queues)\.py", ".*", 1),
+    "thread_join": FrameRule("join", r"threading\.py", "join", 2, ("thread", "self._ident")),
+    "future": FrameRule("future", r"futures/_base\.py", "result|exception|wait|as_completed", 3),
+    "queue": FrameRule("queue", r"queue\.py", "get|put|join", 2),
+    "event": FrameRule("event", r"threading\.py", "wait|acquire", 1),
+    "selector": FrameRule("event_loop", r"selectors\.py", "select", 1),
+    "import_lock": FrameRule("thread_lock", r"<frozen importlib\._bootstrap>", "acquire", 1),
+    # The network.
+    "name_lookup": FrameRule("name_lookup", r"socket\.py", "getaddrinfo", 1),
+    "socket": FrameRule("socket", r"(socket|ssl|util/connection)\.py",
+                        r"read(into)?|recv\w*|send\w*|do_handshake|create_connection", 1),
+}  # fmt: skip
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def rows_for(file: str, function: str) -> tuple[Row, ...]:
-    """The rows that match one frame, in the table's order."""
-    return tuple(row for row in KNOWN_WAITS if row.matches_frame(file, function))
+def rules_for(file: str, function: str) -> tuple[FrameRule, ...]:
+    """The rules that match one frame, in the table's order."""
+    return tuple(rule for rule in RULES.values() if rule.matches(file, function))
 
 
 def is_idle(frames: Sequence[Frame]) -> bool:
-    """A thread that only waits for work."""
+    """Whether a thread only waits to be given work."""
     return any(
-        row.kind == "idle" and depth < (row.innermost or 8)
-        for depth, frame in enumerate(reversed(frames[-8:]))
-        for row in rows_for(frame.file, frame.function)
+        rule.kind == "idle" and depth < rule.depth
+        for depth, frame in enumerate(reversed(frames[-DEEPEST:]))
+        for rule in rules_for(frame.file, frame.function)
     )

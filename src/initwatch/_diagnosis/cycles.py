@@ -1,0 +1,98 @@
+"""Processes that wait only for each other: a divergence, a deadlock, or a collective that never ends."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from .._model.claims import LOCK_KINDS, Basis
+from .._waits.places import positions
+from . import rendezvous
+from .graph import UNSPECIFIED, Collective, Graph, Node
+from .model import Diagnosis, Group, JobState, ProcessState, blame, ranks_of
+
+_LEAST_MAJORITY = 3
+
+
+def processes_in(graph: Graph, nodes: set[Node]) -> list[ProcessState]:
+    """For a collective that lacks nobody, those inside it."""
+    found = [node for node in nodes if isinstance(node, ProcessState)]
+    found = found or [state for node in nodes if isinstance(node, Collective) for state in graph.inside[node]]
+    return sorted(found, key=lambda state: state.rank)
+
+
+def _is_a_guess(group: Group) -> bool:
+    return any(state.wait.basis <= Basis.SOURCE or (state.wait.kind, state.wait.members) == ("collective", "default") for state in group)
+
+
+def _is_matched(job: JobState, state: ProcessState) -> bool:
+    """It sends to a rank that receives from it, or the reverse. Such a pair should complete."""
+    other = job.ranks.get(-1 if state.wait.peer is None else state.wait.peer)
+    return other is not None and other.wait.peer == state.rank and other.wait.sends != state.wait.sends
+
+
+def _diverged(graph: Graph, collectives: list[Collective], group: Group) -> Diagnosis | None:
+    """For different operations on one group."""
+    if found := rendezvous.no_store(graph.job, group):
+        return found
+    if graph.job.unobserved:  # A collective can let some ranks through while the rest wait for an absent one.
+        return None
+    parties = sorted((graph.inside[each] for each in collectives), key=lambda party: (-len(party), party[0].rank))
+    smaller = [party for party in parties if len(party) < len(parties[0])] if len(parties[1]) < len(parties[0]) else []
+    if any(state.wait.members == "default" for state in group if state.wait.kind == "collective"):
+        # The groups were not seen. Several ranks in one call may be a whole group of their own, but one rank is not.
+        smaller = [party for party in smaller if len(party) == 1]
+    culprits = ranks_of([state for party in smaller for state in party])
+    return Diagnosis("diverged", group, culprits, _is_a_guess(group), parties=parties)
+
+
+def _lock_holder(graph: Graph, group: Group) -> Diagnosis | None:
+    waiter = next((state for state in group if state.wait.kind in LOCK_KINDS), None)
+    return None if waiter is None else holds_lock(graph.holders(waiter)[0], waiter)
+
+
+def holds_lock(holder: ProcessState, waiter: ProcessState) -> Diagnosis:
+    if waiter.quote is not None:
+        return Diagnosis("quoted", [waiter], ranks_of([holder]))
+    return Diagnosis("holds_lock", [holder], ranks_of([holder]), related=[waiter])
+
+
+def name_closed_set(graph: Graph, nodes: set[Node]) -> Diagnosis | None:
+    """None where no cause can be named."""
+    job, group = graph.job, processes_in(graph, nodes)
+    collectives = [node for node in nodes if isinstance(node, Collective)]
+    if len(nodes) == 1 and collectives:
+        # If every rank of the job receives, nobody will send, whatever the communicators are.
+        all_receive = len(group) == len(job.ranks) > 1 and all(state.wait.call.lower() == "recv" for state in group)
+        if not all_receive or job.unobserved:
+            return rendezvous.no_store(job, group)
+    elif any(_is_matched(job, state) for state in group):
+        return None
+    elif UNSPECIFIED in collectives:
+        # The cycle is real only if those in that wait do need the others. One that waits by itself must.
+        first, *rest = graph.inside[UNSPECIFIED]
+        if rest or collectives[1:] or job.unobserved or first.wait.basis == Basis.NAME:
+            return _lock_holder(graph, group) if job.coverage.kernel else None
+    elif len({each.members for each in collectives}) == 1 and sum(len(graph.inside[each]) for each in collectives) == len(group):
+        return _diverged(graph, collectives, group)
+    return blame("rank_cycle", group, inferred=_is_a_guess(group))
+
+
+def odd_one_out(job: JobState, group: Group) -> Diagnosis | None:
+    """For ranks that all wait in collectives whose members are not known.
+
+    If all but one stand at the same place, that one is in another operation and has nobody to complete it with.
+    The rest could also be a whole group that hangs for its own reasons, so this is only inferred.
+    """
+    is_collective = (state.wait.kind == "collective" or state.wait.basis == Basis.NAME for state in group)
+    if job.unobserved or len(group) < len(job.ranks) or not all(is_collective):
+        return None
+    parties = defaultdict(list)
+    for state in group:
+        parties[positions(state.thread.frames)].append(state)
+    if len(parties) != 2 or any(state.wait.members not in ("unknown", "default", "world") for state in group):
+        return None
+    odd, most = sorted(parties.values(), key=len)
+    shorter, longer = sorted((party[0].wait.call.lower().replace("_", "") for party in (odd, most)), key=len)
+    if len(odd) > 1 or len(most) < _LEAST_MAJORITY or longer.endswith(shorter):  # As `mpi_barrier` and `Barrier`.
+        return None
+    return Diagnosis("odd_one_out", group, ranks_of(odd), inferred=True, parties=[most, odd])

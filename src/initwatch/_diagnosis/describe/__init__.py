@@ -1,0 +1,90 @@
+"""Puts a diagnosis into words. Each reason has one function, which gives a summary, evidence and a next step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..._base.formatting import rank_list
+from ..._model.claims import PEER_KINDS
+from ..._model.report import Finding
+from ..model import Diagnosis, JobState, Reason, ranks_of
+from . import failures, groups, locks, own
+from .phrases import Words, by_wait, says, unobserved
+
+WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
+    "died": failures.died,
+    "raised": failures.raised,
+    "lingers": failures.lingers,
+    "ended_by_parent": failures.ended_by_parent,
+    "ended_together": failures.ended_together,
+    "never_started": own.never_started,
+    "unreachable": own.unreachable,
+    "stopped": own.stopped,
+    "gil_held": own.gil_held,
+    "mismatch": groups.mismatch,
+    "no_store": groups.no_store,
+    "holds_lock": locks.holds_lock,
+    "outside_holder": locks.outside_holder,
+    "no_holder": locks.no_holder,
+    "lock_unexamined": locks.unexamined,
+    "stale_lock": locks.stale,
+    "rank_cycle": groups.rank_cycle,
+    "thread_cycle": own.thread_deadlock,
+    "blocked_io": own.blocked_io,
+    "network": own.network,
+    "diverged": groups.diverged,
+    "stuck": own.stuck,
+    "elsewhere": own.elsewhere,
+    "went_on": own.went_on,
+    "odd_one_out": groups.odd_one_out,
+    "unknown": groups.unknown,
+    "arriving": own.arriving,
+    "lock_moving": locks.moving,
+    "in_step": groups.in_step,
+    "unmeasured": own.unmeasured,
+    "slow": own.slow,
+    "busy": own.busy,
+    "quoted": own.quoted,
+}
+_INFERRED = "this is inferred from names, source text or where most ranks stand; no library's frame confirms it"
+
+
+def _of_several(parts: list[Diagnosis], job: JobState) -> Words:
+    """For findings past the limit. What holds for one of them, such as its line, is never said of the others."""
+    words = [WORDS[each.reason](each, job) for each in parts[:6]]
+    ranks = [rank for each in parts for rank in each.culprits]
+    summary = f"{says(ranks, 'has', 'have')} {len(parts)} more faults of this kind, each with its own details"
+    return Words(summary, [each.summary for each in words], words[0].next_step)
+
+
+def _quotes_a_guess(diagnosis: Diagnosis) -> bool:
+    return any(state.quote and state.quote.finding.inferred for state in diagnosis.subjects)
+
+
+def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
+    parts = [diagnosis, *diagnosis.more]
+    summary, evidence, next_step = _of_several(parts, job) if diagnosis.more else WORDS[diagnosis.reason](diagnosis, job)
+    ranks, waiters = sorted({rank for each in parts for rank in each.culprits}), diagnosis.waiting
+    culprits = [job.ranks[rank] for rank in ranks if rank in job.ranks]
+    if any(each.inferred for each in parts):
+        summary += " (inferred)"
+        evidence.insert(1, _INFERRED)
+    children = (state.thread.facts["child"] for state in culprits[:3] if "child" in state.thread.facts)
+    evidence += [f"it is its child, {child}, that waits" for child in children]
+    shown = [state.snapshot for state in (culprits or waiters)[:16]] + job.unobserved[:16]
+    evidence += [f"missing: {what}" for what in dict.fromkeys(what for each in shown for what in each.missing)][:3]
+    if job.unobserved and diagnosis.reason != "unknown":
+        evidence.append(f"missing: {unobserved(job)[0]}")
+    return Finding(
+        diagnosis.cause,
+        ranks,
+        ranks_of(waiters),
+        summary,
+        [line for line in evidence if line],
+        next_step,
+        inferred=any(each.inferred or (each.reason == 'quoted' and _quotes_a_guess(each)) for each in parts),
+        waiting_in=by_wait(waiters),
+        idle_sec=min((min(state.idle, state.snapshot.quiet_sec) for state in culprits), default=0.0),
+        in_collective=any(state.wait.kind in PEER_KINDS for state in (*culprits, *waiters)),
+        focus={state.rank: state.index for state in (*culprits, *waiters) if state.index},
+    )

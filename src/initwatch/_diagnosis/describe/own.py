@@ -1,0 +1,178 @@
+"""Words for the causes that lie in one process."""
+
+from __future__ import annotations
+
+from ..._base.formatting import rank_list, seconds
+from ..._model.claims import LOCK_KINDS, PEER_KINDS
+from ..causes import thread_cycle
+from ..model import Diagnosis, Group, JobState, ProcessState, ranks_of
+from .failures import ended
+from .phrases import LOOK_AGAIN, Words, activity, hosts_of, in_phase, lately, line_of, name_of, who
+
+
+def _shared_place(group: Group) -> str:
+    """Where they are, without putting one rank at another's line."""
+    where = group[0].wait.where
+    is_shared = all(state.wait.where == where for state in group)
+    return where if is_shared or not where else f"{where} for rank {group[0].rank}"
+
+
+def never_started(found: Diagnosis, job: JobState) -> Words:
+    group, ranks = found.subjects, rank_list(found.culprits)
+    if job.coverage.arrivals:
+        evidence = [f"nothing has been heard from {ranks}, and no rank has arrived for {seconds(group[0].idle)}"]
+        step = "check that it was launched with the monitor's variables; if it runs, `initwatch attach PID` reads it"
+        return Words(f"{who(group, 'has', 'have')} never started, or never armed", evidence, step)
+    evidence = [f"no Python process under the given pids on {hosts_of(state.snapshot for state in job.processes)} is {ranks}"]
+    if any(state.wait.kind in ("collective", "message") for state in job.processes):
+        evidence.append("the others are past forming their group, so it has run at some time")
+    step = "read the launcher's output; if it runs on another host, attach there too"
+    return Words(f"{who(group, 'has', 'have')} no process: never started, or gone already", evidence, step)
+
+
+def arriving(found: Diagnosis, job: JobState) -> Words:
+    evidence = [f"ranks are still arriving, the latest {seconds(found.subjects[0].idle)} ago"]
+    return Words(f"{who(found.subjects, 'has', 'have')} not armed yet", evidence, "wait")
+
+
+def unreachable(found: Diagnosis, job: JobState) -> Words:
+    group, hosts = found.subjects, hosts_of(state.snapshot for state in found.subjects)
+    fact = f"nothing has come from the witness on {hosts} for {seconds(group[0].idle)}; the rank may well be alive"
+    step = f"check {hosts}: the machine, its container, and its network to the monitor"
+    return Words(f"{who(group, 'is', 'are')} unreachable", [fact], step)
+
+
+def stopped(found: Diagnosis, job: JobState) -> Words:
+    group, snapshot = found.subjects, found.subjects[0].snapshot
+    fact = f"pid {snapshot.pid} was stopped by a signal, a debugger or the terminal, in {line_of(group[0])}"
+    step = f"resume it with `kill -CONT {snapshot.pid}` on {snapshot.host}, or detach the debugger"
+    return Words(f"{who(group, 'is', 'are')} stopped", [fact], step)
+
+
+def gil_held(found: Diagnosis, job: JobState) -> Words:
+    first = found.subjects[0]
+    summary = f"{who(found.subjects, 'is', 'are')} stuck in native code that holds the GIL ({first.wait.where or 'no stack'})"
+    step = f"see the native frames with `py-spy dump --native --pid {first.snapshot.pid}`, which pauses it briefly"
+    return Words(summary, [f"no Python thread can run, and nothing advances, in {line_of(first)}"], step)
+
+
+def blocked_io(found: Diagnosis, job: JobState) -> Words:
+    group, first = found.subjects, found.subjects[0]
+    target = first.wait.target or "a path that could not be read"
+    if first.wait.kind == "full_pipe":
+        summary = f"{who(group, 'is', 'are')} blocked writing to a full pipe, {target}"
+        step = "have the other end of the pipe read it: often a launcher or parent that does not drain the output"
+    else:
+        summary = f"{who(group, 'is', 'are')} blocked on the file system, at {target}"
+        step = f"check that mount and its server from {first.snapshot.host}; `ls` there may hang too"
+    return Words(summary, [f"{name_of(first.wait)} on {target} does not return, in {line_of(first)}"], step)
+
+
+def network(found: Diagnosis, job: JobState) -> Words:
+    group, first = found.subjects, found.subjects[0]
+    peer = first.wait.target or ("the name server" if first.wait.kind == "name_lookup" else "an unknown peer")
+    if first.wait.kind == "connect":
+        summary, fact = f"{who(group, 'cannot', 'cannot')} connect to {peer}", "no answer to the connection comes"
+    else:
+        summary, fact = f"{who(group, 'waits', 'wait')} on a silent connection to {peer}", "no byte goes to or comes"
+    step = f"check {peer} and the route or proxy to it from {first.snapshot.host}; give the call a timeout"
+    return Words(summary, [f"{fact} from {peer}, in {line_of(first)}"], step)
+
+
+def thread_deadlock(found: Diagnosis, job: JobState) -> Words:
+    told = []
+    for thread, wait in thread_cycle(found.subjects[0]):
+        holds = f"holds {thread.holds[0]} and " if thread.holds else ""
+        told.append(f'"{thread.name}" {holds}waits for {", ".join(wait.locks) or "the next thread"} ({wait.where})')
+    step = "take the locks in one order everywhere; this will not clear by itself"
+    return Words(f"the threads of {who(found.subjects, 'are', 'are')} deadlocked", ["; ".join(told)], step)
+
+
+def stuck(found: Diagnosis, job: JobState) -> Words:
+    first = found.subjects[0]
+    snapshot, wait = first.snapshot, first.wait
+    verbs = {"polling": "polls in a loop", "sleep": "sleeps", "unknown": "sits", "idle": "sits"}
+    doing = verbs.get(wait.kind, f"is in {name_of(wait)},")
+    evidence = [f"it {doing} in {line_of(first)}" if first.thread.frames else "its stack could not be read"]
+    if snapshot.rereading:
+        evidence.append(f"it reads {snapshot.rereading} over and over, which is no progress")
+    for child in snapshot.children[:2] if wait.kind in ("child", "pipe") else ():
+        evidence.append(f"its child, pid {child.pid} {child.command}, is {child.state} and makes no progress")
+    at = f" at {wait.where}" if wait.where else ""
+    summary = f"{who(found.subjects, 'is', 'are')} stuck{at}{in_phase(snapshot)}"
+    return Words(summary, evidence, "read its stack below, and find what that line waits for")
+
+
+def elsewhere(found: Diagnosis, job: JobState) -> Words:
+    """A straggler of which only a stack is known."""
+    first = found.subjects[0]
+    waiters = [state for state in found.waiting if state.wait.kind in LOCK_KINDS] or found.waiting
+    summary = f"{who(found.subjects, 'is', 'are')} at {first.wait.where}{in_phase(first.snapshot)}"
+    if waiters:
+        wait = waiters[0].wait
+        what = f"in {name_of(wait)}" if wait.kind in PEER_KINDS else "for a lock that it seems to hold"
+        summary += f", while {who(waiters, 'waits', 'wait')} {what}"
+    doing = f"is in {name_of(first.wait)}," if name_of(first.wait) else "is"
+    evidence = [f"it {doing} in {line_of(first)}", "stacks do not show why, nor whether it is stuck or only slow"]
+    return Words(summary, evidence, f"read its stack below; {LOOK_AGAIN} tells stuck from slow")
+
+
+def went_on(found: Diagnosis, job: JobState) -> Words:
+    first, snapshot = found.subjects[0], found.subjects[0].snapshot
+    if snapshot.liveness == "dead":
+        fact = "it said ready and exited" if snapshot.stage == "ready" else f"it {ended(snapshot.exit)}"
+        fact += f", after a signal from {snapshot.ended_by}" if snapshot.ended_by else ""
+    else:
+        fact = f"it said ready, and is now in {line_of(first)}"
+    summary = f"{who(found.subjects, 'went', 'went')} on without the ranks that wait for {'them' if found.culprits[1:] else 'it'}"
+    return Words(summary, [fact], "find why it skipped the call in which the others wait")
+
+
+def _sign_of_life(state: ProcessState) -> str:
+    snapshot, where = state.snapshot, in_phase(state.snapshot)
+    has_lapsed = snapshot.quiet_sec >= state.stall_after
+    if snapshot.paused:
+        return f"inside initwatch.pause(){where}"
+    if state.progress is not None and (state.progress.kind not in ("cpu", "unmeasured") or has_lapsed):
+        return lately(state.progress)
+    if snapshot.liveness == "unreachable":
+        return f"out of reach for {seconds(snapshot.silent_sec)}, less than its period"
+    if has_lapsed:
+        return f"not yet watched for a whole period{where}"
+    if state.has_checkpoint:
+        return f"within its period{where}, with a checkpoint {seconds(snapshot.quiet_sec)} ago"
+    return f"within its period{where}, armed {seconds(snapshot.elapsed_sec)} ago with no progress seen yet"
+
+
+def slow(found: Diagnosis, job: JobState) -> Words:
+    # A rank that moves bytes comes first, since a file and a rate say the most.
+    shown = sorted(found.subjects[:64], key=lambda state: state.progress is None or state.progress.kind in ("moved", "cpu"))[:3]
+    evidence = [f"{who([state], 'is', 'are')} {_sign_of_life(state)}" for state in shown]
+    summary = f"{who(found.subjects, 'is', 'are')} slow: {_sign_of_life(shown[0])}"
+    return Words(summary, evidence, "wait; if this is too slow, look at what it is doing")
+
+
+def unmeasured(found: Diagnosis, job: JobState) -> Words:
+    first = found.subjects[0]
+    assert first.progress is not None
+    at = f" at {_shared_place(found.subjects)}" if first.wait.where else ""
+    summary = f"{who(found.subjects, 'may', 'may')} be slow or stuck{at}: {first.progress.target}"
+    step = "read its stack below; with initwatch.checkpoint() in that step, its progress would show"
+    return Words(summary, [f"it is in {line_of(first)}; whether that advances cannot be seen"], step)
+
+
+def busy(found: Diagnosis, job: JobState) -> Words:
+    group, first = found.subjects, found.subjects[0]
+    assert first.progress is not None
+    how = ", holding the GIL" if first.snapshot.liveness == "frozen" else ""
+    summary = f"{who(group, 'is', 'are')} computing ({_shared_place(group)}); an endless loop would look the same"
+    step = "wait, and call initwatch.checkpoint() in that loop to be sure"
+    return Words(summary, [f"it is {activity(first.progress)}{how}, in {line_of(first)}"], step)
+
+
+def quoted(found: Diagnosis, job: JobState) -> Words:
+    first, *rest = found.subjects
+    assert first.quote is not None
+    said = first.quote.finding
+    also = f"; likewise {rank_list(ranks_of(rest))}" if rest else ""
+    return Words(said.summary + also, [*said.evidence], said.next_step)

@@ -1,0 +1,158 @@
+"""Phrases that several kinds of finding share."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from heapq import nlargest
+from typing import NamedTuple
+
+from ..._base import rank_sets
+from ..._base.formatting import phase_path, rank_list, seconds, size
+from ..._model.claims import LOCK_KINDS, Kind, Wait
+from ..._model.evidence import Progress, Snapshot
+from ..._waits.places import users_index
+from ..model import Group, JobState, ProcessState, ranks_of
+
+LOOK_AGAIN = "`initwatch attach PID` on its host"
+_MOST_DIFFERENCES = 6
+_VERBS = {"read": "reading", "mapped": "mapping", "written": "writing", "received": "receiving from",
+          "sent": "sending to", "memory": "filling"}  # fmt: skip
+# A wait of any other kind goes by the function that waits.
+_WAITS: dict[Kind, str] = {
+    "probing": "a loop that polls other ranks", "gpu": "a GPU call", "file_system": "a file system call",
+    "full_pipe": "a write", "connect": "a connection", "socket": "a socket call", "name_lookup": "a name lookup",
+    "accept": "a wait for a connection", "child": "a wait for a child process", "pipe": "a read from a pipe",
+    "process": "a wait for another process", "join": "a wait for a thread", "future": "a wait for a future",
+    "queue": "a wait on a queue", "event": "a wait for an event", "event_loop": "a wait for events",
+    "thread_lock": "a thread lock", "sleep": "sleep", "polling": "sleep", "idle": "", "unknown": "",
+    "file_lock": "a wait for a lock", "marker_lock": "a wait for a lock",
+}  # fmt: skip
+
+
+class Words(NamedTuple):
+    summary: str
+    evidence: list[str]  # The first line goes beside the cause. Empty lines are dropped.
+    next_step: str
+
+
+def says(ranks: Sequence[int], singular: str, plural: str) -> str:
+    """`rank 2 waits`, `ranks 0-1 wait`."""
+    return f"{rank_list(ranks)} {singular if len(set(ranks)) == 1 else plural}"
+
+
+def who(group: Group, singular: str, plural: str) -> str:
+    """As `says`, but a process that is not a rank goes by its role."""
+    if role := group[0].snapshot.role:
+        return f"{role} (pid {group[0].snapshot.pid}) {singular}"
+    return says(ranks_of(group), singular, plural)
+
+
+def in_phase(snapshot: Snapshot) -> str:
+    return f" in phase {phase_path(snapshot.phase)}" if snapshot.phase else ""
+
+
+def line_of(state: ProcessState) -> str:
+    """`load (engine.py:88): time.sleep(60)`"""
+    frames = state.thread.frames
+    if not frames:
+        return "an unknown place"
+    frame = frames[users_index(frames)]
+    text = f"{frame.function} ({state.wait.where or frame.line})"
+    if state.thread.name != "MainThread" and len(state.snapshot.threads) > 1:
+        text += f' on thread "{state.thread.name}"'
+    return f"{text}: {frame.code}" if frame.code else text
+
+
+def name_of(wait: Wait) -> str:
+    return _WAITS.get(wait.kind, wait.call)
+
+
+def in_wait(wait: Wait) -> str:
+    """`in barrier (engine.py:88)`"""
+    where, name = f" ({wait.where})" if wait.where else "", name_of(wait)
+    if wait.kind in LOCK_KINDS:
+        return f"for the lock {wait.target}{where}" if wait.target else f"for a file lock{where}"
+    if wait.peer is not None:
+        return f"in {name} {'to' if wait.sends else 'from'} rank {wait.peer}{where}"
+    if not isinstance(wait.members, str):
+        return f"in {name} of group {rank_list((rank for run in wait.members for rank in run[:1 << 16]), 6).partition(' ')[2]}{where}"
+    return f"in {name}{where}" if name else f"at {wait.where or 'an unknown place'}"
+
+
+def by_wait(group: Group, most: int = 4) -> list[str]:
+    """`ranks 0-1 in barrier (engine.py:88)`, the largest party first."""
+    sizes = Counter(state.wait for state in group)
+    shown: dict[Wait, list[int]] = {wait: [] for wait in nlargest(most, sizes, sizes.__getitem__)}
+    rest: list[int] = []
+    for state in group:
+        shown.get(state.wait, rest).append(state.rank)
+    parties = defaultdict(list)  # Waits that differ only in their evidence read the same.
+    for wait, ranks in shown.items():
+        parties[in_wait(wait)] += ranks
+    lines = [f"{rank_list(ranks)} {text}" for text, ranks in parties.items()]
+    return [*lines, f"{rank_list(rest)} elsewhere"] if rest else lines
+
+
+def unobserved(job: JobState) -> tuple[str, str]:
+    """Which ranks were not observed, and how to observe them."""
+    ranks = [snapshot.rank for snapshot in job.unobserved]
+    if not job.coverage.kernel:
+        step = f"look at {rank_list(ranks)} first: dump its stacks, or find whether it still runs"
+        return f"the log has no whole stack of {rank_list(ranks)}", step
+    if all(snapshot.pid for snapshot in job.unobserved):
+        return f"the stack of {rank_list(ranks)} could not be read", f"look at {rank_list(ranks)} first, with py-spy or a debugger"
+    if job.coverage.arrivals:
+        step = "give `initwatch run` --listen on one host and --connect on the others"
+        return f"{rank_list(ranks)} joined the group but cannot be seen: {step}", step
+    step = f"run `initwatch attach` on the launcher of {rank_list(ranks)}, on each host"
+    return f"{says(ranks, 'was', 'were')} not looked at", step
+
+
+def activity(progress: Progress) -> str:
+    """`reading /models/a.safetensors at 12 MB/s`"""
+    target, rate = progress.target, f"{size(progress.rate)}/s"
+    if progress.kind == "cpu":
+        return f"computing on {progress.rate:.0%} of a core"
+    if progress.kind == "unmeasured":
+        return f"perhaps at work ({target})"
+    if progress.kind == "child":
+        child = f"a busy child, {target}" if target else "busy child processes"
+        return f"running {child}" + (f", on {progress.rate:.0%} of a core" if progress.rate else "")
+    if progress.kind in ("moved", "collective"):
+        return f"moving on, {'past a collective' if progress.kind == 'collective' else 'to a new line'} ({target})"
+    verb = _VERBS.get(progress.kind, "moving")
+    return f"{verb} {target or ('memory' if progress.kind == 'memory' else 'files')} at {rate}"
+
+
+def lately(progress: Progress) -> str:
+    return activity(progress) + (f", last seen {seconds(progress.age)} ago" if progress.age >= 0.5 else "")
+
+
+def hosts_of(snapshots: Iterable[Snapshot]) -> str:
+    hosts = list(dict.fromkeys(snapshot.host for snapshot in snapshots if snapshot.host))
+    return ", ".join(hosts[:3]) + (f" and {len(hosts) - 3} more hosts" if len(hosts) > 3 else "")
+
+
+def differences(snapshots: Sequence[Snapshot]) -> list[str]:
+    """The group's settings and library versions, where they differ between ranks."""
+    alike: dict[tuple[tuple[str, str], ...], list[Snapshot]] = defaultdict(list)
+    for snapshot in snapshots:
+        if snapshot.settings:
+            alike[tuple(snapshot.settings.items())].append(snapshot)
+    lines = []
+    names = sorted({name for settings in alike for name, _ in settings})
+    for name in names if len(alike) > 1 else ():
+        values: dict[str, list[Snapshot]] = defaultdict(list)
+        for group in alike.values():
+            # A library that a rank has not imported yet is no difference.
+            if name in group[0].settings or name.isupper():
+                values[group[0].settings.get(name, "unset")] += group
+        if len(values) > 1:
+            parties = sorted(values.items(), key=lambda item: len(item[1]))[:4]
+            told = (
+                f"{value} on {rank_list(s.rank for s in group)} ({hosts_of(group)})"
+                for value, group in parties
+            )
+            lines.append(f"{name} differs: {'; '.join(told)}")
+    return lines[:_MOST_DIFFERENCES]

@@ -1,0 +1,85 @@
+"""Which of a process's threads holds it up.
+
+That is the thread that armed, unless it only waits for the process's other threads. Then it is the thread that
+it waits for, or the one that does the job's work. A daemon in the background is never taken for the job.
+"""
+
+from __future__ import annotations
+
+import re
+
+from .._model.claims import FILE_KINDS, LOCK_KINDS, NETWORK_KINDS, PEER_KINDS, SLEEP_KINDS, THREAD_KINDS, Wait
+from .._model.evidence import Coverage, Snapshot, Thread
+
+# A thread in one of these waits is held up by it, whatever the other threads do.
+BINDING = PEER_KINDS | LOCK_KINDS | FILE_KINDS
+_HTTP_CLIENT = re.compile(r"/(http/client\.py|httpcore/)")
+
+
+def _is_pool_worker(thread: Thread) -> bool:
+    return any(frame.function == "_worker" and frame.file.endswith("thread.py") for frame in thread.frames[:4])
+
+
+def _wants_the_gil(thread: Thread) -> bool:
+    """Such a thread wakes every few milliseconds to ask for it."""
+    return thread.blocked == "futex" and thread.wakes
+
+
+def _gil_holder(threads: tuple[Thread, ...], waits: list[Wait]) -> int | None:
+    could_hold = SLEEP_KINDS | FILE_KINDS | {"unknown", "mpi_init"}
+    found = [at for at, each in enumerate(threads) if each.frames and not _wants_the_gil(each) and waits[at].kind in could_hold]
+    return found[-1] if found else None
+
+
+def _holds_its_own_lock(snapshot: Snapshot, wait: Wait) -> bool:
+    """Then the thread to look at is the one that has the lock."""
+    locks = (lock for lock in snapshot.locks if lock.path == wait.target)
+    return wait.kind in LOCK_KINDS and any(holder.pid == snapshot.pid for lock in locks for holder in lock.holders)
+
+
+def _workers(threads: tuple[Thread, ...], waits: list[Wait], lead: int, coverage: Coverage) -> dict[int, bool]:
+    """The threads that the lead may be waiting for, and for each whether it does the job's work."""
+
+    def works(at: int) -> bool:
+        if not coverage.kernel:  # A dump does not say which threads are daemons.
+            return waits[at].kind in ("collective", "rendezvous", "mpi_init") or _is_pool_worker(threads[at])
+        return not threads[at].daemon or (waits[lead].kind == "future" and _is_pool_worker(threads[at]))
+
+    others = [at for at in range(len(threads)) if at != lead and waits[at].kind != "idle"]
+    joined = next((at for at in others if waits[lead].thread and threads[at].ident == waits[lead].thread), None)
+    if joined is not None and waits[joined].kind not in THREAD_KINDS:
+        return {joined: True}
+    return {at: at == joined or works(at) for at in others}
+
+
+def _awaited_thread(threads: tuple[Thread, ...], waits: list[Wait], lead: int, workers: dict[int, bool]) -> int:
+    delegates = waits[lead].kind in THREAD_KINDS or waits[lead].kind in LOCK_KINDS
+    may_be_waiting = delegates or threads[lead].wakes
+    for at, works in workers.items():
+        only_listens = waits[at].kind in ("message", "peers", "probing") and not works
+        if waits[at].kind in BINDING and not only_listens and (may_be_waiting or works):
+            return at
+    for at, works in workers.items():
+        # An HTTP request is owed an answer even on a daemon thread, unlike a listener.
+        asks = works or any(_HTTP_CLIENT.search(frame.file) for frame in threads[at].frames)
+        if waits[at].kind in NETWORK_KINDS and asks and (delegates or (may_be_waiting and waits[at].kind == "connect")):
+            return at
+    if waits[lead].kind in ("join", "future"):
+        return next((at for at, works in workers.items() if works), lead)
+    return lead
+
+
+def focus(snapshot: Snapshot, waits: list[Wait], coverage: Coverage) -> tuple[int, bool]:
+    """That thread's index, and whether it is held up whatever the other threads do."""
+    threads = snapshot.threads
+    leads = [at for at, thread in enumerate(threads) if thread.lead] or [0]
+    if snapshot.liveness == "frozen" and _wants_the_gil(threads[leads[0]]):
+        if (holder := _gil_holder(threads, waits)) is not None:
+            return holder, waits[holder].kind in BINDING
+    for at in leads:
+        if waits[at].kind in BINDING and not _holds_its_own_lock(snapshot, waits[at]):
+            return at, True
+    lead = next((at for at in leads if waits[at].kind not in THREAD_KINDS), leads[0])
+    if waits[lead].kind in NETWORK_KINDS or waits[lead].kind == "child":
+        return lead, False
+    return _awaited_thread(threads, waits, lead, _workers(threads, waits, lead, coverage)), False

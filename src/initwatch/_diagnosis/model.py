@@ -1,0 +1,138 @@
+"""What the stages of the diagnosis pass to each other."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from .._model.claims import Wait
+from .._model.evidence import Coverage, Lock, Progress, Snapshot, Thread
+from .._model.report import Cause, Quote
+
+# A reason is a cause as the diagnosis knows it. Several reasons may share one public cause.
+Reason = Literal[
+    "died", "raised", "lingers", "ended_by_parent", "ended_together",
+    "never_started", "unreachable", "stopped", "gil_held", "mismatch", "no_store",
+    "holds_lock", "outside_holder", "no_holder", "lock_unexamined", "stale_lock",
+    "rank_cycle", "thread_cycle", "blocked_io", "network", "diverged",
+    "stuck", "elsewhere", "went_on", "odd_one_out", "unknown",
+    "arriving", "lock_moving", "in_step", "unmeasured", "slow", "busy",
+    "quoted",
+]  # fmt: skip
+
+REASONS: dict[Cause, tuple[Reason, ...]] = {
+    "died": ("died",),
+    "failed": ("raised", "lingers", "ended_by_parent", "ended_together"),
+    "never_started": ("never_started",),
+    "unreachable": ("unreachable",),
+    "stopped": ("stopped",),
+    "gil_held": ("gil_held",),
+    "rendezvous": ("mismatch", "no_store"),
+    "lock_held": ("holds_lock", "outside_holder", "no_holder", "lock_unexamined"),
+    "stale_lock": ("stale_lock",),
+    "deadlock": ("rank_cycle", "thread_cycle"),
+    "blocked_io": ("blocked_io",),
+    "network": ("network",),
+    "diverged": ("diverged",),
+    "straggler": ("stuck", "elsewhere", "went_on", "odd_one_out"),
+    "unknown": ("unknown",),
+    "slow": ("arriving", "lock_moving", "in_step", "unmeasured", "slow"),
+    "busy": ("busy",),
+}
+_CAUSE_OF = {reason: cause for cause, reasons in REASONS.items() for reason in reasons}
+
+
+class ProcessState(Struct, eq=False, gc=False):
+    """The summary of one process, and a node of the graph."""
+
+    snapshot: Snapshot
+    thread: Thread  # The one that holds the process up,
+    index: int  # its index among the snapshot's threads,
+    wait: Wait  # and what it waits for.
+    stall_after: float  # With no progress for this long, it is stuck. Infinite where it cannot lapse.
+    idle: float  # How long it has shown no progress.
+    progress: Progress | None = None  # The most telling progress within `stall_after`.
+    quote: Quote | None = None  # From a log: what its own witness concluded.
+
+    @property
+    def rank(self) -> int:
+        return self.snapshot.rank
+
+    @property
+    def is_stuck(self) -> bool:
+        return self.idle >= self.stall_after
+
+    @property
+    def is_done(self) -> bool:
+        return self.snapshot.stage != "starting"
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return self.snapshot.elapsed_sec - self.snapshot.quiet_sec > 1e-6
+
+    @property
+    def lock(self) -> Lock | None:
+        """The file lock that it waits for."""
+        return next((lock for lock in self.snapshot.locks if lock.path == self.wait.target), None)
+
+
+Group = Sequence[ProcessState]
+
+
+class JobState(Struct):
+    """The summaries of all processes, and what is known of the rest."""
+
+    ranks: dict[int, ProcessState]  # In the order of their ranks.
+    others: list[ProcessState]  # Processes that are not ranks.
+    surplus: list[Snapshot]  # Processes that claim a rank a second time, or one outside the world.
+    unobserved: list[Snapshot]  # Ranks that may well be running, but of which too little was seen.
+    world_size: int | None
+    coverage: Coverage
+    alone: bool  # This is one rank's own view of a job of any size.
+
+    @property
+    def processes(self) -> list[ProcessState]:
+        return [*self.ranks.values(), *self.others]
+
+
+class Mismatch(Struct):
+    """How ranks disagree on their group."""
+
+    setting: Literal["rank twice", "rank outside", "rank argument", "world size", "master port", "master address"]
+    culprits: list[int]
+    values: dict[int, str] = {}  # By rank.
+    right: str = ""
+
+
+class Diagnosis(Struct):
+    """One root cause."""
+
+    reason: Reason
+    subjects: Group  # The processes that it is about.
+    culprits: list[int]
+    inferred: bool = False
+    waiting: Group = ()
+    # What only some reasons have:
+    related: Group = ()  # For `holds_lock`, the waiter. For a failure, those that only followed.
+    parties: Sequence[Group] = ()  # For `diverged`, those in each collective, the largest party first.
+    mismatch: Mismatch | None = None
+    more: Sequence[Diagnosis] = ()  # Past the limit on findings, the others of this cause.
+
+    @property
+    def cause(self) -> Cause:
+        if self.reason != "quoted":
+            return _CAUSE_OF[self.reason]
+        quote = self.subjects[0].quote
+        assert quote is not None
+        return quote.cause
+
+
+def ranks_of(group: Group) -> list[int]:
+    """A process that is not a rank counts as the rank that it helps, if any."""
+    return sorted({state.rank for state in group if state.rank >= 0})
+
+
+def blame(reason: Reason, group: Group, *, inferred: bool = False) -> Diagnosis:
+    return Diagnosis(reason, group, ranks_of(group), inferred)

@@ -1,0 +1,73 @@
+"""Claims: what a thread waits for, and how strong the evidence for that is."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Literal
+
+from msgspec import Struct
+
+from .._base.rank_sets import RankSet
+
+
+class Basis(IntEnum):
+    """What a claim rests on, the weakest first."""
+
+    NAME = 1  # A function of the job's own is called `barrier`, or the like.
+    SOURCE = 2  # The call on the running line.
+    FRAME = 3  # A known library's frame.
+    KERNEL = 4  # The system call that the thread is blocked in.
+    DECLARED = 5  # The waiting object itself says so, as `file_lock` does.
+
+
+Kind = Literal[
+    # Waits for other ranks. `peers` does not say for which, and `probing` is a loop that polls them.
+    "rendezvous", "mpi_init", "collective", "message", "peers", "probing", "gpu",
+    # Waits for a file lock. A marker is a file whose existence is the lock.
+    "file_lock", "marker_lock",
+    # Waits for the outside world.
+    "file_system", "full_pipe", "connect", "socket", "name_lookup", "accept",
+    # Waits for another process, which need not be a rank.
+    "child", "process", "pipe",
+    # Waits for the process's other threads.
+    "join", "future", "queue", "event", "event_loop", "thread_lock",
+    # Waits for nobody: one long sleep, short sleeps in a loop, or a thread with no work.
+    "sleep", "polling", "idle",
+    "unknown",
+]  # fmt: skip
+Kinds = frozenset[Kind]
+
+PEER_KINDS: Kinds = frozenset({"rendezvous", "mpi_init", "collective", "message", "peers", "probing", "gpu"})
+LOCK_KINDS: Kinds = frozenset({"file_lock", "marker_lock"})
+FILE_KINDS: Kinds = frozenset({"file_system", "full_pipe"})
+NETWORK_KINDS: Kinds = frozenset({"connect", "socket", "name_lookup"})
+THREAD_KINDS: Kinds = frozenset({"join", "future", "queue", "event", "event_loop", "thread_lock"})
+SLEEP_KINDS: Kinds = frozenset({"sleep", "polling"})
+
+# The members of a collective's group. Where they are not listed:
+#   world    all ranks;
+#   default  the call's arguments were not seen, and the library's default is all ranks;
+#   subset   a group that was made apart from the world, with members that could not be read;
+#   unknown  nothing is known.
+Members = RankSet | Literal["world", "default", "subset", "unknown"]
+
+
+class Wait(Struct, frozen=True, gc=False):
+    """One claim. Fields that do not apply to its kind keep their defaults."""
+
+    kind: Kind
+    basis: Basis
+    call: str = ""  # The function that waits, such as `all_reduce`.
+    where: str = ""  # `engine.py:88`, in the job's own code.
+    target: str = ""  # The path or the network address.
+    members: Members = "unknown"
+    peer: int | None = None  # The rank at the other end of a message.
+    thread: int = 0  # Python's id of the thread that is joined.
+    locks: tuple[str, ...] = ()  # The expressions of the thread locks that the line takes, in order.
+
+    @property
+    def sends(self) -> bool:
+        return "send" in self.call.lower()
+
+
+NO_WAIT = Wait("unknown", Basis.NAME)

@@ -1,0 +1,84 @@
+"""Whether an MPI communicator spans the world, by where its value comes from in the same file. Pure.
+
+Asking the object itself would mean reading another thread's locals and calling MPI from our thread, and
+both can harm the job. So every assignment, argument and return value that could reach the expression is
+followed, whatever the scope or the order. It is the world only if all of them lead to `COMM_WORLD`.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from .._model.evidence import Communicator
+from .loops import called_name
+
+_MAKES_A_SUBSET = re.compile(r"Split\w*|Create(_group|_cart|_graph|_intercomm)?|Sub|Spawn|Get_parent|\.COMM_SELF")
+_UNTRACED = ast.Name("")
+
+
+def _key(node: ast.expr) -> str:
+    """`comm` for a variable, `.comm` for any attribute of that name, and `comm()` for a function's result."""
+    if isinstance(node, ast.Call):
+        return f"{called_name(node)}()"
+    return f".{node.attr}" if isinstance(node, ast.Attribute) else getattr(node, "id", "")
+
+
+def _assigned(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
+    if isinstance(target, ast.Tuple):
+        values = value.elts if isinstance(value, ast.Tuple) else [_UNTRACED] * len(target.elts)
+        for pair in zip(target.elts, values, strict=False):
+            yield from _assigned(*pair)
+    else:
+        yield _key(target), value
+
+
+def _passed(function: ast.FunctionDef, calls: list[ast.Call]) -> Iterator[tuple[str, ast.expr]]:
+    names = [each.arg for each in function.args.args if each.arg not in ("self", "cls")]
+    for name in names + [each.arg for each in function.args.kwonlyargs]:
+        for call in calls or [ast.Call(_UNTRACED, [], [])]:
+            given = dict(zip(names, call.args, strict=False)) | {each.arg or "": each.value for each in call.keywords}
+            yield name, given.get(name, _UNTRACED)
+
+
+def _bindings(tree: ast.AST) -> Iterator[tuple[str, ast.expr]]:
+    calls = defaultdict(list)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call):
+            calls[called_name(node)].append(node)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign):
+            yield from (pair for target in node.targets for pair in _assigned(target, node.value))
+        elif isinstance(node, ast.AnnAssign | ast.NamedExpr) and node.value:
+            yield from _assigned(node.target, node.value)
+        elif isinstance(node, ast.For | ast.comprehension):
+            yield from _assigned(node.target, _UNTRACED)
+        elif isinstance(node, ast.withitem) and node.optional_vars:
+            yield from _assigned(node.optional_vars, node.context_expr)
+        elif isinstance(node, ast.FunctionDef):
+            yield from _passed(node, calls[node.name])
+            returns = (each.value for each in ast.walk(node) if isinstance(each, ast.Return) and each.value)
+            yield from ((f"{node.name}()", value) for value in returns)
+
+
+def trace(expression: ast.Module, file: ast.Module) -> Communicator:
+    values = defaultdict(list)
+    for key, value in _bindings(file):
+        values[key].append(value)
+    pending = [each.value for each in expression.body if isinstance(each, ast.Expr)]
+    followed: set[str] = set()
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.IfExp | ast.BoolOp):
+            pending += [node.body, node.orelse] if isinstance(node, ast.IfExp) else node.values
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in ("Dup", "Clone"):
+            pending.append(node.func.value)
+        elif not isinstance(node, ast.Constant) and (key := _key(node)) not in followed:
+            followed.add(key)
+            pending += values[key] if key else []
+    origins = {key for key in followed if not key or not values[key]}
+    if any(_MAKES_A_SUBSET.fullmatch(key.removesuffix("()")) for key in origins):
+        return "subset"
+    return "world" if origins and origins <= {".COMM_WORLD", "COMM_WORLD"} else "unknown"

@@ -1,0 +1,86 @@
+"""What the source around a running line shows: the statement, the locks held there, and the loop. Pure."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from msgspec import Struct
+
+from .._model.evidence import Communicator
+from .._waits.from_source import MPI_METHODS
+from .._waits.syntax import calls_in, statement_tokens, without_escapes
+from . import communicators
+from .loops import Loop, loop_of
+
+_IMPORTS_MPI4PY = re.compile(r"^[^#\n]*\b(from|import) +mpi4py\b", re.M)
+# A line that can begin a statement: not empty, no comment, no closing bracket and no later clause.
+_BEGINS = re.compile(r"\s*(?!(else|elif|except|finally)\b)[^\s#)\]}]")
+
+
+class SourceContext(Struct, frozen=True):
+    code: str = ""  # The statement from that line on, without comments.
+    holds: tuple[str, ...] = ()  # The subjects of the `with` blocks around it.
+    loop: Loop | None = None  # The innermost loop around it.
+    communicator: Communicator = "unknown"  # Of an MPI call on that line.
+
+
+def _statement(lines: list[str]) -> str:
+    lines = [line.strip()[:2000] for line in lines]
+    ends = dict(token.end for token in statement_tokens(lines))  # By row, the column where its last token ends.
+    return "".join(lines[row - 1][:column] for row, column in ends.items())
+
+
+def _parse(source: str) -> ast.Module | None:
+    try:
+        return ast.parse(without_escapes(source))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def _block_around(lines: list[str], at: int) -> tuple[ast.Module | None, int]:
+    """The function or top-level statement around a line, and that line's number in it.
+
+    A whole file can take a tenth of a second to parse, so the block is found by its indentation.
+    """
+    start, depth = at, _indent(lines[at]) + 1
+    for above in range(at, -1, -1):
+        if _BEGINS.match(lines[above]) and _indent(lines[above]) < depth:
+            start, depth = above, _indent(lines[above])
+            if depth == 0 or re.match(r"\s*(async )?def ", lines[above]):
+                break
+    later = range(at + 1, len(lines))
+    end = next((n for n in later if _BEGINS.match(lines[n]) and _indent(lines[n]) <= depth), len(lines))
+    if tree := _parse("\n".join(["if 1:" if depth else "", *lines[start:end]])):
+        return tree, at - start + 2
+    return _parse("\n".join(lines)), at + 1  # The lines of a string have misled the search.
+
+
+def _enclosing(tree: ast.AST, number: int) -> list[ast.stmt]:
+    """The statements around a line within its function, the innermost first."""
+    found: list[ast.stmt] = []
+    for node in ast.walk(tree):  # Outer ones come first.
+        if isinstance(node, ast.stmt) and node.lineno <= number <= (node.end_lineno or 0):
+            found = [] if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else [node, *found]
+    return found
+
+
+def around(source: str, number: int) -> SourceContext:
+    lines = re.split(r"\r\n|\r|\n", source)
+    if not 0 < number <= len(lines):
+        return SourceContext()
+    code = _statement(lines[number - 1 : number + 30])[:200]
+    block, number_in_block = _block_around(lines, number - 1)
+    enclosing = _enclosing(block, number_in_block) if block else []
+    entered = [node for node in enclosing if isinstance(node, ast.With) and node.body[0].lineno <= number_in_block > node.lineno]
+    holds = [ast.unparse(item.context_expr) for node in entered for item in node.items if not isinstance(item.context_expr, ast.Call)]
+    uses_mpi = "mpi4py" in source and bool(_IMPORTS_MPI4PY.search(source))
+    loop = next((loop_of(node, uses_mpi) for node in enclosing if isinstance(node, ast.For | ast.While)), None)
+    owners = [call.owner for call in calls_in(code) if uses_mpi and MPI_METHODS.fullmatch(call.name)]
+    owner, whole = (_parse(owners[0]), _parse(source)) if owners else (None, None)
+    communicator = communicators.trace(owner, whole) if owner and whole else "unknown"
+    return SourceContext(code, tuple(holds[:8]), loop, communicator)

@@ -1,0 +1,45 @@
+"""Which frames of a stack to look at: the one that runs, and the last of the job's own."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+
+from .._model.evidence import Frame
+
+_IMPORTING = re.compile(
+    r"<frozen importlib|.*/importlib/__init__\.py$|.*/mpi4py/(__init__|_mpiabi)\.py$"
+    r"|.*/initwatch/_integrations/auto\.py$"
+)
+_LIBRARY = re.compile(
+    r"<frozen |.*[/\\](site|dist)-packages[/\\](torch|filelock|mpi4py|urllib3|requests|httpx|httpcore|tqdm)[/\\.]"
+    r"|(?!.*(site|dist)-packages).*[/\\][Ll]ib(64)?[/\\](python3[.\d]*t?[/\\]|\w+\.py$)|.*[/\\]initwatch[/\\]_(?!demo)"
+    r"|(torch|filelock|concurrent)/|(threading|c10d_logger|distributed_c10d|subprocess|socket|queue)\.py$"
+)
+
+
+def innermost_index(frames: Sequence[Frame]) -> int:
+    """The frame whose line is running. Frames of the import machinery are passed over."""
+    return next((at for at in range(len(frames) - 1, -1, -1) if not _IMPORTING.match(frames[at].file)), -1)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _is_library(file: str) -> bool:
+    return _LIBRARY.match(file) is not None
+
+
+def users_index(frames: Sequence[Frame]) -> int:
+    """The innermost frame that is not the standard library's or one of the waiting libraries'."""
+    found = (at for at in range(len(frames) - 1, -1, -1) if not _is_library(frames[at].file))
+    return next(found, innermost_index(frames))
+
+
+def place(frame: Frame) -> str:
+    """`engine.py:88`"""
+    return f"{frame.file.replace(chr(92), '/').rpartition('/')[2]}:{frame.line}"
+
+
+def positions(frames: Sequence[Frame]) -> tuple[str, ...]:
+    """A stack in a form that is equal for equal code, wherever it is installed and whether its source was read."""
+    return tuple(map(place, frames))

@@ -49,16 +49,20 @@ def _in_empty_calls(beats: dict[str, Callable[[], object]]) -> dict[str, float]:
     return {name: (best[name] - best["loop"]) / (best["empty"] - best["loop"]) for name in beats}
 
 
+def _fork_barrier_partner(folder: str) -> None:
+    if os.fork() == 0:
+        with contextlib.suppress(RuntimeError):  # Rank 0 has left.
+            _join(folder, 1, 2)
+            while True:
+                _barrier()
+        os._exit(0)
+
+
 def heartbeats(folder: str, *tools: str) -> dict[str, float]:
     beats: dict[str, Callable[[], object]] = {}
     figures: dict[str, float] = {}
     if "monitored_barrier" in tools:
-        if os.fork() == 0:
-            with contextlib.suppress(RuntimeError):  # Rank 0 has left.
-                _join(folder, 1, 2)
-                while True:
-                    _barrier()
-            os._exit(0)
+        _fork_barrier_partner(folder)
         beats["monitored_barrier"] = _barrier
     if "nvrx-launcher" in tools:
         from nvidia_resiliency_ext.fault_tolerance import RankMonitorClient

@@ -7,7 +7,7 @@ from rich.console import Console
 
 from initwatch._model.evidence import Progress, Snapshot, Span
 from initwatch._model.report import Finding, Report
-from initwatch._render.table import Picture, rows
+from initwatch._render.table import LiveView, rows
 
 
 def loading(rank, phase, since, rate=0.0):
@@ -24,7 +24,7 @@ def report_of(snapshots, culprit):
 
 def drawn(report, width, height):
     console = Console(file=io.StringIO(), width=width, height=height)
-    console.print(Picture([report], False, fit=True))
+    console.print(LiveView([report], False, fit=True))
     return console.file.getvalue().splitlines()
 
 

@@ -5,7 +5,8 @@ import shutil
 import stat
 
 import initwatch
-from initwatch._store.layout import MOST_KEPT, put_aside
+from initwatch._model.report import Report
+from initwatch._store.attempts import MOST_KEPT, put_aside
 from tests.integrations.watched import PYTHON, report, run, verdict
 from tests.jobs import ROOT, until
 
@@ -67,7 +68,7 @@ def test_a_damaged_attempt_is_rebuilt_or_named(jobs, tmp_path):
 
 def leave(folder, state):
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "report.json").write_text(json.dumps({"state": state}))
+    (folder / "report.json").write_text(json.dumps(Report(state, 1.0, 0, [], []).to_dict()))
 
 
 def test_a_loop_of_failures_keeps_the_newest_and_the_stall_that_began_it(tmp_path):

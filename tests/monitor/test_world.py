@@ -8,9 +8,9 @@ from tests.snapshots import PERIOD, collective, did, rank, sleeping
 
 
 class Clocked:
-    def __init__(self, size):
+    def __init__(self, size, **options):
         self.records, self.now = [], 0.0
-        self.world = World(size, PERIOD, self, None, self.now)
+        self.world = World(size, PERIOD, self, None, self.now, **options)
 
     def say(self, text, fields):
         self.records.append((round(self.now), text))
@@ -82,7 +82,7 @@ def test_the_monitors_own_pause_is_not_held_against_the_ranks():
     clock = Clocked(2)
     clock.run(1, waiting, fresh)
     clock.now += 500
-    clock.world.roster.excuse(500)
+    clock.world.roster.excuse_silence(500)
     assert clock.run(505)[0] == "progressing"
 
 
@@ -132,6 +132,13 @@ def test_a_month_of_phases_and_stacks_does_not_grow_it():
         clock.run(until, step)
         roster = clock.world.roster
         sizes.append(
-            (len(roster.entries[0].seen.spans), len(roster._stacks) <= 1100, len(clock.world._events))
+            (len(roster.entries[0].snapshot.spans), len(roster._stacks) <= 1100, len(clock.world._events))
         )
     assert sizes == [(512, True, 0)] * 2
+
+
+def test_a_note_leaves_stall_detection_on_and_only_blindness_turns_it_off():
+    noted = Clocked(2, notes=("a remark",))
+    assert noted.run(25, waiting, stuck) == ("stalled", [("straggler", [1])])
+    assert noted.world.report.notes == ["a remark"]
+    assert Clocked(2, is_blind=True).run(25, waiting, stuck) == ("starting", [])

@@ -4,7 +4,7 @@ import pytest
 
 from initwatch._model.evidence import Snapshot, Span
 from initwatch._model.report import Report
-from initwatch._render import page, timeline, trace
+from initwatch._render import page, text, timeline, trace
 from tests.render.startups import startup
 
 
@@ -40,7 +40,7 @@ def test_the_slowest_rank_is_the_one_that_delayed_the_rest(spans, expected):
 
 
 def test_the_summary_begins_with_the_slowest_rank():
-    lines = timeline.summary_lines(timeline.of(ready(then_barrier(20), then_barrier(90))))
+    lines = text.labelled(timeline.summary_fields(timeline.of(ready(then_barrier(20), then_barrier(90)))))
     assert lines[0] == "  slowest  rank 1, by 70 s in load"
 
 
@@ -70,11 +70,11 @@ def test_an_unfinished_phase_lasts_to_the_end_of_the_report():
 
 
 @pytest.mark.parametrize(
-    ("value", "text"),
+    ("value", "words"),
     [(0.004, "4 ms"), (61, "61 s"), (119.6, "2 min"), (561, "9 min 21 s"), (7500, "2 h 5 min")],
 )
-def test_durations_read_as_people_say_them(value, text):
-    assert timeline.duration(value) == text
+def test_durations_read_as_people_say_them(value, words):
+    assert timeline.duration(value) == words
 
 
 @pytest.mark.parametrize("stalled", [True, False])

@@ -1,9 +1,9 @@
 """Runs the user's command as if initwatch were not in between: same terminal, signals and exit status.
 
-The command stays in this process group, so it gets first-hand what the terminal or a killpg() sends.
-Passing those on too would turn one Ctrl-C into two. A bystander process in the group tells them apart:
-a signal that it got as well went to everybody. It is a child of this process, so that the same holds
-for a signal sent to each process of the tree.
+The command stays in our process group, so it directly gets the signals that the terminal or a killpg() sends.
+Passing those on as well would turn one Ctrl-C into two, but a signal sent to us alone must be passed on. To
+tell the two apart we keep an idle child in the group, the bystander: if it got the signal too, then so did the
+command. As it is our child, this also works for a signal that is sent to each process of the tree.
 """
 
 from __future__ import annotations
@@ -19,13 +19,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 _ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 _STOPPING = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
-# All but those that cannot be caught, and those that this process can bring on itself.
+# The signals to pass on: all but those that cannot be caught, and those that this process can cause itself.
 _PASSED = signal.valid_signals() - {
     *(signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ),
     *(signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL),
 }
 _ANSWER_SEC = 2.0
-# It has the signals blocked, is asked whether one is pending, and drops those that nobody asks about.
+# The bystander's program. It inherits our blocked signals, so those that it is sent stay pending. It reads a
+# serial and a signal number, and answers whether that signal was pending, or became so within 20 ms. It drops
+# a signal that nobody has asked about for a second or two, since that one was sent to it alone.
 # Its command line holds nothing that `pkill -f initwatch` would match.
 _BYSTANDER = """import os, select, time, _signal as s
 wait = getattr(s, "sigtimedwait", lambda numbers, _: s.sigwait(numbers))
@@ -45,12 +47,13 @@ def _inherited_descriptors() -> list[int]:
     with contextlib.suppress(OSError):
         for descriptor in map(int, os.listdir("/dev/fd")):
             with contextlib.suppress(OSError):
-                found += [descriptor] * os.get_inheritable(descriptor)
+                if os.get_inheritable(descriptor):
+                    found.append(descriptor)
     return found
 
 
 def _next_signal() -> tuple[int, int]:
-    """Its number, and its sender where the system tells that."""
+    """Waits for a signal. Returns its number and its sender's pid, which is 0 where the system does not say."""
     wanted = {*_PASSED, signal.SIGCHLD}
     if not hasattr(signal, "sigwaitinfo"):
         return signal.sigwait(wanted), 0
@@ -61,22 +64,23 @@ def _next_signal() -> tuple[int, int]:
 class _Bystander:
     def __init__(self, inherited: list[int]) -> None:
         self._serial = 0
-        ear, self._questions = os.pipe()
-        self._answers, mouth = os.pipe()
+        child_stdin, self._questions = os.pipe()
+        self._answers, child_stdout = os.pipe()
         actions: list[tuple[int | str, ...]] = [
-            (os.POSIX_SPAWN_DUP2, ear, 0),
-            (os.POSIX_SPAWN_DUP2, mouth, 1),
-            *((os.POSIX_SPAWN_CLOSE, each) for each in inherited if each > 1),
+            (os.POSIX_SPAWN_DUP2, child_stdin, 0),
+            (os.POSIX_SPAWN_DUP2, child_stdout, 1),
+            *((os.POSIX_SPAWN_CLOSE, descriptor) for descriptor in inherited if descriptor > 1),
         ]
         python = os.path.realpath(sys.executable)
         environ = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ}
         try:
             os.posix_spawn(python, [python, "-sSc", _BYSTANDER], environ, file_actions=actions)
         finally:
-            os.close(ear)
-            os.close(mouth)
+            os.close(child_stdin)
+            os.close(child_stdout)
 
     def got(self, number: int) -> bool:
+        """Whether the bystander was sent this signal too. The serial lets us skip a late, earlier answer."""
         self._serial = (self._serial + 1) % 256
         with contextlib.suppress(OSError):
             os.write(self._questions, bytes([self._serial, number]))
@@ -89,72 +93,75 @@ class _Bystander:
 
 
 class Command:
-    """Make it before any thread starts: threads must inherit its signal mask."""
+    """Create it before any thread starts: it blocks signals, and every thread must inherit that mask."""
 
     def __init__(self, argv: Sequence[str]) -> None:
         self._argv = list(argv)
         self._inherited = _inherited_descriptors()
+        # Fill any of descriptors 0 to 2 that is closed, or one of our sockets would take its number. These
+        # close on exec, so the command still finds the stream closed.
         while (null := os.open(os.devnull, os.O_RDWR)) < 3:
-            pass  # A closed stream's number must not go to a socket. The command still finds it closed.
+            pass
         self._null = null
         signal.signal(signal.SIGCHLD, lambda *_: None)  # Were it ignored, the exit status would be lost.
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED, signal.SIGCHLD})
         self._bystander: _Bystander | None = None
         self._pid = 0
-        self._early: set[int] = set()  # Signals from before the command was there to get them.
+        self._sent_before_start: set[int] = set()  # The command cannot have got these, so they are passed on.
 
     def start(self, environ: Mapping[str, str]) -> None:
         def spawn(argv: list[str]) -> int:
             restored = (signal.SIGPIPE, signal.SIGXFSZ)  # Python ignores these for itself.
             return os.posix_spawnp(argv[0], argv, environ, setsigmask=self._mask, setsigdef=restored)
 
-        self._early = set(signal.sigpending())
+        self._sent_before_start = set(signal.sigpending())
         try:
             self._pid = spawn(self._argv)
         except OSError as error:
             if error.errno != errno.ENOEXEC:
                 raise
             self._pid = spawn(["/bin/sh", "-c", 'exec "$@"', "sh", *self._argv])  # A script with no #! line.
-        with contextlib.suppress(OSError):  # Every signal is then passed on.
+        with contextlib.suppress(OSError):  # Without a bystander, every signal is passed on.
             self._bystander = _Bystander(self._inherited)  # Second, so that the command is the first child.
-        # When the command closes a pipe or lets go of a lock, that must not stay open here.
+        # Drop our copies of what the command inherited. Otherwise a pipe that it closes would stay open, and
+        # a lock that it releases would stay held. Only stderr is kept, for our own lines.
         for descriptor in self._inherited:
             if descriptor < 2:
                 os.dup2(self._null, descriptor, inheritable=False)
             elif descriptor > 2:
                 os.close(descriptor)
 
-    def wait(self, told_to_end: Callable[[bool], None]) -> int:
+    def wait(self, on_ending_signal: Callable[[bool], None]) -> int:
         """Passes signals on until the command ends. Returns its status, or minus the signal that ended it.
 
-        `told_to_end` is given whether the signal came from the command itself.
+        `on_ending_signal` is called for a signal that asks the job to end, with whether the command sent it.
         """
         told_to_stop = is_stopped = False
         while True:
             number, sender = _next_signal()
-            if number in _ENDING and signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-                told_to_end(sender == self._pid)
+            if number in _ENDING and signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores one.
+                on_ending_signal(sender == self._pid)
             if number != signal.SIGCHLD:
                 self._pass_on(number)
                 told_to_stop = number in _STOPPING or (told_to_stop and number != signal.SIGCONT)
             # Any child, because as a container's first process this one inherits the orphans.
-            while (news := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
-                if news[0] == self._pid:
-                    if os.WIFEXITED(news[1]) or os.WIFSIGNALED(news[1]):
-                        return os.waitstatus_to_exitcode(news[1])
-                    is_stopped = os.WIFSTOPPED(news[1])
-            # The shell waits for this process to stop. A command that was stopped alone stays watched.
+            while (child := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
+                if child[0] == self._pid:
+                    if os.WIFEXITED(child[1]) or os.WIFSIGNALED(child[1]):
+                        return os.waitstatus_to_exitcode(child[1])
+                    is_stopped = os.WIFSTOPPED(child[1])
+            # After Ctrl-Z the shell waits for us to stop too. If only the command was stopped, we keep watching.
             if told_to_stop and is_stopped and signal.SIGCONT not in signal.sigpending():
                 signal.raise_signal(signal.SIGSTOP)
                 told_to_stop = False
 
     def _pass_on(self, number: int) -> None:
-        went_to_all = (
-            self._bystander is not None and self._bystander.got(number) and number not in self._early
-        )
-        self._early.discard(number)
+        went_to_all = self._bystander is not None and self._bystander.got(number)
+        went_to_all &= number not in self._sent_before_start
+        self._sent_before_start.discard(number)
         with contextlib.suppress(OSError):
-            # One SIGCONT too many does no harm, and one too few would.
+            # SIGCONT is always passed on, since a second does no harm. So is every signal once the command has
+            # left our group.
             if not went_to_all or number == signal.SIGCONT or os.getpgid(self._pid) != os.getpgrp():
                 os.kill(self._pid, number)
 

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
 import os
-import re
 import shlex
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import structs
@@ -22,35 +19,30 @@ from .._logs.merging import merge
 from .._logs.reader import Reader
 from .._model.report import Report
 from .._render import page, text, timeline, trace
-from .._store import layout
-from .._store import reader as saved
+from .._render.overview import Overview
+from .._store import attempts, layout
+from .._store import reader as store
+from .printing import add_form_arguments
 
 _STDIN = "-"
 _MOST_FILES = 100_000
-_MOST_ATTEMPTS = 16
-# How each of a folder's files begins, so that one is known under any name.
-_BEGINNINGS = {
-    layout.DETAILS: rb'\{\s*"format":\s*\d+,\s*"report"',
-    layout.REPORT: rb'\{\s*"(format"\s*:\s*\d+,\s*"state|elapsed_sec"\s*:\s*[\d.]+,\s*"findings)"',
-    layout.EVENTS: rb'\{"event":\s*"start",\s*"format"',
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "inputs",
         nargs="*",
         metavar="DIR | LOG",
         help="a report folder; or logs with stack dumps, or folders of them; - or nothing reads standard input",
     )
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument("--stacks", action="store_true", help="print every distinct stack in full")
-    parser.add_argument(
-        "--html", metavar="FILE", help="write one self-contained page: verdict, timeline, stacks"
-    )
-    parser.add_argument(
-        "--trace", metavar="FILE", help="write the timeline in Chrome's trace format, for Perfetto"
-    )
+    add_form_arguments(parser)
+    add("--html", metavar="FILE", help="write one self-contained page: verdict, timeline, stacks")
+    add("--trace", metavar="FILE", help="write the timeline in Chrome's trace format, for Perfetto")
+
+
+def _remark(words: object) -> None:
+    print(clean(f"initwatch explain: {words}"), file=sys.stderr)
 
 
 def _files_under(folder: Path) -> list[Path]:
@@ -65,25 +57,32 @@ def _files_under(folder: Path) -> list[Path]:
     return sorted(found)
 
 
-def _report_files(path: Path) -> dict[str, Path]:
-    """Empty where `path` is a log, or a folder of logs."""
-    if path.is_dir():
-        if not saved.holds_report(path):  # `initwatch run` keeps one folder for each attempt.
-            inside = [each for each in _files_under(path) if each.name in layout.FILES]
-            if not inside:
-                return {}
-            path = max(inside, key=lambda each: each.stat().st_mtime_ns).parent
-            print(f"initwatch explain: reading the latest report folder, {clean(str(path))}", file=sys.stderr)
-    elif path.name in layout.FILES and path.is_file():
-        path = path.parent
-    elif path.is_file():
-        with path.open("rb") as file:
-            head = re.sub(rb"[\0\xef\xbb\xbf\xff\xfe]", b"", file.read(400)).lstrip()
-        head = re.sub(rb"^```\w*\s*", b"", head)
-        return {name: path for name, beginning in _BEGINNINGS.items() if re.match(beginning, head)}
-    else:
-        return {}
-    return {name: path / name for name in (layout.REPORT, layout.DETAILS, layout.EVENTS)}
+def _saved_report(path: Path) -> Path | None:
+    """The report folder that `path` leads to, or `path` if it is a copy of one of its files. None for logs."""
+    if not path.is_dir():
+        if layout.is_report_file(path):
+            return path.parent
+        return path if path.is_file() and store.recognise(path) else None
+    if layout.holds_report(path):
+        return path
+    if (latest := layout.latest_file(_files_under(path))) is None:
+        return None
+    _remark(f"reading the latest report folder, {latest.parent}")
+    return latest.parent
+
+
+def _no_stack_dump(inputs: list[str], has_tracebacks: bool, notes: list[str]) -> UsageError:
+    found = ", ".join("standard input" if name == _STDIN else name for name in inputs[:3])
+    if len(inputs) > 3:
+        found += f" and {len(inputs) - 3} more"
+    if has_tracebacks:
+        found += ", only tracebacks of exceptions"
+    if any(map(os.path.isdir, inputs)):
+        found += f", and no {layout.REPORT}"
+    return UsageError(
+        f"found no stack dump in {found}{''.join(f' ({note})' for note in notes)}. "
+        "Use `initwatch attach PID` on a job that hangs now, or `py-spy dump --nonblocking --pid PID` on each rank"
+    )
 
 
 def _from_logs(inputs: list[str]) -> Report:
@@ -105,81 +104,42 @@ def _from_logs(inputs: list[str]) -> Report:
         notes = [*record.said("note"), *found.notes]
         return Report(record.state, record.elapsed, size, record.findings(), found.snapshots, notes)
     if not found.snapshots:
-        where = ", ".join("standard input" if name == _STDIN else name for name in inputs[:3])
-        where += f" and {len(inputs) - 3} more" * (len(inputs) > 3)
-        raised = ", only tracebacks of exceptions" * bool(reader.tracebacks)
-        if any(map(os.path.isdir, inputs)):
-            raised += ", and no report.json"
-        raise UsageError(
-            f"found no stack dump in {where}{raised}{''.join(f' ({note})' for note in found.notes)}. "
-            "Use `initwatch attach PID` on a job that hangs now, or `py-spy dump --nonblocking --pid PID` on each rank"
-        )
+        raise _no_stack_dump(inputs, bool(reader.tracebacks), found.notes)
     findings = conclude(found.snapshots, found.witnessed)
     elapsed = max(seen.elapsed_sec for seen in found.snapshots)
     return Report(state_of(findings), elapsed, size, findings, found.snapshots, found.notes)
 
 
-def _load_briefly(folder: Path) -> Report | None:
-    """From report.json alone if that is whole, since the other files may be large."""
-    with contextlib.suppress(saved.Unusable):
-        return saved.load({layout.REPORT: folder / layout.REPORT})
-    try:
-        return (
-            saved.load({name: folder / name for name in layout.FILES}) if saved.holds_report(folder) else None
-        )
-    except saved.Unusable as error:
-        print(clean(f"initwatch explain: {error}"), file=sys.stderr)
-        return None
-
-
-def _earlier_attempts(folder: Path, shown: Report) -> dict[Path, Report]:
-    """The newest first: this run's other worlds that failed or stalled, and then earlier runs."""
-    found, ranks = {}, shown.to_dict()["ranks"]
-    with contextlib.suppress(OSError):
-        for each in layout.numbered(folder / layout.FOLDER)[-_MOST_ATTEMPTS:]:
-            if (report := _load_briefly(each)) is not None:
-                found[each] = report
-        for each in layout.numbered(folder / layout.WORLDS)[-_MOST_ATTEMPTS:]:
-            report = _load_briefly(each)
-            if report and report.state in ("failed", "stalled") and report.to_dict()["ranks"] != ranks:
-                found[each] = report
-    return dict(reversed(found.items()))
-
-
 def _read(inputs: list[str]) -> tuple[Report, dict[Path, Report]]:
+    """The report, and the earlier attempts by folder."""
     try:
-        folders = [files for name in inputs if name != _STDIN and (files := _report_files(Path(name)))]
-        if not folders:
-            return _from_logs(inputs), {}
-        if len(folders) < len(inputs) or any(files != folders[0] for files in folders):
+        saved, *others = {None if name == _STDIN else _saved_report(Path(name)) for name in inputs}
+        if others:
             raise UsageError("give one report folder, or only logs")
-        report = saved.load(files := folders[0])
-        is_a_folder = len(files) > 1  # And not one file under another name.
-        return report, _earlier_attempts(files[layout.REPORT].parent, report) if is_a_folder else {}
-    except saved.Unusable as error:
-        raise UsageError(str(error)) from None
+        if saved is None:
+            return _from_logs(inputs), {}
+        report = store.read(saved)
+        return report, attempts.earlier(saved, report, _remark)
     except OSError as error:
-        raise UsageError(
-            f"cannot read {error.filename or 'standard input'}: {error.strerror or error}"
-        ) from None
+        name = error.filename or "standard input"
+        raise UsageError(f"cannot read {name}: {error.strerror or error}") from None
 
 
-def _told_of(folder: Path, report: Report) -> str:
-    gist = f": {report.findings[0].summary}" if report.findings else ""
+def _attempt_summary(folder: Path, report: Report) -> str:
+    summary = f": {report.findings[0].summary}" if report.findings else ""
     command = shlex.join(["initwatch", "explain", str(folder)])
-    return clean(f"{report.state.upper()} after {seconds(report.elapsed_sec)}{gist}. See `{command}`")
+    return clean(f"{report.state.upper()} after {seconds(report.elapsed_sec)}{summary}. See `{command}`")
 
 
-def _as_text(report: Report, every_stack: bool, earlier_attempts: list[str]) -> str:
-    first, *rest = text.render(report, every_stack=every_stack).split("\n")
-    if not report.elapsed_sec and report.findings:  # Stacks do not say for how long.
-        first = re.sub(r"initialization has not completed after \S+ s\. ", "", first, count=1)
-    if not report.findings:
-        rest = timeline.summary_lines(timeline.of(report)) + rest
-    # Above the stacks, which may run to hundreds of lines.
-    at = next((at for at, line in enumerate(rest) if line.endswith("(most recent call last):")), len(rest))
-    rest[at:at] = [f"  earlier  {each}" for each in earlier_attempts]
-    return "\n".join([first, *rest]).replace("see `initwatch status --stacks`", "add --stacks to see them")
+def _as_text(report: Report, every_stack: bool, earlier: list[str]) -> str:
+    overview = Overview(report)
+    fields = [] if report.findings else list(timeline.summary_fields(timeline.of(report)))
+    fields += text.fields(overview, text.most_findings(every_stack))
+    fields += (("earlier", summary) for summary in earlier)
+    # A log of bare stack dumps does not say for how long the job has hung.
+    headline = text.headline(report, with_time=bool(report.elapsed_sec) or not report.findings)
+    stacks = text.stack_lines(overview, every_stack, hint="add --stacks to see them")
+    return "\n".join([headline, *text.labelled(fields), *stacks])
 
 
 def _write(name: str, content: str) -> None:
@@ -194,19 +154,18 @@ def _write(name: str, content: str) -> None:
 
 
 def _check_outputs(outputs: list[str], inputs: list[str]) -> None:
-    """Before a long log is read, and before `--html *.log` costs the first log."""
+    """Runs before a long log is read. It also catches `--html *.log`, which would overwrite the first log."""
     if len({os.path.realpath(name) for name in outputs}) < len(outputs):
         raise UsageError("--html and --trace name the same file")
     for name in outputs:
         path = Path(name)
         if path.is_dir() or not path.parent.is_dir():
-            raise UsageError(
-                f"cannot write {name}: {'it is a folder' if path.is_dir() else 'no such folder'}"
-            )
+            reason = "it is a folder" if path.is_dir() else "no such folder"
+            raise UsageError(f"cannot write {name}: {reason}")
         if path.is_file() and (
-            path.name in layout.FILES
+            layout.is_report_file(path)
             or (path.suffix in (".log", ".out", ".err", ".txt") and path.stat().st_size)
-            or any(os.path.exists(each) and path.samefile(each) for each in inputs)
+            or any(os.path.exists(source) and path.samefile(source) for source in inputs)
         ):
             raise UsageError(f"will not overwrite {name}, which is a log or a report: name another file")
 
@@ -217,31 +176,22 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError("a file's name is empty")
     if _STDIN in inputs and (sys.stdin is None or (not arguments.inputs and sys.stdin.isatty())):
         raise UsageError("name a report folder or logs, or pipe a log in; `-` lets you paste one")
-    writers: list[tuple[str | None, Callable[[Report], str]]] = [
-        (arguments.html, page.render),
-        (arguments.trace, trace.render),
-    ]
+    writers = (arguments.html, page.render), (arguments.trace, trace.render)
     outputs = [(os.path.expanduser(name), render) for name, render in writers if name]
     try:
         _check_outputs([name for name, _ in outputs], inputs)
     except OSError as error:
         raise UsageError(f"cannot write {error.filename}: {error.strerror}") from None
-    report, attempts = _read(inputs)
-    told = [_told_of(path, each) for path, each in attempts.items()]
+    report, earlier = _read(inputs)
+    summaries = [_attempt_summary(folder, attempt) for folder, attempt in earlier.items()]
+    notes = [*report.notes, *(f"an earlier attempt was {summary}" for summary in summaries)]
     for name, render in outputs:
-        _write(
-            name,
-            render(
-                structs.replace(
-                    report, notes=[*report.notes, *(f"an earlier attempt was {each}" for each in told)]
-                )
-            ),
-        )
+        _write(name, render(structs.replace(report, notes=notes)))
     if arguments.trace and not timeline.of(report).lanes:
-        print("initwatch explain: this input has no times, so the trace has no timeline", file=sys.stderr)
+        _remark("this input has no times, so the trace has no timeline")
     if arguments.json:
-        listed = [{"folder": str(path), **each.to_dict()} for path, each in attempts.items()]
+        listed = [{"folder": str(folder), **attempt.to_dict()} for folder, attempt in earlier.items()]
         print(json.dumps({**report.to_dict(), **({"earlier_attempts": listed} if listed else {})}))
     else:
-        print(_as_text(report, arguments.stacks, told))
+        print(_as_text(report, arguments.stacks, summaries))
     return 0

@@ -54,7 +54,7 @@ def main(argv: list[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # As under `| head`.
+    except BrokenPipeError:  # As under `| head`. The redirect keeps Python's flush at exit from failing too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 0
     return status

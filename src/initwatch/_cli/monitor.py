@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import logging
 import os
 import shlex
 import signal
@@ -12,11 +13,12 @@ import tempfile
 from collections.abc import Iterator
 
 from .._base.errors import UsageError
-from .._base.settings import MOST_RANKS, Settings, parse_address, parse_period
+from .._base.settings import Settings, parse_address, parse_period
 from .._base.streams import write_stderr
 from .._monitor.monitor import Monitor
 from .._relay.handle import check_descriptors
 from .._render import text
+from .run import add_monitor_arguments, parse_world_size
 
 if sys.platform != "win32":
     import resource
@@ -31,28 +33,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "It exits with 0 when all ranks are ready, and with 1 when one has died or raised."
     )
     add = parser.add_argument
-    add("--world-size", metavar="N", type=int, required=True, help="how many ranks to expect")
-    add(
-        "--listen",
-        metavar="ADDR",
-        required=True,
-        help="tcp://HOST:PORT; * is every interface, and port 0 any port",
-    )
-    add(
-        "--stall-warn-sec",
-        metavar="S",
-        help="report after this long without progress: 90, 90s, 10m (default 600)",
-    )
-    add("--report-dir", metavar="DIR", help="keep report.json and the timeline here")
+    add("--world-size", metavar="N", required=True, help="how many ranks to expect")
+    listen = "tcp://HOST:PORT; * is every interface, and port 0 any port"
+    add("--listen", metavar="ADDR", required=True, help=listen)
+    add_monitor_arguments(parser)
 
 
 def _raise_descriptor_limit(world_size: int) -> None:
-    """This process is initwatch's own, so unlike a Monitor in a host program it may."""
+    """A Monitor inside someone's program must leave the limit alone, but this process is our own."""
     if sys.platform == "win32":
         return
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 2 * world_size + 256  # A rank that connects again holds two for a while.
-    # Only root may raise the hard limit.
+    # The soft limit alone; else both, which needs root; else as far as the hard limit allows.
     for limits in ((wanted, hard), (wanted, wanted), (hard, hard)) if 0 <= soft < wanted else ():
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
@@ -66,20 +59,18 @@ def _raise_descriptor_limit(world_size: int) -> None:
         ) from None
 
 
-class _Log:
-    """The monitor tells of readiness only after a warning. Here it is always worth a line."""
+class _StderrHandler(logging.Handler):
+    """Notes whether readiness was logged. A Monitor logs it only after a warning; this command always does."""
 
-    said_ready = False
+    logged_ready = False
 
-    def warning(self, record: str) -> None:
-        self.said_ready |= record.startswith("initwatch: initialization completed")
-        write_stderr(record)
+    def emit(self, record: logging.LogRecord) -> None:
+        self.logged_ready |= getattr(record, "state", None) == "ready"
+        write_stderr(record.getMessage())
 
 
-def _start(arguments: argparse.Namespace, log: _Log) -> Monitor:
-    settings, size, given = Settings(), arguments.world_size, arguments.stall_warn_sec
-    if not 1 <= size <= MOST_RANKS:
-        raise UsageError(f"--world-size={size} is not between 1 and {MOST_RANKS}")
+def _start(arguments: argparse.Namespace, size: int, handler: logging.Handler) -> Monitor:
+    settings, given = Settings(), arguments.stall_warn_sec
     listen = parse_address(arguments.listen, "--listen", listening=True)
     period = None if given is None else parse_period(given, "--stall-warn-sec")
     if settings.disabled():
@@ -89,6 +80,8 @@ def _start(arguments: argparse.Namespace, log: _Log) -> Monitor:
             f"ranks on other hosts need a shared secret: here and there, {_NEW_TOKEN}, with one value"
         )
     _raise_descriptor_limit(size)
+    log = logging.Logger("initwatch")  # Outside the hierarchy, so that no logging configuration affects it.
+    log.addHandler(handler)
     monitor = Monitor(size, stall_warn_sec=period, listen=listen, report_dir=arguments.report_dir, logger=log)
     if "INITWATCH_MONITOR" not in monitor.env():
         raise UsageError("it could not start: raise this user's limits on threads and descriptors")
@@ -97,7 +90,7 @@ def _start(arguments: argparse.Namespace, log: _Log) -> Monitor:
 
 @contextlib.contextmanager
 def _variables_for_ranks(monitor: Monitor) -> Iterator[str]:
-    """Words for them. A token that was made here goes into a private file, since output ends up in logs."""
+    """Says what the ranks need. A token that was made here goes into a private file, since output is logged."""
     variables = monitor.env()
     if Settings().token() is not None:
         yield f"INITWATCH_MONITOR={variables['INITWATCH_MONITOR']} and the same INITWATCH_TOKEN as here"
@@ -109,9 +102,10 @@ def _variables_for_ranks(monitor: Monitor) -> Iterator[str]:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    log = _Log()
+    handler = _StderrHandler()
     try:
-        monitor = _start(arguments, log)
+        size = parse_world_size(arguments.world_size)
+        monitor = _start(arguments, size, handler)
     except ValueError as error:
         raise UsageError(error) from None
     except OSError as error:
@@ -119,16 +113,16 @@ def main(arguments: argparse.Namespace) -> int:
     for name in ("SIGUSR1", "SIGUSR2"):  # A scheduler sends them to the whole job, to ask for a checkpoint.
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that the folder is finished.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that the monitor closes.
     with monitor, _variables_for_ranks(monitor) as variables:
-        address, size = monitor.env()["INITWATCH_MONITOR"], arguments.world_size
+        address = monitor.env()["INITWATCH_MONITOR"]
         write_stderr(
-            f"initwatch: listening at {address} for {size} rank{'s' * (size > 1)} (pid {os.getpid()})\n"
+            f"initwatch: listening at {address} for {size} {text.plural('rank', size)} (pid {os.getpid()})\n"
             f"  ranks    need {variables}\n"
             f"  launch   initwatch run --connect {address} -- COMMAND, unless they call initwatch.arm()\n"
             f"  ask      initwatch status {address}"
         )
         report = monitor.poll(None)
-    if report.state == "ready" and not log.said_ready:
+    if report.state == "ready" and not handler.logged_ready:
         write_stderr(text.headline(report))
     return int(report.state != "ready")

@@ -1,4 +1,4 @@
-"""How `status` and `attach` print what they found, when one command may hold several worlds."""
+"""The options for a report's form, and how `status` and `attach` print a job that has several worlds."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from .._model.report import Report
-from .._monitor.job import apparent_state, gravity
 from .._render import text
+from .._render.overview import apparent_state, severity
 
 
 def add_form_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,8 +20,8 @@ def add_form_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def gravest_first(reports: Sequence[Report]) -> list[Report]:
-    """Among several, the first gets a note that counts them."""
-    first, *others = ordered = sorted(reports, key=gravity)
+    """Sorted by severity. If there are several, the first gets a note that counts them by state."""
+    first, *others = ordered = sorted(reports, key=severity)
     if not others:
         return ordered
     states = ", ".join(f"{count} {state}" for state, count in Counter(map(apparent_state, ordered)).items())
@@ -30,7 +30,7 @@ def gravest_first(reports: Sequence[Report]) -> list[Report]:
 
 
 def as_json(reports: Sequence[Report]) -> str:
-    """One report, the gravest. The others are under its key `other_worlds`."""
+    """The most severe report, with any others under its key `other_worlds`."""
     first, *others = (report.to_dict() for report in gravest_first(reports))
     return json.dumps({**first, "other_worlds": others} if others else first)
 
@@ -39,4 +39,5 @@ def print_reports(reports: Sequence[Report], arguments: argparse.Namespace) -> N
     if arguments.json:
         print(as_json(reports))
     else:
-        print("\n\n".join(text.render(each, every_stack=arguments.stacks) for each in gravest_first(reports)))
+        texts = (text.render(report, every_stack=arguments.stacks) for report in gravest_first(reports))
+        print("\n\n".join(texts))

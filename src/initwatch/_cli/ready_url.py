@@ -8,7 +8,7 @@ import re
 import socket
 from urllib.parse import quote, unquote, urlsplit
 
-_PATIENCE_SEC = 5.0
+_TIMEOUT_SEC = 5.0
 _PORTS = {"http": 80, "https": 443, "tcp": 0}
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -16,9 +16,8 @@ _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 class ReadyUrl:
     def __init__(self, text: str) -> None:
         text = text.strip().strip("\"'")
-        if "://" not in text and re.search(
-            r":\d", text
-        ):  # As curl would take it; a bare port is only a port.
+        # With no scheme, HOST:PORT/PATH means http, as for curl, and HOST:PORT means tcp.
+        if "://" not in text and re.search(r":\d", text):
             text = f"{'http' if '/' in text else 'tcp'}://{text}"
         try:
             parts = urlsplit(text)
@@ -28,6 +27,7 @@ class ReadyUrl:
         except (ValueError, KeyError):
             host = ""
         if not host or not self._port or re.search(r"[\x00-\x20]", host):
+            # A password or a query may be secret.
             shown = re.sub(r"(?<=://).*@|\?.*", "", text)
             raise ValueError(f"--ready-url={shown!r:.80} is not http://HOST:PORT/PATH or tcp://HOST:PORT")
         self._host = _LOOPBACK_FOR.get(host, host)
@@ -41,13 +41,14 @@ class ReadyUrl:
         self.status: int | None = None  # Of the last HTTP answer.
 
     def answers(self) -> bool:
-        """A connection for tcp; for http a status below 400, as for Kubernetes. No proxy is asked."""
+        """For tcp, whether it accepts. For http, whether the status is 2xx or 3xx, as in Kubernetes. Uses no proxy."""
         try:
             if self._scheme == "tcp":
-                with socket.create_connection((self._host, self._port), _PATIENCE_SEC) as link:
-                    return bool(link.getsockname() != link.getpeername())  # TCP can connect to itself.
+                with socket.create_connection((self._host, self._port), _TIMEOUT_SEC) as client:
+                    # With no listener, a socket that is given the same local port connects to itself.
+                    return bool(client.getsockname() != client.getpeername())
             kind = http.client.HTTPSConnection if self._scheme == "https" else http.client.HTTPConnection
-            connection = kind(self._host, self._port, timeout=_PATIENCE_SEC)
+            connection = kind(self._host, self._port, timeout=_TIMEOUT_SEC)
             try:
                 connection.request("GET", self._target, headers=self._headers)
                 self.status = connection.getresponse().status

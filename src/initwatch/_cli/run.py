@@ -1,7 +1,7 @@
 """`initwatch run -- COMMAND`: a monitor, and every Python rank under the command armed.
 
-Only a wrong option or setting keeps the command from starting. So all that watching needs is imported
-late, where a library that is missing or broken costs one line.
+Only a wrong option or setting may keep the command from starting. So the monitor and its libraries are
+imported late: if one is missing or broken, that costs one line and the command runs unwatched.
 """
 
 from __future__ import annotations
@@ -27,54 +27,50 @@ _NOT_FOUND, _NOT_RUNNABLE = 127, 126  # As in a shell.
 _SCARCE = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
+def add_monitor_arguments(parser: argparse.ArgumentParser) -> None:
+    """The options that `run` and `monitor` share."""
+    period = "report after this long without progress: 90, 90s, 10m (default 600)"
+    parser.add_argument("--stall-warn-sec", metavar="S", help=period)
+    parser.add_argument("--report-dir", metavar="DIR", help="keep report.json and the timeline here")
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "initwatch run [OPTIONS] -- COMMAND..."
     parser.epilog = "It exits with the command's status. Across hosts, INITWATCH_TOKEN gives the secret."
+    add_monitor_arguments(parser)
     add = parser.add_argument
-    add(
-        "--stall-warn-sec",
-        metavar="S",
-        help="report after this long without progress: 90, 90s, 10m (default 600)",
-    )
     add("--world-size", metavar="N", help="the ranks to expect (default: learned from the ranks)")
-    add("--report-dir", metavar="DIR", help="keep report.json and the timeline here")
-    add(
-        "--ready-url",
-        metavar="URL",
-        help="the job is ready when this answers: http://HOST:PORT/PATH or tcp://HOST:PORT",
-    )
-    where = parser.add_mutually_exclusive_group().add_argument
-    where("--listen", metavar="ADDR", help="also take ranks from other hosts, at tcp://HOST:PORT")
-    where(
-        "--connect",
-        metavar="ADDR",
-        help="start no monitor: report to the one that listens at tcp://HOST:PORT",
-    )
+    url = "the job is ready when this answers: http://HOST:PORT/PATH or tcp://HOST:PORT"
+    add("--ready-url", metavar="URL", help=url)
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--listen", metavar="ADDR", help="also take ranks from other hosts, at tcp://HOST:PORT")
+    connect = "start no monitor: report to the one that listens at tcp://HOST:PORT"
+    either("--connect", metavar="ADDR", help=connect)
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the command, as you would type it")
 
 
-class Options:
-    """All is checked before the command starts. Raises ValueError."""
+class RunOptions:
+    """The options and the settings, checked before the command starts. Raises ValueError."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         settings = Settings()
         given = arguments.stall_warn_sec
         self.period = settings.period() if given is None else parse_period(given, "--stall-warn-sec")
-        self.world_size = None if arguments.world_size is None else _world_size(arguments.world_size)
+        self.world_size = None if arguments.world_size is None else parse_world_size(arguments.world_size)
         self.report_dir = os.path.expanduser(arguments.report_dir or "") or settings.report_dir()
         self.url = None if arguments.ready_url is None else ReadyUrl(arguments.ready_url)
         listen, connect = arguments.listen, arguments.connect
         self.listen = None if listen is None else parse_address(listen, "--listen", listening=True)
         self.connect = None if connect is None else parse_address(connect, "--connect")
         self.token = settings.token() or ""
-        settings.witness(), settings.brief()  # Here, and not once in every rank.
+        settings.witness(), settings.brief()  # A wrong value is refused here, not once in every rank.
         if self.connect and not self.token:
             raise ValueError(
                 "--connect needs INITWATCH_TOKEN, set to the same secret as on the host that listens"
             )
 
 
-def _world_size(text: str) -> int:
+def parse_world_size(text: str) -> int:
     with contextlib.suppress(ValueError):
         if 1 <= int(text) <= MOST_RANKS:
             return int(text)
@@ -82,7 +78,7 @@ def _world_size(text: str) -> int:
 
 
 def _own_environ() -> dict[str, str]:
-    """Without the LC_CTYPE that Python gives itself in the C locale."""
+    """The environment that we were given: without the LC_CTYPE that Python sets for itself in the C locale."""
     environ = dict(os.environ)
     with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
         if b"\0LC_CTYPE=" not in b"\0" + file.read():
@@ -91,12 +87,11 @@ def _own_environ() -> dict[str, str]:
 
 
 def _say_unwatched(why: object) -> None:
-    write_stderr(
-        clean(f"initwatch: no monitor could start, so the command runs unwatched ({why})"), patience=0
-    )
+    line = clean(f"initwatch: no monitor could start, so the command runs unwatched ({why})")
+    write_stderr(line, 0)  # Never hold the command up for a full stderr.
 
 
-def _watch(options: Options, environ: dict[str, str]) -> Watching | None:
+def _watch(options: RunOptions, environ: dict[str, str]) -> Watching | None:
     try:
         from .watching import Watching
 
@@ -111,12 +106,12 @@ def _watch(options: Options, environ: dict[str, str]) -> Watching | None:
 def _close(watching: Watching, status: int | None) -> None:
     try:
         watching.close(status)
-    except Exception as error:  # The status is the command's, whatever happens here.
+    except Exception as error:  # Our exit status must be the command's, whatever happens here.
         write_stderr(clean(f"initwatch: the monitor met a fault as it closed ({error!r})"))
 
 
 def _start(command: Command, environ: dict[str, str], watching: Watching | None) -> Watching | None:
-    """Returns what still watches it."""
+    """Returns `watching`, or None if that had to be closed to leave the command enough resources."""
     try:
         command.start(environ | (watching.variables if watching else {}))
     except OSError as error:
@@ -136,11 +131,11 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError("it needs Linux or another Unix; here, call initwatch.arm() in each rank")
     from .command import Command, end_as
 
-    argv: list[str] = arguments.command[arguments.command[:1] == ["--"] :]
+    argv: list[str] = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not argv or not argv[0]:
         raise UsageError("name the command to run, as in: initwatch run -- torchrun train.py")
     try:
-        options = None if Settings().disabled() else Options(arguments)
+        options = None if Settings().disabled() else RunOptions(arguments)
     except ValueError as error:
         raise UsageError(error) from None
     command, environ = Command(argv), _own_environ()

@@ -8,7 +8,9 @@ import re
 import shlex
 import socket
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 import zmq
@@ -23,11 +25,13 @@ from .._channel.messages import Answer, Question
 from .._channel.sockets import Uplink
 from .._model.report import Report
 from .._monitor import registry
-from .._monitor.registry import Running
+from .._monitor.registry import MonitorEntry
 from .._probes.limit import Limiter, Unanswered
 from .._store import layout, reader
 
+_T = TypeVar("_T")
 _CONNECT_SEC, _ANSWER_SEC, _FOLDER_SEC = 5.0, 30.0, 30.0
+# Whatever the user may have meant as an address, so that its error is about addresses and not folders.
 _ANY_ADDRESS = re.compile(r"\W*(\w+://.*|[^/]*:[^/]*/?|\d+)", re.S)
 
 
@@ -35,15 +39,15 @@ class NoAnswer(UsageError):
     """The monitor has gone, or was never there."""
 
 
-class Line:
-    """To a running monitor."""
+class StatusClient:
+    """Asks a running monitor for its reports. `report_dir` is where to look once the monitor has gone."""
 
     def __init__(self, address: str, token: str, report_dir: str | None = None) -> None:
         self._address, self._token, self.report_dir = address, token, report_dir
-        self._link: Uplink | None = None
+        self._uplink: Uplink | None = None
 
     def _check_listening(self) -> None:
-        """ZeroMQ would try again for ever, and never say why it fails."""
+        """Tries plain TCP first, since ZeroMQ would retry for ever and never say why it fails."""
         host, _, port = self._address.removeprefix("tcp://").rpartition(":")
         try:
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SEC).close()
@@ -57,14 +61,15 @@ class Line:
 
     def _connect(self) -> Uplink:
         self._check_listening()
-        self._link = link = Uplink(self._address, derive(self._token))
-        events = link.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._uplink = uplink = Uplink(self._address, derive(self._token))
+        events = uplink.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         give_up, hang_ups = time.monotonic() + _CONNECT_SEC, 0
         try:
-            while not link.socket.poll(50, zmq.POLLOUT):
+            while not uplink.socket.poll(50, zmq.POLLOUT):
                 while events.poll(0):
                     recv_monitor_message(events)
                     hang_ups += 1
+                # A monitor refuses a wrong token by hanging up. One hang-up could be chance, so wait for two.
                 if hang_ups > 1 or (hang_ups and time.monotonic() > give_up):
                     raise UsageError(
                         f"{self._address} refuses the token, or is no monitor: set INITWATCH_TOKEN to the job's own"
@@ -74,69 +79,73 @@ class Line:
                         f"nothing answers at {self._address}: the monitor is stopped, or this is none"
                     )
         finally:
-            link.socket.disable_monitor()
+            uplink.socket.disable_monitor()
             events.close(0)
-        return link
+        return uplink
 
     def read(self, fresh: bool = True) -> list[Report]:
-        link = self._link or self._connect()
-        asked, connected = time.monotonic(), link.send(Question(fresh))
-        patience = 2 * _CONNECT_SEC  # The relay lets us in even if the monitor is stopped.
+        """One report for each world. `fresh` has the ranks sampled now, which takes about 2 s."""
+        uplink = self._uplink or self._connect()
+        asked, connected = time.monotonic(), uplink.send(Question(fresh))
+        # The relay accepts the connection even if the monitor is stopped. A running monitor acknowledges a
+        # question at once, and only then is it given the longer limit.
+        time_limit = 2 * _CONNECT_SEC
         while connected:
-            if time.monotonic() > asked + patience:
-                hint = "" if patience == _ANSWER_SEC else ": its process is stopped, or holds the GIL"
-                raise NoAnswer(f"the monitor at {self._address} gave no answer in {seconds(patience)}{hint}")
-            link.socket.poll(200)
-            for message in link.receive():
-                patience = _ANSWER_SEC
+            if time.monotonic() > asked + time_limit:
+                hint = "" if time_limit == _ANSWER_SEC else ": its process is stopped, or holds the GIL"
+                raise NoAnswer(
+                    f"the monitor at {self._address} gave no answer in {seconds(time_limit)}{hint}"
+                )
+            uplink.socket.poll(200)
+            for message in uplink.receive():
+                time_limit = _ANSWER_SEC
                 if isinstance(message, Answer):
                     return message.reports or [Report("starting", 0.0, 0, [], [], ["It has no ranks now."])]
-            connected = bool(link.socket.poll(0, zmq.POLLOUT))
+            connected = bool(uplink.socket.poll(0, zmq.POLLOUT))
         raise NoAnswer(f"the monitor at {self._address} has ended")
 
     def close(self) -> None:
-        if self._link is not None:
-            self._link.close()
+        if self._uplink is not None:
+            self._uplink.close()
 
 
-class Folder:
-    """What a monitor last wrote. It may have ended, or run on another host."""
+def _with_time_limit(path: str, task: Callable[[], _T]) -> _T:
+    """Runs something that touches `path`, whose mount may be the one that hangs the job."""
+    try:
+        with contextlib.closing(Limiter(_FOLDER_SEC)) as limit:
+            return limit(path, task)
+    except Unanswered:
+        raise UsageError(f"{path} does not answer: its mount may be hung") from None
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read ({error.strerror})") from None
+
+
+class FolderSource:
+    """Reads what a monitor last wrote, for one that has ended or runs on another host."""
 
     report_dir = None  # There is nothing further to fall back on.
 
     def __init__(self, path: str) -> None:
-        self._path, self._limit = Path(path), Limiter(_FOLDER_SEC)
+        self._path = Path(path)
 
     def _load(self) -> Report:
-        if not reader.holds_report(self._path):
-            raise UsageError(
-                f"{self._path} holds no report, and no monitor of yours on this host writes there"
-            )
-        files = {name: self._path / name for name in layout.FILES}
-        report = reader.load(files)
+        path = self._path
+        if not layout.holds_report(path):
+            raise UsageError(f"{path} holds no report, and no monitor of yours on this host writes there")
+        report = reader.read(path)
         if report.state not in ("ready", "failed"):
-            age = time.time() - max(path.stat().st_mtime for path in files.values() if path.is_file())
-            report.notes = [
-                *report.notes,
-                f"not live: read from {self._path}, last written {seconds(age)} ago",
-            ]
+            age = seconds(time.time() - layout.last_written(path))
+            report.notes = [*report.notes, f"not live: read from {path}, last written {age} ago"]
         return report
 
     def read(self, fresh: bool = True) -> list[Report]:
-        try:
-            return [self._limit("load", self._load)]
-        except reader.Unusable as error:
-            raise UsageError(error) from None
-        except Unanswered:
-            raise UsageError(f"{self._path} does not answer: its mount may be hung") from None
-        except OSError as error:
-            raise UsageError(f"{self._path} cannot be read ({error.strerror})") from None
+        return [_with_time_limit(str(self._path), self._load)]
 
     def close(self) -> None:
-        self._limit.close()
+        pass
 
 
-def _described(monitor: Running) -> str:
+def _choice_line(monitor: MonitorEntry) -> str:
     command = ""
     with contextlib.suppress(psutil.Error):
         command = clean(mask(shlex.join(psutil.Process(monitor.pid).cmdline()[1:])), 100)
@@ -144,7 +153,7 @@ def _described(monitor: Running) -> str:
     return f"  initwatch status {monitor.address}   # pid {monitor.pid}, for {age}: {command}"
 
 
-def _the_only_one() -> Line:
+def _the_only_one() -> StatusClient:
     monitors = registry.running()
     if not monitors:
         raise UsageError(
@@ -152,29 +161,30 @@ def _the_only_one() -> Line:
             "For a job that was never armed, use `initwatch attach PID`"
         )
     if len(monitors) > 1:
-        listed = "\n".join(map(_described, monitors[-20:]))
+        listed = "\n".join(map(_choice_line, monitors[-20:]))
         raise UsageError(f"{len(monitors)} monitors of yours run on this host; choose one:\n{listed}")
-    return Line(monitors[0].address, monitors[0].token, monitors[0].report_dir)
+    return StatusClient(monitors[0].address, monitors[0].token, monitors[0].report_dir)
 
 
-def _at(address: str, token: str | None) -> Line:
+def _at(address: str, token: str | None) -> StatusClient:
+    """The registry supplies the token if the monitor is this user's, on this host."""
     host, _, port = address.removeprefix("tcp://").rpartition(":")
     name = socket.gethostname().lower()
     here = host.lower() in ("localhost", "0.0.0.0", "[::]", name, name.partition(".")[0])
     for monitor in registry.running():
         if monitor.address == address or (here and monitor.address.endswith(f":{port}")):
-            return Line(monitor.address, token or monitor.token, monitor.report_dir)
+            return StatusClient(monitor.address, token or monitor.token, monitor.report_dir)
     if token is None:
         raise UsageError(
             f"no monitor of yours on this host is at {address}: for any other, set INITWATCH_TOKEN"
         )
-    return Line(address, token)
+    return StatusClient(address, token)
 
 
-def _in_folder(target: str) -> Line | Folder | None:
-    """Can hang."""
+def _in_folder(target: str) -> StatusClient | FolderSource | None:
+    """The monitor that writes to `target`, else the folder itself. None if there is no such path. Can hang."""
     path = os.path.realpath(os.path.expanduser(target))
-    if os.path.basename(path) in layout.FILES and os.path.isfile(path):
+    if layout.is_report_file(Path(path)):
         path = os.path.dirname(path)
     if not os.path.isdir(path):
         if os.path.exists(path):
@@ -182,11 +192,11 @@ def _in_folder(target: str) -> Line | Folder | None:
         return None
     for monitor in reversed(registry.running()):
         if monitor.report_dir and os.path.realpath(monitor.report_dir) == path:
-            return Line(monitor.address, monitor.token, path)
-    return Folder(path)
+            return StatusClient(monitor.address, monitor.token, path)
+    return FolderSource(path)
 
 
-def find(target: str | None) -> Line | Folder:
+def find(target: str | None) -> StatusClient | FolderSource:
     settings = Settings()
     try:
         if target is None:
@@ -194,9 +204,8 @@ def find(target: str | None) -> Line | Folder:
             return _at(parse_address(named[1], named[0]), settings.token()) if named else _the_only_one()
         if not target.strip():
             raise UsageError("the address or folder is empty")
-        with contextlib.closing(Limiter(_FOLDER_SEC)) as limit:
-            if (source := limit("folder", lambda: _in_folder(target))) is not None:
-                return source
+        if (source := _with_time_limit(target, lambda: _in_folder(target))) is not None:
+            return source
         if target.strip().isdecimal():
             raise UsageError(
                 f"{target} is no address: give HOST:{target}, or for a pid use `initwatch attach`"
@@ -204,7 +213,5 @@ def find(target: str | None) -> Line | Folder:
         if not _ANY_ADDRESS.fullmatch(target):
             raise UsageError(f"{target} is neither a folder nor an address such as tcp://HOST:PORT")
         return _at(parse_address(target, "ADDR"), settings.token())
-    except Unanswered:
-        raise UsageError(f"{target} does not answer: its mount may be hung") from None
     except ValueError as error:
         raise UsageError(error) from None

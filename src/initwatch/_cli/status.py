@@ -14,7 +14,7 @@ from . import sources
 from .printing import add_form_arguments, as_json, gravest_first, print_reports
 
 _PAUSE_SEC = 0.5
-_RANKS_A_SECOND = 500  # Each question has every rank looked at, so a large job is asked less often.
+_RANKS_A_SECOND = 500  # Each question has every rank sampled, so a large job is asked less often.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,43 +32,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _readings(target: str | None, watch: bool) -> Iterator[list[Report]]:
-    """A monitor often ends with its startup, and then its folder has the last word."""
+    """A monitor often exits when its startup ends. The last reading then comes from its folder."""
     source, answered = sources.find(target), False
     try:
         with contextlib.closing(source):
             if watch:
-                source.read(fresh=False)  # So that a wrong target is told from a monitor that ends later.
+                # A quick first question tells a wrong target, which is an error, from a monitor that ends later.
+                source.read(fresh=False)
                 answered = True
             while True:
                 yield (reports := source.read())
                 if not watch or all(report.state in ("ready", "failed") for report in reports):
                     return
                 time.sleep(_PAUSE_SEC + sum(report.world_size for report in reports) / _RANKS_A_SECOND)
-    except sources.NoAnswer as silence:
+    except sources.NoAnswer as no_answer:
         last = None
         if source.report_dir is not None:
-            with (
-                contextlib.closing(sources.Folder(source.report_dir)) as folder,
-                contextlib.suppress(UsageError),
-            ):
-                last = folder.read()
+            with contextlib.suppress(UsageError):
+                last = sources.FolderSource(source.report_dir).read()
         if last is None and not answered:
             raise
         if last is not None:
             yield last
-        print(f"initwatch status: {silence}", file=sys.stderr)
+        print(f"initwatch status: {no_answer}", file=sys.stderr)
 
 
-def _gist(report: Report) -> object:
-    findings = [(each.cause, each.culprits) for each in report.findings]
-    return report.state, findings, [(seen.phase, seen.stage, seen.liveness) for seen in report.snapshots]
+def _content(report: Report) -> object:
+    """The report without its times and rates, which change at every reading."""
+    findings = [(finding.cause, finding.culprits) for finding in report.findings]
+    return report.state, findings, [(rank.phase, rank.stage, rank.liveness) for rank in report.snapshots]
 
 
 def _watch(readings: Iterator[list[Report]], with_stacks: bool) -> None:
     from rich.console import Console  # Only this needs rich, which is slow to import.
     from rich.live import Live
 
-    from .._render.table import Picture
+    from .._render.table import LiveView
 
     console = Console(highlight=False)
     if console.is_terminal and not console.is_dumb_terminal:
@@ -77,12 +76,12 @@ def _watch(readings: Iterator[list[Report]], with_stacks: bool) -> None:
         ) as live:
             live.refresh()
             for reports in readings:
-                live.update(Picture(gravest_first(reports), with_stacks, fit=True), refresh=True)
+                live.update(LiveView(gravest_first(reports), with_stacks, fit=True), refresh=True)
         return
     console.width, shown = max(console.width, 160), None
-    for reports in readings:  # In a file or a pipe, only what has changed is worth its lines.
-        if (content := [_gist(report) for report in reports]) != shown:
-            console.print(Picture(gravest_first(reports), with_stacks, fit=False), "")
+    for reports in readings:  # A file or a pipe cannot be redrawn, so print only when something changes.
+        if (content := [_content(report) for report in reports]) != shown:
+            console.print(LiveView(gravest_first(reports), with_stacks, fit=False), "")
             shown = content
 
 

@@ -1,4 +1,8 @@
-"""What runs beside the command of `initwatch run`: a monitor and the poll of --ready-url, or neither."""
+"""What runs beside the command of `initwatch run`.
+
+That is a monitor, with a poll of --ready-url if one is given. With --connect the monitor is elsewhere, and all
+that runs here is one check that it answers.
+"""
 
 from __future__ import annotations
 
@@ -17,25 +21,25 @@ from .._relay.process import RelayProcess
 from .ready_url import ReadyUrl
 
 if TYPE_CHECKING:
-    from .run import Options
+    from .run import RunOptions
 
 _LEAST_CONNECT_SEC, _MOST_CONNECT_SEC = 10.0, 120.0
 _WRONG_URL = (401, 403, 404, 405)
 
 
 class Watching:
-    """`variables` are for the command's environment."""
+    """`variables` must be added to the command's environment, to arm its ranks."""
 
-    def __init__(self, options: Options, environ: dict[str, str]) -> None:
+    def __init__(self, options: RunOptions, environ: dict[str, str]) -> None:
         self._url = options.url
-        self._answered_too_early = False
+        self._answered_before_start = False
         self._session: Session | None = None
         self._thread: OwnThread | None = None
         self._stop = Event()
         if address := options.connect:
             self.variables = arming_variables(environ, address, options.token, options.period)
-            with contextlib.suppress(RuntimeError):  # Each rank says that for itself.
-                self._begin(lambda: self._await_monitor(address, options))
+            with contextlib.suppress(RuntimeError):  # No thread can start. The job does not need this check.
+                self._in_background(lambda: self._await_monitor(address, options))
             return
         if options.world_size:
             check_descriptors(options.world_size)
@@ -52,18 +56,18 @@ class Watching:
         self.variables = session.env(environ)
         if (url := options.url) is not None:
             try:
-                self._begin(lambda: self._await_readiness(url, session))
-            except RuntimeError:  # It would call a healthy server failed.
+                self._in_background(lambda: self._await_readiness(url, session))
+            except RuntimeError:  # Without the poll, the monitor would never learn that the server is ready.
                 session.close()
                 raise
 
-    def _begin(self, task: Callable[[], None]) -> None:
+    def _in_background(self, task: Callable[[], None]) -> None:
         self._thread = OwnThread("run", task)
         self._thread.start()
 
     def _await_readiness(self, url: ReadyUrl, session: Session) -> None:
-        """For every attempt, and only while there is one that starts."""
-        self._answered_too_early = url.answers()
+        """Polls the URL whenever a world is starting, which it may do again after a restart."""
+        self._answered_before_start = url.answers()
         while not self._stop.wait(min(look_interval(session.period), 1.0)):
             if session.is_unsettled and url.answers():
                 if not self._stop.is_set():
@@ -73,11 +77,11 @@ class Watching:
                     f"--ready-url {url.shown} answers {url.status}, which does not count as ready"
                 )
 
-    def _await_monitor(self, address: str, options: Options) -> None:
-        """Ranks that were armed by a hook do not complain, so a wrong address or token is told of here."""
-        patience = min(max(options.period, _LEAST_CONNECT_SEC), _MOST_CONNECT_SEC)
+    def _await_monitor(self, address: str, options: RunOptions) -> None:
+        """Reports a wrong address or token, since ranks that were armed by a hook keep quiet about those."""
+        time_limit = min(max(options.period, _LEAST_CONNECT_SEC), _MOST_CONNECT_SEC)
         try:
-            caller = RelayProcess("call", (address, options.token, patience))
+            caller = RelayProcess("call", (address, options.token, time_limit))
         except OSError:
             return
         answers: list[tuple[str, object]] = []
@@ -104,6 +108,6 @@ class Watching:
             if status is not None:
                 session.hear_out(end := exit_of(status))
                 url = self._url
-                # What answered before the command had started, and answers after it has gone, was never its.
-                is_anothers = bool(url and status and self._answered_too_early and url.answers())
+                # A URL that answered before the command started, and still does, belongs to another server.
+                is_anothers = bool(url and status and self._answered_before_start and url.answers())
                 session.command_ended(end, url=url.shown if url else "", url_is_anothers=is_anothers)

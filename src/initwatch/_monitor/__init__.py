@@ -1,5 +1,9 @@
-"""The proxy's side: knows the roster, compares the ranks, and says what it finds.
+"""The monitor: collects the snapshots of all ranks, has them diagnosed, and logs and saves the verdict.
 
-`roster` and `announcer` are pure and take the time as an argument. `world` joins them to the log
-and the report folder, `poller` feeds worlds from the network, and `monitor` is the public face.
+One startup of one set of ranks is a `world`. It keeps a `roster` of the ranks, decides by the rules in `outcome`
+when the startup is over, and logs when the `announcer` says so. These take the time as an argument, so tests can
+use a fake clock. `poller` is the thread that feeds worlds from the network, and its lock guards all of them.
+
+The public `Monitor` watches one world. Under `initwatch run` a command may start several: `job` sorts the ranks
+into worlds by their `origin`, each world is an `attempt`, and `command_end` settles them when the command exits.
 """

@@ -1,10 +1,6 @@
-"""One world among the several of a job: who has been placed in it, and how its reports are told apart."""
+"""One world among the several of a job: which ranks are placed in it, and which of its records are logged."""
 
 from __future__ import annotations
-
-import time
-from collections.abc import Callable
-from typing import Any
 
 from msgspec import structs
 
@@ -13,26 +9,22 @@ from .._diagnosis import endings
 from .._diagnosis.wording import finding
 from .._model.evidence import Exit, Snapshot
 from .._model.report import Report
+from .._render.overview import has_culprit
 from .._store.job_folder import JobFolder
 from .origin import Origin
 from .outcome import ReadyBy
 from .world import World
 
+_NO_RANK = (
+    "No Python rank has been seen under this command: no process had a launcher's rank variable or called "
+    "init_process_group. Python's -E, -I and -S, and a replaced PYTHONPATH, keep initwatch out."
+)
 
-def exited_cleanly(seen: Snapshot) -> bool:
-    end = seen.exit
-    finished = seen.stage in ("ready", "exited") or (seen.automatic and seen.stage == "starting")
+
+def exited_cleanly(snapshot: Snapshot) -> bool:
+    end = snapshot.exit
+    finished = snapshot.stage in ("ready", "exited") or (snapshot.automatic and snapshot.stage == "starting")
     return finished and end is not None and end.is_clean
-
-
-class _Edited(SafeLog):
-    def __init__(self, voice: SafeLog, edit: Callable[[str], str | None]) -> None:
-        super().__init__(voice.logger)
-        self._voice, self._edit = voice, edit
-
-    def say(self, text: Any, *rest: Any, **options: Any) -> None:
-        if (edited := self._edit(text)) is not None:
-            self._voice.say(edited, *rest, **options)
 
 
 class Attempt(World):
@@ -42,133 +34,131 @@ class Attempt(World):
         origin: Origin,
         world_size: int | None,
         period: float,
-        voice: SafeLog,
+        log: SafeLog,
         folder: JobFolder | None,
         began: float,
-        *,
         ready_by: ReadyBy,
-        notes: tuple[str, ...],
     ) -> None:
-        self.number, self.origin = number, origin  # Number 0 stands in while there is no rank.
-        self.meetings: set[str] = set()
-        self.attempts: dict[str, int] = {}  # By host, since each host's torchrun counts for itself.
-        self.twins: dict[int, Snapshot] = {}
-        self.has_company = self.superseded = self.sealed = self._hushed = False
+        # Number 0 is the placeholder, until the first rank arrives.
+        self.number, self.origin = number, origin
+        self.meetings: set[str] = set()  # The rendezvous addresses that its ranks name.
+        self.attempts: dict[str, int] = {}  # By host, since each host's torchrun counts restarts for itself.
+        self.second_claims: dict[int, Snapshot] = {}  # By rank: another process that says it is that rank.
+        self.is_one_of_several = False
+        self.superseded = False  # A later world has replaced it.
+        self.sealed = False  # It admits no more ranks.
         self.ended_at: float | None = None
         self._claimed_size: int | None = None
         self._sessions: set[str] = set()
         self._job_folder = folder
-        self._is_silenced = False
+        self._is_silenced = self._was_muted = False
+        # With no rank heard and no size given, nothing says that there is a rank to wait for.
+        expects_no_rank = number == 0 and world_size is None
         super().__init__(
             world_size,
             period,
-            _Edited(voice, self._edit),
-            None,
+            log,
+            folder.add_world(number) if folder else None,
             began,
             may_never_be_ready=ready_by != "host",
             ready_by=ready_by,
-            notes=notes,
+            notes=(_NO_RANK,) if expects_no_rank else (),
+            is_blind=expects_no_rank,
         )
-
-    def _edit(self, record: str) -> str | None:
-        was_hushed, self._hushed = self._hushed, self._waits_for_another_world()
-        if (
-            self._hushed
-            or self._is_silenced
-            or (was_hushed and self.report.state in ("progressing", "ready"))
-            or self._was_shut_down()
-        ):
-            return None
-        first, newline, others = record.partition("\n")
-        return f"{first} [{self._label}]{newline}{others}" if self._label else record
 
     @property
-    def _label(self) -> str:
-        parts = [f"world {self.number}"] * self.has_company
-        parts += [f"attempt {self.origin.attempt + 1}"] * bool(self.origin.attempt)
-        return ", ".join(parts)
+    def label(self) -> str:
+        world = f"world {self.number}" if self.is_one_of_several else ""
+        attempt = f"attempt {self.origin.attempt + 1}" if self.origin.attempt else ""
+        return ", ".join(filter(None, (world, attempt)))
+
+    def _say(self, record: str, fields: dict[str, object] | None = None) -> None:
+        # If a stall was not logged, its clearing is not either.
+        clears_muted_stall = self._was_muted and self.report.state in ("progressing", "ready")
+        self._was_muted = self._waits_for_another_world()
+        if not (self._was_muted or clears_muted_stall or self._is_silenced or self._was_shut_down()):
+            super()._say(record, fields)
 
     def _waits_for_another_world(self) -> bool:
-        """As a proxy does for its pool. That world's report has the answer."""
-        report = self.report
-        blameless = report.state == "stalled" and not any(each.culprits for each in report.findings)
-        return blameless and report.world_size == 1 and self.has_company
+        """A lone process that stalls beside other worlds, as a proxy does while its workers hang.
+
+        Their report has the answer, so this one's would only distract.
+        """
+        is_lone = self.report.world_size == 1 and self.is_one_of_several
+        return is_lone and self.report.state == "stalled" and not has_culprit(self.report)
 
     def _was_shut_down(self) -> bool:
-        """A program that starts its own workers ends them with SIGTERM when all has gone well, too.
+        """Whether the ranks seem to have been ended by their parent after a good run, which is not worth a record.
 
-        This is for a parent that leaves no note of its signal, such as a shell.
+        A Python parent leaves a note when it signals a worker. This covers the others, such as a shell.
         """
         snapshots = self.report.snapshots
-        if self._ready_by == "host" or self.origin.family or self._host_error or self._stall_before:
+        if self._ready_by == "host" or self.origin.family or self._host_error or self._earlier_stall:
             return False
-        ends = {seen.exit.signal for seen in snapshots if seen.exit is not None and seen.stage != "exited"}
+        ends = {
+            snapshot.exit.signal
+            for snapshot in snapshots
+            if snapshot.exit is not None and snapshot.stage != "exited"
+        }
         return ends == {"SIGTERM"} and all(
-            seen.automatic and not seen.phase and not seen.failure and "init_process_group" in seen.passed
-            for seen in snapshots
+            snapshot.automatic
+            and not snapshot.phase
+            and not snapshot.failure
+            and "init_process_group" in snapshot.passed
+            for snapshot in snapshots
         )
-
-    def _save(self, report: Report, now: float) -> None:
-        if self._folder is None and self._job_folder is not None:
-            # This object was made after its world began.
-            self._events[0]["time"] = time.time() - (time.monotonic() - self.roster.began)
-            self._folder = self._job_folder.of_world(self.number)  # type: ignore[assignment]
-        super()._save(report, now)
 
     def ask(self, now: float) -> Report:
         report = super().ask(now)
         if self.number == 0 and self.is_blind and report.state != "failed":
-            report.findings = []  # Nothing says that there is a rank to wait for.
-        if self._label:
-            return structs.replace(report, notes=[*report.notes, f"this is {self._label}"])
+            report.findings = []  # Provisional ones would blame a rank 0 that may not exist.
+        if self.label:
+            return structs.replace(report, notes=[*report.notes, f"this is {self.label}"])
         return report
 
     def holder(self, rank: int) -> Snapshot | None:
         entry = self.roster.entries.get(rank)
-        return None if entry is None else entry.seen
+        return None if entry is None else entry.snapshot
 
     def member(self, process: tuple[str, int]) -> Snapshot | None:
-        held = (entry.seen for entry in self.roster.entries.values())
-        return next((seen for seen in held if (seen.host, seen.pid) == process), None)
+        return next((held for held in self.roster.held() if (held.host, held.pid) == process), None)
 
-    def has_room_for(self, seen: Snapshot, origin: Origin) -> bool:
-        """For a rank that names another meeting place."""
+    def has_room_for(self, snapshot: Snapshot, origin: Origin) -> bool:
+        """Whether a rank that names another rendezvous address could still be one of this world's."""
         return (
             not (self.over or self.is_ending)
-            and seen.rank not in self.roster.entries
-            and self.attempts.get(seen.host, origin.attempt) == origin.attempt
-            and len({seen.world_size, self._claimed_size} - {None}) <= 1
+            and snapshot.rank not in self.roster.entries
+            and self.attempts.get(snapshot.host, origin.attempt) == origin.attempt
+            and len({snapshot.world_size, self._claimed_size} - {None}) <= 1
         )
 
-    def admit(self, seen: Snapshot, origin: Origin) -> None:
+    def admit(self, snapshot: Snapshot, origin: Origin) -> None:
         self.meetings.add(origin.meeting)
-        self.attempts.setdefault(seen.host, origin.attempt)
-        self._claimed_size = self._claimed_size or seen.world_size
-        self._sessions.add(seen.session)
+        self.attempts.setdefault(snapshot.host, origin.attempt)
+        self._claimed_size = self._claimed_size or snapshot.world_size
+        self._sessions.add(snapshot.session)
 
     def forget(self, rank: int) -> None:
-        self._sessions.discard(self.roster.entries.pop(rank).seen.session)
-        self.roster.ready.discard(rank)
-        self.roster.exited.discard(rank)
-        self._threaded.discard(rank)
+        self._sessions.discard(self.roster.remove(rank).session)
+        self._thread_witnessed.discard(rank)
         self._vanished.discard(rank)
 
     def evict(self, meeting: str) -> list[Snapshot]:
-        held = [entry.seen for entry in self.roster.entries.values()]
-        party = [seen for seen in held if Origin.parse(seen.world).meeting == meeting]
-        for seen in party:
-            self.forget(seen.rank)
+        """Removes and returns the ranks that name this rendezvous address."""
+        evicted = [held for held in self.roster.held() if Origin.parse(held.world).meeting == meeting]
+        for snapshot in evicted:
+            self.forget(snapshot.rank)
         self.meetings.discard(meeting)
-        return party
+        return evicted
 
-    def evict_twins(self) -> list[Snapshot]:
-        party, self.twins = list(self.twins.values()), {}
-        for seen in party:
-            self.roster._extra.pop(seen.session, None)
-        return party
+    def evict_second_claims(self) -> list[Snapshot]:
+        evicted, self.second_claims = list(self.second_claims.values()), {}
+        for snapshot in evicted:
+            self.roster.remove_extra(snapshot.session)
+        return evicted
 
     def give_up(self, now: float) -> None:
-        """Its launcher has begun another attempt."""
+        """Ends this world, because its launcher has begun another attempt."""
         self.close(now)
         self.over = self.superseded = True
         self.is_undecided = False
@@ -178,18 +168,17 @@ class Attempt(World):
         if self.is_undecided:
             note = "All ranks have exited, and the command went on to another world."
             self.report, self._is_silenced = structs.replace(self.report, notes=[note]), True
-            self._save(self.report, now)
+            self._save(now)
         self.superseded = True
 
-    def keep_verdict(self, note: str, now: float) -> None:
-        """Ends it as it stands."""
+    def end_with_note(self, note: str, now: float) -> None:
+        """Ends this world with the verdict that it has now."""
         self.over, self.is_undecided = True, False
-        self._notes.append(note)
-        self.report = structs.replace(self.report, notes=list(self._notes))
-        self._save(self.report, now)
+        self._add_note(note)
+        self._save(now)
 
     def command_failed(self, end: Exit, before: str, now: float, *, silently: bool) -> None:
-        """`before` says what had not happened yet."""
+        """Fails this world for the command's exit. `before` ends the summary, as in " before URL answered"."""
         summary = f"the command {endings.ended(end)}{before}"
         evidence = [summary, *endings.clean_exits(self.roster.snapshots(now))]
         step = "read the command's own output above, from its first error"
@@ -198,12 +187,12 @@ class Attempt(World):
         self.close(now)
 
     def release(self, keep_report: bool) -> set[str]:
-        """Lets go of what a world that is over no longer needs. Returns its sessions."""
-        sessions, self._sessions, self.twins = self._sessions, set(), {}
+        """Frees the memory that a world no longer needs once it is over. Returns its sessions."""
+        sessions, self._sessions, self.second_claims = self._sessions, set(), {}
         if not keep_report:
             self.report = Report(self.report.state, self.report.elapsed_sec, self.report.world_size, [], [])
             for rank, entry in self.roster.entries.items():
-                entry.seen, entry.finished = Snapshot(rank), ()
+                entry.snapshot, entry.finished = Snapshot(rank), ()
             if self._job_folder is not None:
                 self._job_folder.release(self.number)
         return sessions

@@ -1,36 +1,36 @@
 """All the worlds under one command: which rank belongs to which, and which of them matters now.
 
-Nobody announces a world, so each is made when its first rank arrives. Ranks that name different meeting
-places share a world for as long as no rank is claimed twice, since one of them may just have a wrong
-port. Whoever calls this holds the poller's lock.
+Nobody announces a world, so each is made when its first rank arrives. A new rank joins the newest live world of
+its launch that has the same rendezvous address. Failing that, it joins one that lacks its rank number, since it
+may simply have a wrong port. If a rank number is then claimed twice with different addresses, they were two
+worlds after all, and are split. A rank that belongs to no world, such as a launcher, is dismissed: its later
+messages are ignored.
+
+Whoever calls this holds the poller's lock.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable
 from time import monotonic
 
 from .._base.safe_log import SafeLog
 from .._diagnosis.endings import has_gone_wrong
-from .._diagnosis.verdict import state_of
 from .._model.evidence import Exit, Snapshot
-from .._model.report import Report, State
+from .._model.report import Report
+from .._render.overview import severity
 from .._store.job_folder import JobFolder
 from .attempt import Attempt, exited_cleanly
 from .command_end import CommandEnd
 from .origin import Origin
 from .outcome import ReadyBy
 
-MOST_WORLDS = 512  # At one time.
+MOST_WORLDS = 512  # That are starting at one time.
 _MOST_ENDED = 16
 _MOST_DISMISSED = 50_000
-_LATE_SEC = 10.0  # For this long a world that has ended still takes its missing ranks.
-_GRAVITY = ("failed", "stalled", "progressing", "starting", "ready")
-_NO_RANK = (
-    "No Python rank has been seen under this command: no process had a launcher's rank variable or called "
-    "init_process_group. Python's -E, -I and -S, and a replaced PYTHONPATH, keep initwatch out."
-)
+_LATE_SEC = 10.0  # For this long after a world has ended, a rank that it lacks is not taken for a new world.
 
 
 class Job:
@@ -38,42 +38,33 @@ class Job:
         self,
         world_size: int | None,
         period: float,
-        voice: SafeLog,
+        log: SafeLog,
         *,
         report_dir: str | None = None,
         ready_by: ReadyBy = "ranks",
         clock: Callable[[], float] = monotonic,
     ) -> None:
-        self._size, self._period, self._voice, self._clock = world_size, period, voice, clock
+        self._size, self._period, self._log, self._clock = world_size, period, log, clock
         self._ready_by = ready_by
-        self._folder = None if report_dir is None else JobFolder(report_dir, voice)
+        self._folder = None if report_dir is None else JobFolder(report_dir, log)
         self._began = clock()
-        self._made = 0
+        self._numbers = itertools.count()
         self._worlds: list[Attempt] = []  # The oldest first.
-        self._homes: dict[str, Attempt] = {}  # By session.
-        self._dismissed: OrderedDict[str, None] = OrderedDict()
-        self._ancestors: OrderedDict[tuple[str, int], tuple[Snapshot, float]] = OrderedDict()  # With a child.
+        self._world_of: dict[str, Attempt] = {}  # By session.
+        self._dismissed: OrderedDict[str, None] = OrderedDict()  # Sessions, the oldest first.
+        # By host and pid, the processes that have started a rank: that child, and when it was first heard.
+        self._ancestors: OrderedDict[tuple[str, int], tuple[Snapshot, float]] = OrderedDict()
         self._command_end = CommandEnd(awaits_url=ready_by == "host")
-        # It stands in until the first rank arrives.
-        self._vacant: Attempt | None = self._make(world_size, Origin(), self._began, vacant=True)
+        # World 0 gives the folder and `status` something to show until the first rank arrives.
+        self._placeholder: Attempt | None = self._make(world_size, Origin(), self._began)
 
-    def _make(self, size: int | None, origin: Origin, began: float, vacant: bool = False) -> Attempt:
-        self._made += not vacant
-        return Attempt(
-            self._made,
-            origin,
-            size,
-            self._period,
-            self._voice,
-            self._folder,
-            began,
-            ready_by=self._ready_by,
-            notes=(_NO_RANK,) if vacant and size is None else (),
-        )
+    def _make(self, size: int | None, origin: Origin, began: float) -> Attempt:
+        number = next(self._numbers)
+        return Attempt(number, origin, size, self._period, self._log, self._folder, began, self._ready_by)
 
     @property
     def has_ranks(self) -> bool:
-        return self._vacant is None
+        return self._placeholder is None
 
     @property
     def is_starting(self) -> bool:
@@ -84,24 +75,27 @@ class Job:
         return any(not world.over or world.is_undecided for world in self.all())
 
     def all(self) -> list[Attempt]:
-        """The current worlds, the gravest first. One that has ended is current until another begins."""
-        if self._vacant is not None:
-            current = [self._vacant]
+        """The current worlds, the most severe first. One that has ended is current until another begins.
+
+        This also updates what depends on that list: the worlds' labels, and which one the folder shows.
+        """
+        if self._placeholder is not None:
+            current = [self._placeholder]
         else:
             current = [world for world in self._worlds if not world.superseded]
-            current.sort(key=lambda world: gravity(world.report))
+            current.sort(key=lambda world: severity(world.report))
         for world in current:
-            world.has_company = len(current) > 1
+            world.is_one_of_several = len(current) > 1
             if world.over and world.ended_at is None:
                 world.ended_at = self._clock()
         if self._folder is not None and current:
-            self._folder.lead(current[0].number)
+            self._folder.set_leader(current[0].number)
         return current
 
     def reports(self) -> list[Report]:
         now = self._clock()
         reports = [world.ask(now) for world in self.all() if self.has_ranks]
-        return sorted(reports, key=gravity)
+        return sorted(reports, key=severity)
 
     def host_says_ready(self) -> None:
         for world in self.all():
@@ -111,7 +105,7 @@ class Job:
         self._command_end.told_to_stop(self._clock(), by_itself=by_the_command)
 
     def note_status(self, end: Exit) -> None:
-        """At once, while the worlds still wait for news. Launchers pass a rank's SIGKILL on as 9 or 137."""
+        """Gives the command's status to worlds whose failure is still open. A rank's SIGKILL shows as 9 or 137."""
         for world in self.all():
             world.kill_unreported = end.signal != "SIGKILL" and end.status not in (9, 137)
 
@@ -127,106 +121,113 @@ class Job:
     def close(self) -> None:
         for world in self.all():
             world.close(self._clock())
-        self.all()
+        self.all()  # Closing may have changed which world the folder should show.
         if self._folder is not None:
             self._folder.flush(1.0)
 
-    def find(self, seen: Snapshot, now: float) -> Attempt | None:
-        if seen.session in self._dismissed:
+    def find(self, snapshot: Snapshot, now: float) -> Attempt | None:
+        """The world that should take this snapshot, if any."""
+        if snapshot.session in self._dismissed:
             return None
-        world = self._homes.get(seen.session) or self._place(seen, now)
+        world = self._world_of.get(snapshot.session) or self._place(snapshot, now)
         if world is None:
-            self._dismiss(seen)
-        elif self._command_end.is_expected(now) and (has_gone_wrong(seen) or seen.exit is not None):
-            world.over |= not world.is_ending
+            self._dismiss(snapshot.session)
+        elif self._command_end.is_expected(now) and (has_gone_wrong(snapshot) or snapshot.exit is not None):
+            world.over |= not world.is_ending  # The job was told to stop, so keep the verdict from before.
         elif not world.over:
-            world = self._mind_twins(world, seen, now)
+            world = self._resolve_second_claims(world, snapshot, now)
         return world
 
-    def _dismiss(self, seen: Snapshot) -> None:
-        self._homes.pop(seen.session, None)
-        self._dismissed[seen.session] = None
+    def _dismiss(self, session: str) -> None:
+        self._world_of.pop(session, None)
+        self._dismissed[session] = None
         if len(self._dismissed) > _MOST_DISMISSED:
             self._dismissed.popitem(last=False)
 
-    def _place(self, seen: Snapshot, now: float) -> Attempt | None:
-        """For a rank's first sighting."""
-        origin = Origin.parse(seen.world)
+    def _place(self, snapshot: Snapshot, now: float) -> Attempt | None:
+        """Chooses the world for a rank's first snapshot."""
+        origin = Origin.parse(snapshot.world)
         if origin.parent:
-            self._unseat_ancestor(seen, origin, now)
-        child, since = self._ancestors.get((seen.host, seen.pid), (None, now))
-        if child is not None and now - seen.elapsed_sec < since and not _are_siblings(seen, child):
+            self._drop_ancestor(snapshot, origin, now)
+        if self._is_launcher(snapshot, now):
             return None
-        kin = [each for each in self._worlds[::-1] if each.origin.family == origin.family and not each.sealed]
-        for world in kin:
-            if origin.meeting not in world.meetings:
-                continue
-            attempt = world.attempts.get(seen.host, origin.attempt)
+        related = [
+            world for world in self._worlds if world.origin.family == origin.family and not world.sealed
+        ]
+        if world := next((world for world in reversed(related) if origin.meeting in world.meetings), None):
+            attempt = world.attempts.get(snapshot.host, origin.attempt)
             if attempt > origin.attempt and not world.over:
-                return None
+                return None  # A late rank of an attempt that has been replaced.
             if attempt < origin.attempt:
                 world.give_up(now)
             elif not (world.over or world.is_ending):
-                return self._seat(world, seen, origin, now)
-            elif world.holder(seen.rank) is None and now - (world.ended_at or now) < _LATE_SEC:
-                return None if world.over else self._admit(world, seen, origin)
-            break
-        for world in reversed(kin):
-            if world.has_room_for(seen, origin):
-                return self._admit(world, seen, origin)
-        return self._found([seen], now)
+                return self._join(world, snapshot, origin, now)
+            elif world.holder(snapshot.rank) is None and now - (world.ended_at or now) < _LATE_SEC:
+                return None if world.over else self._admit(world, snapshot, origin)
+        world = next((world for world in related if world.has_room_for(snapshot, origin)), None)
+        return self._admit(world, snapshot, origin) if world else self._new_world([snapshot], now)
 
-    def _admit(self, world: Attempt, seen: Snapshot, origin: Origin) -> Attempt:
-        world.admit(seen, origin)
-        self._homes[seen.session] = world
+    def _is_launcher(self, snapshot: Snapshot, now: float) -> bool:
+        """Whether a rank that was heard earlier has named this process as its ancestor."""
+        child, since = self._ancestors.get((snapshot.host, snapshot.pid), (None, now))
+        return child is not None and now - snapshot.elapsed_sec < since and not _are_siblings(snapshot, child)
+
+    def _admit(self, world: Attempt, snapshot: Snapshot, origin: Origin) -> Attempt:
+        world.admit(snapshot, origin)
+        self._world_of[snapshot.session] = world
         return world
 
-    def _seat(self, world: Attempt, seen: Snapshot, origin: Origin, now: float) -> Attempt | None:
-        """In a live world that knows the rank's meeting place."""
-        holder = world.holder(seen.rank)
+    def _join(self, world: Attempt, snapshot: Snapshot, origin: Origin, now: float) -> Attempt | None:
+        """Adds a rank to a live world with its rendezvous address, where another process may hold its number."""
+        holder = world.holder(snapshot.rank)
         if holder is None:
-            return self._admit(world, seen, origin)
+            return self._admit(world, snapshot, origin)
         if (theirs := Origin.parse(holder.world).meeting) != origin.meeting:
-            # Two worlds after all. The one that came first stays.
+            # They are two worlds after all. The ranks with the world's first address stay, and the others leave.
             leaving = theirs if origin.meeting == world.origin.meeting else origin.meeting
-            party = world.evict(leaving)
+            members = world.evict(leaving)
             if leaving == origin.meeting:
-                return self._found([seen, *party], now)
-            self._found(party, now)
-        elif (holder.host, holder.pid) == (seen.host, seen.pid):
-            if now - world.roster.began - seen.elapsed_sec < holder.armed_sec - 0.05:
-                return None  # Late news of an arming that has since been replaced.
-            self._dismiss(holder)
-        elif holder.exit is not None:  # The same task runs another program.
-            self._dismiss(holder)
-            world.forget(seen.rank)
+                return self._new_world([snapshot, *members], now)
+            self._new_world(members, now)
+        elif (holder.host, holder.pid) == (snapshot.host, snapshot.pid):
+            if now - world.roster.began - snapshot.elapsed_sec < holder.armed_sec - 0.05:
+                return None  # A late message from an earlier arm() of the same process.
+            self._dismiss(holder.session)
+        elif holder.exit is not None:  # The launcher's task has gone on to its next program.
+            self._dismiss(holder.session)
+            world.forget(snapshot.rank)
         else:
-            world.twins.setdefault(seen.rank, seen)
-        return self._admit(world, seen, origin)
+            world.second_claims.setdefault(snapshot.rank, snapshot)
+        return self._admit(world, snapshot, origin)
 
-    def _mind_twins(self, world: Attempt, seen: Snapshot, now: float) -> Attempt | None:
-        """Second claims are a fault, unless the first claim ends or they make a whole world of their own."""
-        twin, holder = world.twins.get(seen.rank), world.holder(seen.rank)
+    def _resolve_second_claims(self, world: Attempt, snapshot: Snapshot, now: float) -> Attempt | None:
+        """Two processes with one rank are reported as a fault, with two exceptions.
+
+        If the first exits cleanly, the second takes its place. If every rank is claimed twice, the second
+        claims become a world of their own.
+        """
+        second_claim, holder = world.second_claims.get(snapshot.rank), world.holder(snapshot.rank)
         if holder is None:
             return world
-        if holder.session == seen.session:
-            if twin is not None and exited_cleanly(seen):
-                world.take(seen, now)
-                self._dismiss(seen)
-                world.forget(seen.rank)
-                world.take(world.twins.pop(seen.rank), now)
+        if holder.session == snapshot.session:
+            if second_claim is not None and exited_cleanly(snapshot):
+                world.take(snapshot, now)
+                self._dismiss(snapshot.session)
+                world.forget(snapshot.rank)
+                world.take(world.second_claims.pop(snapshot.rank), now)
                 return None
-        elif (holder.host, holder.pid) != (seen.host, seen.pid):
-            if seen.exit is not None:
-                self._dismiss(seen)
-                world.twins.pop(seen.rank, None)
+        elif (holder.host, holder.pid) != (snapshot.host, snapshot.pid):
+            if snapshot.exit is not None:
+                self._dismiss(snapshot.session)
+                world.second_claims.pop(snapshot.rank, None)
                 return world
-            world.twins[seen.rank] = seen
-            if len(world.twins) >= world.roster.size:
-                return self._found(world.evict_twins(), now)
+            world.second_claims[snapshot.rank] = snapshot
+            if len(world.second_claims) >= world.roster.size:
+                return self._new_world(world.evict_second_claims(), now)
         return world
 
-    def _unseat_ancestor(self, child: Snapshot, origin: Origin, now: float) -> None:
+    def _drop_ancestor(self, child: Snapshot, origin: Origin, now: float) -> None:
+        """Removes `child`'s ancestor from its world: it had a rank's variables, but only launches ranks."""
         process = child.host, origin.parent
         if (known := self._ancestors.get(process)) is None or child.rank <= known[0].rank:
             self._ancestors[process] = child, now
@@ -237,35 +238,33 @@ class Job:
             if parent is None or _are_siblings(parent, child):
                 continue
             if _are_alike(parent, child):
-                self._dismiss(parent)
+                self._dismiss(parent.session)
                 world.forget(parent.rank)
-            else:  # A world of launchers.
+            else:  # Its whole world consists of launchers, as when srun starts torchrun.
                 world.over = world.superseded = True
                 world.ended_at = now
 
-    def _found(self, party: list[Snapshot], now: float) -> Attempt | None:
+    def _new_world(self, members: list[Snapshot], now: float) -> Attempt | None:
         if sum(not world.over for world in self._worlds) >= MOST_WORLDS:
-            self._voice.fault(
-                f"more than {MOST_WORLDS} worlds are starting at once; the rest are not watched"
-            )
-            for seen in party:
-                self._dismiss(seen)
+            self._log.fault(f"more than {MOST_WORLDS} worlds are starting at once; the rest are not watched")
+            for snapshot in members:
+                self._dismiss(snapshot.session)
             return None
-        first = party[0]
-        armed_at = min(now - seen.elapsed_sec for seen in party)
+        first = members[0]
+        armed_at = min(now - snapshot.elapsed_sec for snapshot in members)
         for world in self._worlds:
-            # What began before a world had ended ran beside it, and does not replace it.
+            # A new world replaces those that had ended when it began, and not those that it ran beside.
             if world.over and (world.ended_at or now) - 1.0 < armed_at:
                 world.supersede(now)
-        # A lone process beside the job, such as a proxy that spawns it, is not what the given size is about.
+        # --world-size does not apply to a lone process beside the job, such as a proxy that spawns it.
         size = None if first.world_size == 1 else self._size
         began = armed_at if self.has_ranks else self._began
         world = self._make(size, Origin.parse(first.world), began)
         self._worlds.append(world)
-        self._vacant = None
-        for seen in party:
-            self._admit(world, seen, Origin.parse(seen.world))
-            world.take(seen, now)
+        self._placeholder = None
+        for snapshot in members:
+            self._admit(world, snapshot, Origin.parse(snapshot.world))
+            world.take(snapshot, now)
         self._drop_old_worlds()
         return world
 
@@ -275,32 +274,17 @@ class Job:
         for world in ended[:-_MOST_ENDED]:
             self._worlds.remove(world)
         for world in ended:
-            for session in world.release(
-                keep_report=(world.is_undecided or not world.superseded) and world in self._worlds
-            ):
-                if self._homes.get(session) is world:
-                    self._dismiss(Snapshot(0, session=session))
-
-
-def apparent_state(report: Report) -> State:
-    """A provisional stall counts as one."""
-    return state_of(report.findings) if report.findings else report.state
-
-
-def gravity(report: Report) -> tuple[int, bool]:
-    """Sorts the gravest first. A stall or failure with a culprit comes before one without."""
-    state = apparent_state(report)
-    blameless = state in ("stalled", "failed") and not any(each.culprits for each in report.findings)
-    return _GRAVITY.index(state), blameless
+            keep_report = (world.is_undecided or not world.superseded) and world in self._worlds
+            for session in world.release(keep_report):
+                if self._world_of.get(session) is world:
+                    self._dismiss(session)
 
 
 def _are_alike(one: Snapshot, other: Snapshot) -> bool:
-    return (
-        one.world_size == other.world_size
-        and Origin.parse(one.world).family == Origin.parse(other.world).family
-    )
+    same_launch = Origin.parse(one.world).family == Origin.parse(other.world).family
+    return same_launch and one.world_size == other.world_size
 
 
 def _are_siblings(parent: Snapshot, child: Snapshot) -> bool:
-    """A rank may start the other ranks itself."""
+    """Whether both are ranks of one world, as when rank 0 starts the others itself."""
     return _are_alike(parent, child) and parent.rank != child.rank

@@ -1,4 +1,4 @@
-"""Monitor and StartupFailed: what a proxy calls."""
+"""Monitor and StartupFailed: the public way to watch one world from the process that starts it."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ from .._model.report import Report
 from .._relay.handle import Relay, check_descriptors, closing_on_error
 from .._relay.port import CannotListen
 from .._render import text
+from .._store.writer import FolderWriter
 from .poller import OneWorld, Poller
 from .workers import Workers
 from .world import World
@@ -86,7 +87,7 @@ class Monitor:
         self._workers = Workers(size)
         self._pid = os.getpid()
         self._closed = self._flushed = False
-        self._voice = SafeLog(logger)
+        self._log = SafeLog(logger)
         self._poller: Poller | None = None
         try:
             self._period = settings.period(stall_warn_sec)
@@ -94,7 +95,7 @@ class Monitor:
             folder = os.path.expanduser(os.fsdecode(report_dir)) if report_dir else settings.report_dir()
             self._start(size, address, folder)
         except ValueError:
-            if not self._disabled:
+            if not self._disabled:  # When disabled, not even a wrong setting may stop the job.
                 raise
             self._period = DEFAULT_PERIOD
             self._start(size, None, None)
@@ -107,25 +108,23 @@ class Monitor:
             check_descriptors(size)
             try:
                 # Before the folder is touched: if the port is taken, the report there may be a live monitor's.
-                relay = Relay(address, self._token, self._voice)
+                relay = Relay(address, self._token, self._log)
             except CannotListen:
                 raise
             except OSError as error:
                 why = f"no rank can be heard ({error.strerror or error})"
         with closing_on_error(relay):
-            self._world = World(size, self._period, self._voice, folder, monotonic())
+            self._folder = None if folder is None else FolderWriter(folder, self._log)
+            self._world = World(size, self._period, self._log, self._folder, monotonic())
         if relay is not None:
             try:
-                self._poller = Poller(OneWorld(self._world), relay, self._token, self._voice, folder)
+                self._poller = Poller(OneWorld(self._world), relay, self._token, self._log, folder)
                 return
             except OSError as error:
                 why = f"no rank can be heard ({error})"
-        self._go_blind(why)
-
-    def _go_blind(self, why: str) -> None:
         advice = " It has no ready_check, so it cannot learn that the ranks are ready."
         self._world.go_blind(why, "" if self._ready_check else advice)
-        self._voice.flush(_FLUSH_SEC)
+        self._log.flush(_FLUSH_SEC)
 
     @property
     def ticket(self) -> str:
@@ -164,7 +163,7 @@ class Monitor:
             with self._lock:
                 if self._poller is None:
                     world.tick(monotonic())
-                # A failure that is still being sorted out is worth the moment that this takes.
+                # Past the timeout too, wait out a failure's short grace, so that the caller gets its real cause.
                 if not world.over and not world.is_ending and gives_up():
                     return structs.replace(world.report, elapsed_sec=monotonic() - world.roster.began)
             if not world.over:
@@ -173,18 +172,20 @@ class Monitor:
             report = world.report
         if not self._flushed:  # The caller may well exit now.
             self._flushed = True
-            self._voice.flush(_FLUSH_SEC)
-            world.flush(_FLUSH_SEC)
+            self._flush(_FLUSH_SEC)
         return report
 
-    def _cannot_learn_of_readiness(self) -> bool:
-        return self._world.is_blind and self._ready_check is None
+    def _flush(self, timeout: float) -> None:
+        if self._folder is not None:
+            self._folder.flush(timeout)
+        self._log.flush(timeout)  # Second, since a hung folder causes a record.
 
     def wait(self) -> Report:
         """Waits, with no deadline, until all ranks are ready. Raises StartupFailed if one dies or raises."""
-        # A fault of ours must not leave a healthy job waiting for an error.
-        awaits_an_error = self._disabled and self._error_check is not None
-        report = self._poll_until(lambda: self._cannot_learn_of_readiness() and not awaits_an_error)
+        # A blind monitor with no ready_check can never learn of readiness, so it returns rather than hang a
+        # healthy job. Only if the user disabled it does an error_check alone keep it waiting.
+        waits_on_host = self._ready_check is not None or (self._disabled and self._error_check is not None)
+        report = self._poll_until(lambda: self._world.is_blind and not waits_on_host)
         if report.state == "failed":
             raise StartupFailed(report) from self._error
         if report.state != "ready" and self._closed:
@@ -192,13 +193,13 @@ class Monitor:
         return report
 
     def _run_checks(self) -> None:
-        self._workers.look(monotonic())
+        self._workers.poll(monotonic())
         with self._lock:
-            # With no relay, only a host that can say ready can tell a clean exit before that from one after.
+            # With no relay we never hear a rank say ready. Then a clean exit counts as a failure only if
+            # there is a ready_check, which would have said so.
             never_heard = float("inf") if self._ready_check is None else -float("inf")
-            self._workers.tell(
-                self._world, monotonic(), self._poller.deaf_at if self._poller else never_heard
-            )
+            deaf_at = self._poller.deaf_at if self._poller else never_heard
+            self._workers.report_exits(self._world, monotonic(), deaf_at)
         if self._world.is_ending and self._error is not None:
             return
         error = self._error_check() if self._error_check else None
@@ -206,11 +207,10 @@ class Monitor:
             self._error = error  # The host may return each error only once.
             message = clean(mask(f"{type(error).__name__}: {error}"), 500)
             step = "read that error; no rank's witness has seen a rank die or raise"
-            told = finding(
-                "failed", [], f"the host reports {message}", [f"error_check returned {message}"], step
-            )
+            evidence = [f"error_check returned {message}"]
+            failure = finding("failed", [], f"the host reports {message}", evidence, step)
             with self._lock:
-                self._world.host_says_failed(told, monotonic())
+                self._world.host_says_failed(failure, monotonic())
         elif self._ready_check is not None and self._ready_check():
             with self._lock:
                 self._world.host_says_ready(monotonic())
@@ -225,8 +225,7 @@ class Monitor:
             self._poller.close()
         with self._lock:
             self._world.close(monotonic())
-        self._world.flush(1.0)
-        self._voice.flush(1.0)
+        self._flush(1.0)
 
     def __enter__(self) -> Monitor:
         return self

@@ -1,8 +1,9 @@
-"""The monitor's thread: takes sightings from the network, hands them to worlds, and answers questions."""
+"""The monitor's thread: takes snapshots from the relay, hands them to worlds, and answers questions."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from itertools import takewhile
 from time import monotonic
 from typing import NamedTuple, Protocol
 
@@ -20,23 +21,23 @@ from . import registry
 from .world import World
 
 _TICK_SEC, _RESTING_TICK_SEC = 0.04, 0.15
-_OWN_PAUSE_SEC = 0.5
-_LONG_PAUSE_SEC = 2.0  # Queues may have filled, and a witness that left meanwhile took its last words along.
+_OWN_PAUSE_SEC = 0.5  # A longer gap between two turns means that the monitor itself was held up.
+_LONG_PAUSE_SEC = 2.0  # After a gap this long, queues may have filled and a witness's last message been lost.
 _GOODBYES_SEC = 1.0
-_FORGET_SEC = 60.0
+_FORGET_SEC = 60.0  # A witness that is silent for this long gets no more broadcasts.
 LOOK_SEC = 1.7  # How long the ranks are watched before a question is answered.
 _MOST_QUESTIONS = 32
 _NO_DESCRIPTORS = "the monitor ran out of file descriptors, so it may not hear every rank: raise `ulimit -Hn`"
 
 
-class _Witness(NamedTuple):
+class _ConnectedWitness(NamedTuple):
     peer: bytes
-    heard: float
+    heard_at: float
     says_goodbye: bool
 
 
 class Worlds(Protocol):
-    def find(self, seen: Snapshot, now: float) -> World | None:
+    def find(self, snapshot: Snapshot, now: float) -> World | None:
         """The world that a rank belongs to."""
 
     def all(self) -> Iterable[World]: ...
@@ -46,7 +47,7 @@ class OneWorld:
     def __init__(self, world: World) -> None:
         self._world = world
 
-    def find(self, seen: Snapshot, now: float) -> World:
+    def find(self, snapshot: Snapshot, now: float) -> World:
         return self._world
 
     def all(self) -> Iterable[World]:
@@ -55,31 +56,31 @@ class OneWorld:
 
 class Poller:
     def __init__(
-        self, worlds: Worlds, relay: Relay, token: str, voice: SafeLog, report_dir: str | None
+        self, worlds: Worlds, relay: Relay, token: str, log: SafeLog, report_dir: str | None
     ) -> None:
-        """It closes `relay`."""
+        """Takes over `relay`, and closes it when the thread ends or cannot start."""
         self.lock = native.RLock()  # Held whenever a world is touched.
-        self._worlds, self._voice = worlds, voice
+        self._worlds, self._log = worlds, log
         conceal(token)
         self._relay = relay
         self.address = self._relay.port.address
-        self._questions: dict[bytes, float] = {}
+        self._questions: dict[bytes, float] = {}  # By peer, when its answer is due.
         self._replies: list[Reply] = []  # Sent after each turn.
         self._stopping = False
         self._closing = self._said_closing = False
-        self._staying: dict[str, _Witness] = {}  # By session, the least lately heard first.
+        self._witnesses: dict[str, _ConnectedWitness] = {}  # By session, the longest silent first.
         self._turned_at = monotonic()
-        self.deaf_at = -float("inf")  # When news could last have been lost.
+        self.deaf_at = -float("inf")  # The last time at which a message could have been lost.
         self._thread = OwnThread("monitor", self._run)
         try:
             self._thread.start()
         except RuntimeError:
             self._relay.close()
             raise Unavailable("no thread can start") from None
-        self._entry = registry.enter(self._relay.port.local_address, token, report_dir)
+        self._registry_path = registry.enter(self._relay.port.local_address, token, report_dir)
 
     def wait_until(self, condition: Callable[[], object], timeout: float) -> bool:
-        """`condition` is asked under the lock."""
+        """Calls `condition` under the lock."""
 
         def holds() -> object:
             with self.lock:
@@ -88,22 +89,22 @@ class Poller:
         return wait_until(holds, timeout)
 
     def close(self) -> None:
-        """Stays a moment for the witnesses, which would otherwise look for the monitor in vain and say so.
+        """Waits briefly until the witnesses know that we are closing, or they would log that we cannot be reached.
 
-        ZeroMQ drops what a peer has not read when its connection goes, and a startup can be over before
-        its witnesses have even connected.
+        Just sending is not enough: ZeroMQ drops what a peer has not read when the connection goes, and a
+        startup can be over before its witnesses have connected.
         """
 
         def all_know() -> bool:
             ready = (world for world in self._worlds.all() if world.report.state == "ready")
-            owed = any(witness.says_goodbye for witness in self._staying.values())
+            owed = any(witness.says_goodbye for witness in self._witnesses.values())
             return not owed and all(len(world.heard_from) >= world.roster.size for world in ready)
 
         self._closing = True
         self.wait_until(all_know, _GOODBYES_SEC)
         self._stopping = True
         wait_for_end(self._thread, 5.0)
-        registry.leave(self._entry)
+        registry.leave(self._registry_path)
 
     def _run(self) -> None:
         relay, resting = self._relay, False
@@ -119,7 +120,7 @@ class Poller:
                     replies, self._replies = self._replies, []
                     relay.send(replies, ranks)
                 except Exception as error:
-                    self._voice.fault("the monitor met a fault, and carries on", error)
+                    self._log.fault("the monitor met a fault, and carries on", error)
                     native.sleep(_TICK_SEC)
         finally:
             relay.close()
@@ -130,32 +131,33 @@ class Poller:
         worlds = self._worlds
         if self._relay.is_late or gap > _LONG_PAUSE_SEC:
             self.deaf_at = now
-        # This process was stopped, starved or kept from the GIL; or the relay is not at work.
+        # If this process or the relay was stopped, starved or kept from the GIL, the ranks are not to blame.
         if gap > _OWN_PAUSE_SEC or self._relay.is_late:
-            for each in worlds.all():
-                each.roster.excuse(gap)
+            for world in worlds.all():
+                world.roster.excuse_silence(gap)
         for peer, data in received:
             self._take(peer, data, now)
         for world in worlds.all():
-            self._mind_the_relay(world)
+            self._check_relay(world)
             world.tick(now)
-            if world.has_news:
-                world.has_news = False
-                self._tell(world, structs.replace(world.receipt(0, now), look=not world.over))
+            if world.must_broadcast:
+                world.must_broadcast = False
+                self._broadcast(world, structs.replace(world.receipt(0, now), look=not world.over))
         if self._closing and not self._said_closing:
             self._said_closing = True
-            self._reply([witness.peer for witness in self._staying.values()], Receipt(closing=True))
-        while self._staying and now - self._staying[oldest := next(iter(self._staying))].heard > _FORGET_SEC:
-            del self._staying[oldest]
+            self._reply([witness.peer for witness in self._witnesses.values()], Receipt(closing=True))
+        silent = takewhile(lambda item: now - item[1].heard_at > _FORGET_SEC, self._witnesses.items())
+        for session, _ in list(silent):
+            del self._witnesses[session]
         if due := [peer for peer, when in self._questions.items() if when <= now]:
             self._questions = {peer: when for peer, when in self._questions.items() if when > now}
-            self._reply(due, Answer([each.ask(now) for each in worlds.all()]))
+            self._reply(due, Answer([world.ask(now) for world in worlds.all()]))
 
-    def _mind_the_relay(self, world: World) -> None:
+    def _check_relay(self, world: World) -> None:
         if self._relay.lost_for_good and not world.is_blind:
             world.go_blind(f"no rank can be heard any more ({self._relay.lost_for_good})")
         elif self._relay.is_full and not world.over and world.roster.lacks_ranks:
-            self._voice.fault(_NO_DESCRIPTORS)
+            self._log.fault(_NO_DESCRIPTORS)
             world.roster.missing = (_NO_DESCRIPTORS,)
 
     def _reply(self, peers: list[bytes], message: Receipt | Answer) -> None:
@@ -166,47 +168,44 @@ class Poller:
             message = messages.decode_upward(data)
         except messages.Malformed as error:
             what = "the monitor drops messages that are malformed or past its limits"
-            self._voice.fault(what, str(error)[:200])
+            self._log.fault(what, str(error)[:200])
             return
         if isinstance(message, Sighting):
             self._take_sighting(peer, message, now)
         elif isinstance(message, Goodbye):
-            self._staying.pop(message.session, None)
+            self._witnesses.pop(message.session, None)
         else:
             self._take_question(peer, message, now)
 
     def _take_sighting(self, peer: bytes, sighting: Sighting, now: float) -> None:
-        seen = sighting.snapshot
-        self._staying.pop(seen.session, None)
-        if seen.exit is None:
-            # A thread whose rank is ready goes with its process, and says nothing.
-            self._staying[seen.session] = _Witness(
-                peer, now, says_goodbye=not seen.process or seen.stage == "starting"
-            )
+        snapshot = sighting.snapshot
+        self._witnesses.pop(snapshot.session, None)
+        if snapshot.exit is None:
+            # A witness that is a thread, and whose rank is ready, ends with its process and sends no goodbye.
+            says_goodbye = not snapshot.process or snapshot.stage == "starting"
+            self._witnesses[snapshot.session] = _ConnectedWitness(peer, now, says_goodbye)
         receipt = Receipt(sighting.serial, over=True)
-        if (world := self._worlds.find(seen, now)) is not None:
-            world.take(seen, now)
+        if (world := self._worlds.find(snapshot, now)) is not None:
+            world.take(snapshot, now)
             receipt = world.receipt(sighting.serial, now)
-            receipt.over |= world.roster.has_no_room_for(seen)  # Or each would keep a descriptor.
+            receipt.over |= world.roster.has_no_room_for(snapshot)  # Send it away, to free its descriptor.
         receipt.closing = self._closing
         self._reply([peer], receipt)
 
     def order_looks(self) -> bool:
-        """Has the ranks looked at now, where that could tell more. True if so. Call it under the lock."""
-        unsettled = [
-            each
-            for each in self._worlds.all()
-            if each.roster.entries and not each.over and each.report.state != "stalled"
-        ]
+        """Has the ranks sampled now, where that could tell more. Returns whether any are. Needs the lock."""
+        live = (world for world in self._worlds.all() if world.roster.entries and not world.over)
+        unsettled = [world for world in live if world.report.state != "stalled"]
         for world in unsettled:
-            world.has_news = True
+            world.must_broadcast = True
         return bool(unsettled)
 
     def _take_question(self, peer: bytes, question: Question, now: float) -> None:
+        # At once, so that the client can tell a stopped monitor from a slow one.
         self._reply([peer], Receipt())
         if len(self._questions) < _MOST_QUESTIONS:
             self._questions.setdefault(peer, now + (LOOK_SEC if question.fresh and self.order_looks() else 0))
 
-    def _tell(self, world: World, receipt: Receipt) -> None:
-        witnesses = (self._staying.get(entry.seen.session) for entry in world.roster.entries.values())
+    def _broadcast(self, world: World, receipt: Receipt) -> None:
+        witnesses = (self._witnesses.get(snapshot.session) for snapshot in world.roster.held())
         self._reply([witness.peer for witness in witnesses if witness is not None], receipt)

@@ -18,7 +18,7 @@ from msgspec import Struct
 from .._probes import procfs
 
 
-class Running(Struct):
+class MonitorEntry(Struct):
     address: str
     token: str
     report_dir: str | None
@@ -39,42 +39,39 @@ def _folder() -> str:
     return folder
 
 
-def _birth(pid: int) -> str:
-    """On Linux psutil's time moves with the wall clock, and the kernel's ticks do not."""
+def _fingerprint(pid: int) -> str:
+    """On Linux, psutil's start time shifts when the wall clock is set, so the kernel's own is used there."""
     return procfs.fingerprint(pid) if sys.platform == "linux" else str(psutil.Process(pid).create_time())
 
 
-def _is_another_containers(entry: Running) -> bool:
-    """It shares /tmp with this one, but not its pids."""
-    theirs, ours = entry.birth.split(), _birth(os.getpid()).split()
+def _is_another_containers(entry: MonitorEntry) -> bool:
+    """Same boot, another pid namespace: a container that shares /tmp with us, whose pids we cannot check."""
+    theirs, ours = entry.birth.split(), _fingerprint(os.getpid()).split()
     return len(theirs) == len(ours) == 3 and theirs[0] == ours[0] and theirs[1] != ours[1]
 
 
-def _lives(entry: Running) -> bool:
+def _is_running(entry: MonitorEntry) -> bool:
     try:
-        return _birth(entry.pid) == entry.birth and psutil.Process(entry.pid).status() != psutil.STATUS_ZOMBIE
+        return (
+            _fingerprint(entry.pid) == entry.birth
+            and psutil.Process(entry.pid).status() != psutil.STATUS_ZOMBIE
+        )
     except (FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess):
         return False
 
 
 def enter(address: str, token: str, report_dir: str | None) -> str | None:
-    """Returns what `leave` takes. Where it cannot be written, `status` needs the address and the token."""
+    """Returns the entry's path, for `leave`. If none can be written, `status` needs the address and the token."""
     path = None
     try:
         running()  # Clears what killed monitors have left.
         path = os.path.join(_folder(), f"{os.getpid()}-{os.urandom(4).hex()}.json")
-        entry = Running(
-            address,
-            token,
-            report_dir and os.path.abspath(report_dir),
-            os.getpid(),
-            time.time(),
-            _birth(os.getpid()),
-        )
+        folder = report_dir and os.path.abspath(report_dir)
+        entry = MonitorEntry(address, token, folder, os.getpid(), time.time(), _fingerprint(os.getpid()))
         with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(msgspec.json.encode(entry))
     except (OSError, UnicodeError, psutil.Error):
-        leave(path)  # On a full disk it is there, and empty.
+        leave(path)  # A full disk leaves an empty file.
         return None
     return path
 
@@ -85,8 +82,8 @@ def leave(path: str | None) -> None:
             os.unlink(path)
 
 
-def running() -> list[Running]:
-    """The oldest first."""
+def running() -> list[MonitorEntry]:
+    """The oldest first. Deletes the entries of monitors that have gone."""
     try:
         paths = [entry.path for entry in os.scandir(_folder())]
     except OSError:
@@ -95,10 +92,10 @@ def running() -> list[Running]:
     for path in paths:
         with contextlib.suppress(OSError, msgspec.DecodeError, psutil.AccessDenied):
             with open(path, "rb") as file:
-                entry = msgspec.json.decode(file.read(), type=Running)
+                entry = msgspec.json.decode(file.read(), type=MonitorEntry)
             if _is_another_containers(entry):
                 continue
-            if _lives(entry):
+            if _is_running(entry):
                 found.append(entry)
             else:
                 leave(path)

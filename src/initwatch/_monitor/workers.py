@@ -1,7 +1,8 @@
 """The processes that the host has handed to `Monitor.watch`, whose exits the monitor sees first-hand.
 
-A worker that dies before it arms has no witness. Nothing here takes an exit status from the host: a bare
-pid is never reaped, and an object is asked in its own way, so that it keeps the answer.
+A worker that dies before it arms has no witness, so only this can notice. The host must still get each exit
+status itself: a bare pid is never reaped, and a Popen or Process is asked through its own interface, which
+keeps the status.
 """
 
 from __future__ import annotations
@@ -23,8 +24,9 @@ from .._probes import procfs
 from .._probes.exits import exit_of
 from .world import World
 
-_LOOK_SEC = 0.05
-# For its witness to tell more, if it had one. After a clean exit that may be that it was ready.
+_POLL_SEC = 0.05
+# How long an exit is held back, since the worker's witness may know more. After a clean exit, the witness may
+# yet report that the rank was ready.
 _AFTER_AN_ERROR_SEC, _AFTER_A_CLEAN_EXIT_SEC = 0.5, 3.0
 
 
@@ -41,7 +43,7 @@ class _Worker:
         self.end: Exit | None = None
         self.ended_at = 0.0
 
-    def look(self) -> Exit | None:
+    def poll(self) -> Exit | None:
         handle = self._handle
         try:
             if callable(getattr(handle, "poll", None)):
@@ -52,26 +54,35 @@ class _Worker:
             code = None
         return exit_of(code) if isinstance(code, int) else self._ask_the_kernel()
 
+    def is_due(self, now: float, world_is_ending: bool) -> bool:
+        """Whether it has exited, and its witness has had time to report."""
+        if self.end is None:
+            return False
+        if self.end.is_clean:
+            return now >= self.ended_at + _AFTER_A_CLEAN_EXIT_SEC
+        return world_is_ending or now >= self.ended_at + _AFTER_AN_ERROR_SEC
+
     def _ask_the_kernel(self) -> Exit | None:
         try:
-            news = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            status = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         except (OSError, AttributeError):  # It is no child of this process, or was reaped.
             is_alive = procfs.is_alive(self.pid) if os.name == "posix" else psutil.pid_exists(self.pid)
             return None if is_alive else Exit()
-        if news is None:
+        if status is None:
             return None
-        return exit_of(news.si_status if news.si_code == os.CLD_EXITED else -news.si_status)
+        return exit_of(status.si_status if status.si_code == os.CLD_EXITED else -status.si_status)
 
 
 class Workers:
-    """For the thread that polls the monitor."""
+    """Only the thread that polls the monitor uses this."""
 
     def __init__(self, world_size: int) -> None:
         self._size = world_size
         self._all: list[_Worker] = []
-        self._pending: list[_Worker] = []  # Those whose end has not been passed on.
-        self._is_ordered = True
-        self._looked_at = -_LOOK_SEC
+        self._pending: list[_Worker] = []  # Those whose exit the world has not been told of.
+        self._is_ordered = True  # False once they came in a set, whose order cannot give their ranks.
+        self._polled_at = -_POLL_SEC
+        self._host = clean(socket.gethostname())
 
     def add(self, workers: object) -> None:
         if isinstance(workers, Mapping):
@@ -81,8 +92,8 @@ class Workers:
             self._is_ordered &= isinstance(workers, Sequence) or iter(workers) is workers
         else:
             new = [_Worker(workers, None)]
-        known = {each.pid for each in self._all}
-        new = [each for each in new if each.pid not in known]
+        known = {worker.pid for worker in self._all}
+        new = [worker for worker in new if worker.pid not in known]
         self._all, self._pending = self._all + new, self._pending + new
 
     def _checked(self, rank: object) -> int:
@@ -90,43 +101,37 @@ class Workers:
             raise ValueError(f"rank {number} is outside a world of size {self._size}: ranks count from 0")
         return number
 
-    def look(self, now: float) -> None:
-        if now >= self._looked_at + _LOOK_SEC:
-            self._looked_at = now
+    def poll(self, now: float) -> None:
+        if now >= self._polled_at + _POLL_SEC:
+            self._polled_at = now
             for worker in self._pending:
-                if worker.end is None and (end := worker.look()) is not None:
+                if worker.end is None and (end := worker.poll()) is not None:
                     if end == Exit():  # Another thread has reaped it, and may have the status now.
-                        end = worker.look() or end
+                        end = worker.poll() or end
                     worker.end, worker.ended_at = end, now
 
-    def tell(self, world: World, now: float, deaf_at: float) -> None:
+    def report_exits(self, world: World, now: float, deaf_at: float) -> None:
         """Call it under the poller's lock. `deaf_at` is the last time at which no rank could be heard."""
-        due = []
-        for worker in self._pending:
-            if worker.end is not None and worker.end.is_clean:
-                if now >= worker.ended_at + _AFTER_A_CLEAN_EXIT_SEC:
-                    due.append(worker)
-            elif worker.end is not None and (world.is_ending or now >= worker.ended_at + _AFTER_AN_ERROR_SEC):
-                due.append(worker)
-        if due and not world.over:
-            self._pending = [each for each in self._pending if each.end is None or each not in due]
-            host = clean(socket.gethostname())
-            heard = {
-                each.seen.pid: each.seen for each in world.roster.entries.values() if each.seen.host == host
-            }
-            ranks = self._ranks(heard)
-            for worker in due:
-                seen = heard.get(worker.pid)
-                is_unknown = (worker.end or Exit()).is_clean and (seen is None or seen.stage == "starting")
-                if not is_unknown or deaf_at < worker.ended_at - _AFTER_A_CLEAN_EXIT_SEC:
-                    self._pass_on(worker, seen, ranks.get(worker.pid), world, now)
-                elif not world.is_blind:
-                    world.go_blind(
-                        f"pid {worker.pid} may have been ready, but exited while it could not be heard"
-                    )
+        due = [worker for worker in self._pending if worker.is_due(now, world.is_ending)]
+        if not due or world.over:
+            return
+        self._pending = [worker for worker in self._pending if worker.end is None or worker not in due]
+        heard = {snapshot.pid: snapshot for snapshot in world.roster.held() if snapshot.host == self._host}
+        ranks = self._ranks(heard)
+        for worker in due:
+            snapshot = heard.get(worker.pid)
+            # A clean exit is a failure only if we would have heard the rank say that it was ready.
+            may_be_ready = snapshot is None or snapshot.stage == "starting"
+            was_deaf = deaf_at >= worker.ended_at - _AFTER_A_CLEAN_EXIT_SEC
+            if not (may_be_ready and was_deaf and (worker.end or Exit()).is_clean):
+                self._report_exit(worker, snapshot, ranks.get(worker.pid), world, now)
+            elif not world.is_blind:
+                world.go_blind(
+                    f"pid {worker.pid} may have been ready, but exited while it could not be heard"
+                )
 
     def _ranks(self, heard: dict[int, Snapshot]) -> dict[int, int]:
-        """By pid. A list gives the ranks if it has one worker for each, and no rank has said otherwise."""
+        """Ranks by pid. A list's order gives them if it has one worker for each rank, and no rank says otherwise."""
         by_place = {worker.pid: at for at, worker in enumerate(self._all)}
         fits = self._is_ordered and len(self._all) == self._size
         fits = fits and all(worker.rank is None for worker in self._all)
@@ -134,23 +139,24 @@ class Workers:
             return by_place
         return {worker.pid: worker.rank for worker in self._all if worker.rank is not None}
 
-    def _pass_on(
-        self, worker: _Worker, seen: Snapshot | None, rank: int | None, world: World, now: float
+    def _report_exit(
+        self, worker: _Worker, snapshot: Snapshot | None, rank: int | None, world: World, now: float
     ) -> None:
         entries, end = world.roster.entries, worker.end or Exit()
         death: dict[str, Any] = {"liveness": "dead", "exit": end, "ending_sec": now - worker.ended_at}
-        if seen is not None:
-            # Its witness is a thread, or has gone too. Of a ready rank, a lost status is no news.
-            if seen.exit is None and (seen.stage == "starting" or end != Exit()):
-                elapsed = now - world.roster.began - seen.armed_sec
-                world.take(structs.replace(seen, elapsed_sec=elapsed, **death), now)
+        if snapshot is not None:
+            # If no exit was reported, its witness was a thread or died too. The exit of a ready rank matters
+            # only if its status is known.
+            if snapshot.exit is None and (snapshot.stage == "starting" or end != Exit()):
+                elapsed = now - world.roster.began - snapshot.armed_sec
+                world.take(structs.replace(snapshot, elapsed_sec=elapsed, **death), now)
         elif rank is not None and rank not in entries:
-            host = clean(socket.gethostname())
-            world.take(Snapshot(rank, host, worker.pid, f"pid {worker.pid}", never_armed=True, **death), now)
-        elif rank is not None and entries[rank].seen.stage != "starting":
+            snapshot = Snapshot(rank, self._host, worker.pid, f"pid {worker.pid}", never_armed=True, **death)
+            world.take(snapshot, now)
+        elif rank is not None and entries[rank].snapshot.stage != "starting":
             pass  # It was a wrapper, and the rank under it has said how its startup ended.
         elif not end.is_clean or self._nobody_is_left(world):
-            unheard = [each for each in range(self._size) if each not in entries]
+            unheard = [number for number in range(self._size) if number not in entries]
             evidence = [
                 f"pid {worker.pid}, which was given to watch(), {ended(end)} before all ranks were ready",
                 f"nothing has been heard from {rank_list(unheard)}" if unheard else "",
@@ -160,5 +166,5 @@ class Workers:
 
     def _nobody_is_left(self, world: World) -> bool:
         """A launcher may exit cleanly once its own ranks are done, while others still start."""
-        starting = (each.seen for each in world.roster.entries.values() if each.seen.stage == "starting")
-        return not self._pending and all(seen.exit is not None for seen in starting)
+        starting = (snapshot for snapshot in world.roster.held() if snapshot.stage == "starting")
+        return not self._pending and all(snapshot.exit is not None for snapshot in starting)

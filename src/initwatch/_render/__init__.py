@@ -1,4 +1,5 @@
-"""Turns reports and stacks into text, tables, pages and traces. No clock, no probing.
+"""Turns a report into text, a live table, a page or a trace. Nothing here reads a clock or probes a process.
 
-`plain` loads in the rank, so this file imports nothing.
+A report may come from a newer initwatch, so its causes can be any string. Ask `overview.finding_state` for
+the state of a finding, and escape a cause like any other text from outside.
 """

@@ -1,212 +1,249 @@
-"""A report as text for a log. The first line is the answer, and the next four say who, why and what to do."""
+"""A report as text for a log: a headline with the answer, labelled fields (who, why, what to do), then stacks.
+
+`render` joins the three parts. A view that arranges them differently calls them one by one.
+"""
 
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from .._base.formatting import clean, frame_line, phase_path, rank_list, seconds
 from .._model.evidence import Snapshot, Stack, Thread
 from .._model.report import CAUSES, Finding, Report
 from .._waits.rules import is_idle
+from .overview import Overview, apparent_state, finding_state
+
+Field = tuple[str, str]  # A label and its text, not yet escaped.
 
 _DETAILED_FINDINGS = 3
 _MOST_EVIDENCE = 7
-_OTHER_STACKS, _OTHER_FRAMES = 3, 4
+_OTHER_STACKS, _OTHER_FRAMES = 3, 4  # For ranks that are not culprits.
 _MOST_THREADS = 12
-_MACHINERY = re.compile(r"^<frozen (importlib|runpy)|threading\.py _bootstrap")  # Frames that say nothing.
+# Frames of the import system and of thread startup, which tell the reader nothing.
+_MACHINERY = re.compile(r"^<frozen (importlib|runpy)|threading\.py _bootstrap")
 
 
-def _labelled(label: str, text: str) -> str:
-    return f"  {label:<8} {clean(text)}"
+def plural(noun: str, count: int) -> str:
+    return noun if count == 1 else f"{noun}s"
 
 
-def headline(report: Report, news: str = "") -> str:
-    elapsed = seconds(report.elapsed_sec)
-    if report.state == "ready":
-        return f"initwatch: initialization completed after {elapsed}.{news and ' '}{news}"
-    first = f"initwatch: initialization has not completed after {elapsed}. {news}{news and ' '}"
+def labelled(fields: Iterable[Field]) -> list[str]:
+    return [f"  {label:<8} {clean(text)}" for label, text in fields]
+
+
+def with_world(line: str, world: str) -> str:
+    """Ends a record's first line with the world that it is about, such as `[world 2, attempt 3]`."""
+    return f"{line} [{world}]" if world else line
+
+
+def headline(report: Report, news: str = "", *, world: str = "", with_time: bool = True) -> str:
+    """`news` is a sentence on what has changed since the last record."""
+    outcome = "completed" if report.state == "ready" else "has not completed"
+    timing = f"initialization {outcome} after {seconds(report.elapsed_sec)}." if with_time else ""
+    verdict = "" if report.state == "ready" else clean(_verdict(report))
+    return with_world(" ".join(filter(None, ("initwatch:", timing, news, verdict))), world)
+
+
+def _verdict(report: Report) -> str:
+    state = apparent_state(report).upper()
     if not report.findings:
-        ready = sum(seen.stage == "ready" for seen in report.snapshots)
-        return first + clean(
-            " ".join(report.notes)
-            or f"{report.state.upper()}: {ready} of {report.world_size} ranks are ready"
-        )
-    gravest, others = report.findings[0], report.findings[1:]
-    state = CAUSES[gravest.cause].upper() + (" (provisional)" if gravest.provisional else "")
-    also = "".join(f"; also {each.cause}{_of(each)}" for each in others[:3])
-    also += f"; and {len(others) - 3} more" if len(others) > 3 else ""
-    return first + clean(f"{state}: {gravest.summary}{also}")
+        ready = sum(snapshot.stage == "ready" for snapshot in report.snapshots)
+        return " ".join(report.notes) or f"{state}: {ready} of {report.world_size} ranks are ready"
+    first, *others = report.findings
+    parts = [f"{state}{' (provisional)' if first.provisional else ''}: {first.summary}"]
+    for other in others[:3]:
+        parts.append(f"also {other.cause}" + (f", {rank_list(other.culprits)}" if other.culprits else ""))
+    if len(others) > 3:
+        parts.append(f"and {len(others) - 3} more")
+    return "; ".join(parts)
 
 
-def _of(finding: Finding) -> str:
-    return f", {rank_list(finding.culprits)}" if finding.culprits else ""
-
-
-def _culprit(finding: Finding, by_rank: dict[int, Snapshot]) -> str:
+def _culprit(finding: Finding, overview: Overview) -> str:
     if not finding.culprits:
         return "none can be named"
-    culprits = [
-        by_rank[rank] for rank in finding.culprits if rank in by_rank and by_rank[rank].liveness != "unseen"
-    ]
-    text = rank_list(finding.culprits)
-    if len(finding.culprits) == 1 and culprits:
-        about = [culprits[0].host, f"pid {culprits[0].pid}" if culprits[0].pid else ""]
-    else:
-        hosts = list(dict.fromkeys(seen.host for seen in culprits if seen.host))
-        about = hosts[:3] + [f"{len(hosts) - 3} more hosts"] * (len(hosts) > 3)
-    text += f" ({', '.join(filter(None, about))})" if any(about) else ""
-    if len(phases := {seen.phase for seen in culprits}) == 1 and (phase := phases.pop()):
+    known = filter(None, map(overview.by_rank.get, finding.culprits))
+    culprits = [snapshot for snapshot in known if snapshot.liveness != "unseen"]
+    where = list(dict.fromkeys(snapshot.host for snapshot in culprits if snapshot.host))
+    if len(where) > 3:
+        where[3:] = [f"{len(where) - 3} more hosts"]
+    if len(finding.culprits) == 1 and culprits and culprits[0].pid:
+        where.append(f"pid {culprits[0].pid}")
+    text = rank_list(finding.culprits) + (f" ({', '.join(where)})" if where else "")
+    if len(phases := {snapshot.phase for snapshot in culprits}) == 1 and (phase := phases.pop()):
         text += f", phase {phase_path(phase)}"
-    if (
-        CAUSES[finding.cause] == "stalled"
-        and finding.idle_sec
-        and culprits
-        and culprits[0].liveness != "unreachable"
-    ):
+    is_observed = culprits and culprits[0].liveness != "unreachable"
+    if is_observed and finding.idle_sec and finding_state(finding, overview.report) == "stalled":
         text += f", no progress for {seconds(finding.idle_sec)}"
     return text
 
 
-def _details(finding: Finding, by_rank: dict[int, Snapshot]) -> list[str]:
-    lines = [
-        _labelled("culprit", _culprit(finding, by_rank)),
-        _labelled("cause", f"{finding.cause}: {(finding.evidence or [finding.summary])[0]}"),
-    ]
+def _cause(finding: Finding) -> Field:
+    return "cause", f"{finding.cause}: {(finding.evidence or [finding.summary])[0]}"
+
+
+def _advice(finding: Finding, most_evidence: int) -> list[Field]:
+    """The next step, and the evidence after the first line, which `_cause` shows."""
+    evidence = [("evidence", line) for line in finding.evidence[1 : 1 + most_evidence]]
+    return [("next", finding.next_step), *evidence]
+
+
+def finding_fields(finding: Finding, overview: Overview, most_evidence: int = _MOST_EVIDENCE) -> list[Field]:
+    found = [("culprit", _culprit(finding, overview)), _cause(finding)]
     if finding.waiting:
-        lines.append(_labelled("waiting", "; ".join(finding.waiting_in) or rank_list(finding.waiting)))
-    lines.append(_labelled("next", finding.next_step))
-    return lines + [_labelled("evidence", line) for line in finding.evidence[1 : 1 + _MOST_EVIDENCE]]
+        found.append(("waiting", "; ".join(finding.waiting_in) or rank_list(finding.waiting)))
+    return found + _advice(finding, most_evidence)
 
 
-def stack_lines(frames: Stack, most: int | None = None) -> list[str]:
-    frames = (
-        tuple(frame for frame in frames if not _MACHINERY.search(f"{frame.file} {frame.function}")) or frames
-    )
-    shown = frames if most is None else frames[-most:]
-    lines = [f"    ... {len(frames) - len(shown)} outer frames"] * (len(shown) < len(frames))
+def fields(overview: Overview, most_findings: int | None) -> Iterator[Field]:
+    report = overview.report
+    for at, finding in enumerate(report.findings[:most_findings]):
+        if at:
+            yield "also", finding.summary
+        yield from finding_fields(finding, overview)
+    ready = [snapshot.rank for snapshot in report.snapshots if snapshot.stage == "ready"]
+    if ready and report.state != "ready":
+        yield "ready", rank_list(ready)
+    if report.findings or report.state == "ready":  # Otherwise the notes are the headline.
+        yield from (("note", note) for note in report.notes)
+
+
+class StackGroup(NamedTuple):
+    """Ranks whose most relevant thread has the same stack. `thread` is that of the first of them."""
+
+    snapshots: list[Snapshot]
+    thread: Thread
+
+    @property
+    def ranks(self) -> list[int]:
+        return [snapshot.rank for snapshot in self.snapshots]
+
+    @property
+    def other_threads(self) -> list[Thread]:
+        return [other for other in self.snapshots[0].threads if other is not self.thread and other.frames]
+
+
+def group_by_stack(snapshots: Iterable[Snapshot], focus: dict[int, int]) -> list[StackGroup]:
+    """The largest group first. `focus` is as in a finding."""
+    groups: dict[Stack, StackGroup] = {}
+    for snapshot in snapshots:
+        index = focus.get(snapshot.rank, 0)
+        if index < len(snapshot.threads) and (thread := snapshot.threads[index]).frames:
+            groups.setdefault(thread.frames, StackGroup([], thread)).snapshots.append(snapshot)
+    return sorted(groups.values(), key=lambda group: -len(group.snapshots))
+
+
+def _frame_lines(frames: Stack, most: int | None = None) -> Iterator[str]:
+    """The innermost `most` frames, or else all of them with their source lines."""
+    telling = [frame for frame in frames if not _MACHINERY.search(f"{frame.file} {frame.function}")] or frames
+    shown = telling if most is None else telling[-most:]
+    if len(shown) < len(telling):
+        yield f"    ... {len(telling) - len(shown)} outer frames"
     for frame in shown:
-        lines.append(f"    {frame_line(frame.file, frame.line, frame.function)}")
+        yield f"    {frame_line(frame.file, frame.line, frame.function)}"
         if frame.code and most is None:
-            lines.append(f"      {clean(frame.code)}")
-    return lines
+            yield f"      {clean(frame.code)}"
 
 
-def _thread_title(thread: Thread, seen: Snapshot, ranks: str = "") -> str:
-    age = f", as it was {seconds(seen.stacks_age)} ago" if seen.stacks_age else ""
-    age = ", when last seen" if seen.liveness in ("dead", "unreachable") else age
-    who = f"{ranks}, thread" if ranks else "Thread"
-    return f'  {who} "{clean(thread.name)}"{age} (most recent call last):'
+def _thread_lines(
+    thread: Thread, snapshot: Snapshot, ranks: Sequence[int], most: int | None = None
+) -> list[str]:
+    age = f", as it was {seconds(snapshot.stacks_age)} ago" if snapshot.stacks_age else ""
+    if snapshot.liveness in ("dead", "unreachable"):
+        age = ", when last seen"
+    who = f"{rank_list(ranks)}, thread" if ranks else "Thread"
+    title = f'  {who} "{clean(thread.name)}"{age} (most recent call last):'
+    return [title, *_frame_lines(thread.frames, most)]
 
 
-def all_threads(seen: Snapshot) -> list[str]:
-    shown = [thread for thread in seen.threads if thread.frames]
-    return [line for thread in shown for line in (_thread_title(thread, seen), *stack_lines(thread.frames))]
+def all_threads(snapshot: Snapshot) -> list[str]:
+    """For a rank's own report, whose first line has already named the rank."""
+    threads = (thread for thread in snapshot.threads if thread.frames)
+    return [line for thread in threads for line in _thread_lines(thread, snapshot, ())]
 
 
-def _focus(seen: Snapshot, focus: dict[int, int]) -> Thread | None:
-    index = focus.get(seen.rank, 0)
-    return seen.threads[index] if index < len(seen.threads) and seen.threads[index].frames else None
-
-
-def merged(snapshots: Sequence[Snapshot], focus: dict[int, int]) -> list[tuple[list[Snapshot], Thread]]:
-    """Ranks whose telling thread has the same stack, the largest party first."""
-    parties: dict[Stack, list[Snapshot]] = defaultdict(list)
-    threads: dict[Stack, Thread] = {}
-    for seen in snapshots:
-        if (thread := _focus(seen, focus)) is not None:
-            party = parties[thread.frames]
-            if not party:
-                threads[thread.frames] = thread
-            party.append(seen)
-    return sorted(
-        ((party, threads[frames]) for frames, party in parties.items()), key=lambda pair: -len(pair[0])
-    )
-
-
-def _in_full(party: list[Snapshot], thread: Thread) -> list[str]:
-    seen = party[0]
-    lines = [_thread_title(thread, seen, rank_list(each.rank for each in party)), *stack_lines(thread.frames)]
-    others = [each for each in seen.threads if each is not thread and each.frames]
-    busy = [each for each in others if not is_idle(each.frames)][:_MOST_THREADS]
+def _group_lines(group: StackGroup, most_frames: int | None = None) -> list[str]:
+    """With no limit on frames, the first rank's other threads and its status follow."""
+    first = group.snapshots[0]
+    lines = _thread_lines(group.thread, first, group.ranks, most_frames)
+    if most_frames is not None:
+        return lines
+    busy = [other for other in group.other_threads if not is_idle(other.frames)][:_MOST_THREADS]
     for other in busy:
-        lines += [_thread_title(other, seen, f"rank {seen.rank}"), *stack_lines(other.frames)]
-    if folded := len(others) - len(busy):
-        lines.append(f"  rank {seen.rank} has {folded} more thread{'s' * (folded > 1)}, idle or not shown")
-    return lines + [_labelled("status", line) for line in seen.status]
+        lines += _thread_lines(other, first, [first.rank])
+    if hidden := len(group.other_threads) - len(busy):
+        lines.append(f"  rank {first.rank} has {hidden} more {plural('thread', hidden)}, idle or not shown")
+    return lines + _status(first)
 
 
-def _in_short(party: list[Snapshot], thread: Thread, most: int = _OTHER_FRAMES) -> list[str]:
-    title = _thread_title(thread, party[0], rank_list(each.rank for each in party))
-    return [title, *stack_lines(thread.frames, most)]
+def _status(snapshot: Snapshot) -> list[str]:
+    return labelled(("status", line) for line in snapshot.status)
 
 
-def _traceback(seen: Snapshot) -> list[str]:
-    if seen.failure is None:
+def _culprit_stacks(finding: Finding, overview: Overview, every_stack: bool) -> tuple[list[str], list[int]]:
+    """The lines, and the ranks that they account for."""
+    culprits = list(filter(None, map(overview.by_rank.get, finding.culprits)))
+    lines: list[str] = []
+    if finding.cause == "failed" and culprits:
+        if failure := culprits[0].failure:
+            title = f"  rank {culprits[0].rank}, Traceback (most recent call last):"
+            lines = [title, *_frame_lines(failure.frames), f"    {clean(failure.message)}"]
+        return lines, finding.culprits
+    groups = group_by_stack(culprits, overview.focus)
+    if not every_stack:
+        del groups[4 if finding.cause == "deadlock" else 1 :]
+    for group in groups:
+        if every_stack or finding_state(finding, overview.report) != "progressing":
+            lines += _group_lines(group)
+        else:
+            lines += _group_lines(group, _OTHER_FRAMES) + _status(group.snapshots[0])
+    return lines, [rank for group in groups for rank in group.ranks]
+
+
+def stack_lines(
+    overview: Overview, every_stack: bool = False, hint: str = "see `initwatch status --stacks`"
+) -> list[str]:
+    """The culprits' stacks in full, then the commonest others in short. `hint` says how to get the rest."""
+    if overview.report.state == "ready":
         return []
-    title = f"  rank {seen.rank}, Traceback (most recent call last):"
-    return [title, *stack_lines(seen.failure.frames), f"    {clean(seen.failure.message)}"]
-
-
-def _stacks(report: Report, by_rank: dict[int, Snapshot], every_stack: bool) -> list[str]:
-    focus = {rank: index for each in report.findings for rank, index in each.focus.items()}
     lines: list[str] = []
     shown: set[int] = set()
-    for finding in report.findings if every_stack else report.findings[:_DETAILED_FINDINGS]:
-        culprits = [by_rank[rank] for rank in finding.culprits if rank in by_rank]
-        if finding.cause == "failed" and culprits:
-            lines += _traceback(culprits[0])
-            shown.update(finding.culprits)
-            continue
-        most = None if every_stack else 4 if finding.cause == "deadlock" else 1
-        for party, thread in merged(culprits, focus)[:most]:
-            if CAUSES[finding.cause] == "progressing" and not every_stack:
-                lines += _in_short(party, thread) + [_labelled("status", line) for line in party[0].status]
-            else:
-                lines += _in_full(party, thread)
-            shown.update(seen.rank for seen in party)
-    waiting = {rank for each in report.findings for rank in each.waiting}
-    rest = [
-        seen
-        for seen in by_rank.values()
-        if seen.rank not in shown and (seen.stage != "ready" or seen.rank in waiting)
-    ]
-    parties = merged(rest, focus)
-    for at, (party, thread) in enumerate(parties if every_stack else parties[:_OTHER_STACKS]):
-        if every_stack:
-            lines += _in_full(party, thread)
-        else:
-            lines += _in_short(party, thread, 12 if not shown and not at else _OTHER_FRAMES)
-    if len(parties) > _OTHER_STACKS and not every_stack:
-        others = rank_list(seen.rank for party, _ in parties[_OTHER_STACKS:] for seen in party)
-        lines.append(
-            f"  {others}: {len(parties) - _OTHER_STACKS} other stacks; see `initwatch status --stacks`"
-        )
+    for finding in overview.report.findings[: most_findings(every_stack)]:
+        more, ranks = _culprit_stacks(finding, overview, every_stack)
+        lines += more
+        shown.update(ranks)
+    others = (
+        snapshot
+        for rank, snapshot in overview.by_rank.items()
+        if rank not in shown and (snapshot.stage != "ready" or rank in overview.waiting)
+    )
+    groups = group_by_stack(others, overview.focus)
+    if every_stack:
+        return lines + [line for group in groups for line in _group_lines(group)]
+    for at, group in enumerate(groups[:_OTHER_STACKS]):
+        # With no culprit's stack to read, the commonest one is given more room.
+        lines += _group_lines(group, _OTHER_FRAMES if shown or at else 12)
+    if left := groups[_OTHER_STACKS:]:
+        left_out = rank_list(rank for group in left for rank in group.ranks)
+        lines.append(f"  {left_out}: {len(left)} other stacks; {hint}")
     return lines
 
 
-def render(report: Report, *, news: str = "", stacks: bool = True, every_stack: bool = False) -> str:
-    by_rank = {seen.rank: seen for seen in reversed(report.snapshots)}
-    lines = [headline(report, news)]
-    for at, finding in enumerate(report.findings if every_stack else report.findings[:_DETAILED_FINDINGS]):
-        lines += [_labelled("also", finding.summary)] * bool(at) + _details(finding, by_rank)
-    if report.state != "ready" and (
-        ready := [seen.rank for seen in report.snapshots if seen.stage == "ready"]
-    ):
-        lines.append(_labelled("ready", rank_list(ready)))
-    lines += [_labelled("note", note) for note in report.notes if report.findings or report.state == "ready"]
-    if stacks and report.state != "ready":
-        lines += _stacks(report, by_rank, every_stack)
-    return "\n".join(lines)
+def most_findings(every_stack: bool) -> int | None:
+    return None if every_stack else _DETAILED_FINDINGS
 
 
-def own_finding(finding: Finding, seen: Snapshot) -> list[str]:
-    """For a rank's own report: the end of its first line, and the lines that follow."""
+def render(
+    report: Report, *, news: str = "", world: str = "", stacks: bool = True, every_stack: bool = False
+) -> str:
+    overview = Overview(report)
+    lines = [headline(report, news, world=world), *labelled(fields(overview, most_findings(every_stack)))]
+    return "\n".join(lines + stack_lines(overview, every_stack) if stacks else lines)
+
+
+def own_finding(finding: Finding, snapshot: Snapshot) -> list[str]:
+    """For a rank's own report: the end of its first line, then the fields that need no other rank."""
     state = "WAITING" if finding.cause == "unknown" else CAUSES[finding.cause].upper()
-    details = [
-        line
-        for line in _details(finding, {seen.rank: seen})
-        if not line.startswith(("  culprit", "  waiting"))
-    ]
+    details = labelled([_cause(finding), *_advice(finding, _MOST_EVIDENCE)])
     return [clean(f"{state}: {finding.summary}"), *details]

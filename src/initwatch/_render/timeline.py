@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._base.formatting import clean, seconds
+from .._base.formatting import seconds
 from .._model.evidence import Snapshot
 from .._model.report import Report
+from .text import Field
 
 BEFORE_ARMING, NO_PHASE = "before arm()", "in no known phase"
+_ROUNDING_SEC = 3e-4  # events.jsonl rounds times, so a phase can seem to end just after the next begins.
 
 
 class Bar(NamedTuple):
+    """One phase of one rank."""
+
     name: str
     start: float
     end: float
@@ -21,29 +26,32 @@ class Bar(NamedTuple):
 
 
 class Lane(NamedTuple):
-    seen: Snapshot
+    """One rank, from when it armed until it was ready, ended or was last seen."""
+
+    snapshot: Snapshot
     start: float
     end: float
     bars: list[Bar]  # By start, the outer first.
 
 
-class Cost(NamedTuple):
+class PhaseCost(NamedTuple):
     """One phase's time, over the ranks that were in it."""
 
     name: str
     depth: int
-    is_phase: bool
-    ranks: int
+    is_phase: bool  # False for BEFORE_ARMING and NO_PHASE.
+    ranks: int  # How many.
     median: float
     longest: float
-    slowest: int
-    delay: float  # How much the slowest lost here to the rest. Not so for the first to arrive at a barrier.
+    slowest: int  # The rank that took `longest`.
+    # How far `slowest` fell behind here. The first rank to reach a barrier is longest in it, but is not behind.
+    delay: float
 
 
 class Timeline(NamedTuple):
-    lanes: list[Lane]  # Of the ranks whose times are known.
+    lanes: dict[int, Lane]  # In rank order, for the ranks whose times are known.
     length: float
-    costs: list[Cost]  # In the order of the startup.
+    costs: list[PhaseCost]  # In the order of the startup.
 
 
 def duration(value: float) -> str:
@@ -53,46 +61,48 @@ def duration(value: float) -> str:
         return seconds(value)
     minutes, rest = divmod(round(value), 60)
     if minutes < 120:
-        return f"{minutes} min" + f" {rest} s" * bool(rest)
-    return f"{minutes // 60} h" + f" {minutes % 60} min" * bool(minutes % 60)
+        return f"{minutes} min" + (f" {rest} s" if rest else "")
+    return f"{minutes // 60} h" + (f" {minutes % 60} min" if minutes % 60 else "")
 
 
-def _lane(seen: Snapshot, now: float, origin: float) -> Lane:
-    if seen.ready_sec is not None:
-        last = seen.ready_sec
-    elif seen.liveness == "dead" or seen.stage != "starting":
-        last = min(seen.elapsed_sec, now - seen.armed_sec - (seen.ending_sec or 0.0))
+def _lane(snapshot: Snapshot, now: float, origin: float) -> Lane:
+    if snapshot.ready_sec is not None:
+        last = snapshot.ready_sec
+    elif snapshot.liveness == "dead" or snapshot.stage != "starting":
+        last = min(snapshot.elapsed_sec, now - snapshot.armed_sec - (snapshot.ending_sec or 0.0))
     else:
-        last = now - seen.armed_sec
-    last = max(last, 0.0, *(span.start if span.end is None else span.end for span in seen.spans))
-    start = seen.armed_sec - origin
+        last = now - snapshot.armed_sec
+    last = max(last, 0.0, *(span.start if span.end is None else span.end for span in snapshot.spans))
+    start = snapshot.armed_sec - origin
     bars: list[Bar] = []
-    busy_until: list[float] = []
-    for span in sorted(seen.spans, key=lambda each: (each.start, -(last if each.end is None else each.end))):
+    open_ends: list[float] = []  # The ends of the phases around the current one, the outermost first.
+    for span in sorted(
+        snapshot.spans, key=lambda span: (span.start, -(last if span.end is None else span.end))
+    ):
         began = max(span.start, 0.0)
         end = max(last if span.end is None else span.end, began)
-        while busy_until and busy_until[-1] <= began + 3e-4 and busy_until[-1] < end:  # Events round times.
-            busy_until.pop()
-        died_in_it = seen.stage != "ready" and span.name in seen.phase and end >= last - 0.01
-        bars.append(
-            Bar(span.name, start + began, start + end, len(busy_until), span.end is None or died_in_it)
-        )
-        busy_until.append(end)
-    return Lane(seen, start, start + last, bars)
+        while open_ends and open_ends[-1] <= began + _ROUNDING_SEC and open_ends[-1] < end:
+            open_ends.pop()
+        died_in_it = snapshot.stage != "ready" and span.name in snapshot.phase and end >= last - 0.01
+        running = span.end is None or died_in_it
+        bars.append(Bar(span.name, start + began, start + end, len(open_ends), running))
+        open_ends.append(end)
+    return Lane(snapshot, start, start + last, bars)
 
 
 def _lateness(moments: dict[int, float], rank: int) -> float:
-    """Against the median rank."""
+    """How much later `rank` was than the median rank."""
     return moments[rank] - sorted(moments.values())[(len(moments) - 1) // 2] if rank in moments else 0.0
 
 
-def _costs(lanes: list[Lane], length: float) -> list[Cost]:
+def _costs(lanes: list[Lane], length: float) -> list[PhaseCost]:
+    # The keys are (name, is_phase), since a user's phase may have any name. The inner keys are ranks.
     spent: dict[tuple[str, bool], dict[int, float]] = defaultdict(lambda: defaultdict(float))
-    first: dict[tuple[str, bool], tuple[float, int]] = {}
+    first: dict[tuple[str, bool], tuple[float, int]] = {}  # The earliest start, and the depth there.
     left_at: dict[tuple[str, bool], dict[int, float]] = defaultdict(dict)
     entered_at: dict[str, dict[int, float]] = defaultdict(dict)
     for lane in lanes:
-        rank, reached, covered = lane.seen.rank, lane.start, 0.0
+        rank, reached, covered = lane.snapshot.rank, lane.start, 0.0
         counted_until: dict[str, float] = {}  # A phase may nest in itself, or run on two threads.
         for bar in lane.bars:
             key = bar.name, True
@@ -108,48 +118,47 @@ def _costs(lanes: list[Lane], length: float) -> list[Cost]:
     first[BEFORE_ARMING, False], first[NO_PHASE, False] = (-1.0, 0), (float("inf"), 0)
     costs = []
     for key in sorted(spent, key=first.__getitem__):
+        (name, is_phase), (_, depth) = key, first[key]
         times = sorted(spent[key].values())
         slowest = max(spent[key], key=spent[key].__getitem__)
-        if key[1] or times[-1] > length / 100:
+        if is_phase or times[-1] > length / 100:
             median = times[(len(times) - 1) // 2]
             # Time between phases shows as a late entry into the next, even if all then leave that together.
             entries = entered_at.values() if key == (NO_PHASE, False) else ()
             later = max(_lateness(moments, slowest) for moments in (left_at[key], *entries))
+            # A phase that most ranks skip is all delay.
             delay = times[-1] if 2 * len(times) <= len(lanes) else min(times[-1] - median, later)
-            costs.append(Cost(key[0], first[key][1], key[1], len(times), median, times[-1], slowest, delay))
+            costs.append(PhaseCost(name, depth, is_phase, len(times), median, times[-1], slowest, delay))
     return costs
 
 
 def of(report: Report) -> Timeline:
     timed = {
-        seen.rank: seen
-        for seen in reversed(report.snapshots)
-        if seen.liveness != "unseen" and (seen.spans or seen.elapsed_sec or seen.armed_sec)
+        snapshot.rank: snapshot
+        for snapshot in reversed(report.snapshots)
+        if snapshot.liveness != "unseen" and (snapshot.spans or snapshot.elapsed_sec or snapshot.armed_sec)
     }
-    # A rank may arm before its monitor starts.
-    origin = min([0.0, *(seen.armed_sec for seen in timed.values())])
+    # The clock starts with the monitor, or with the first rank if that armed earlier.
+    origin = min([0.0, *(snapshot.armed_sec for snapshot in timed.values())])
     lanes = [_lane(timed[rank], report.elapsed_sec, origin) for rank in sorted(timed)]
     length = max([report.elapsed_sec - origin, 1e-3, *(lane.end for lane in lanes)])
-    return Timeline(lanes, length, _costs(lanes, length))
+    return Timeline({lane.snapshot.rank: lane for lane in lanes}, length, _costs(lanes, length))
 
 
-def laggard(timeline: Timeline) -> Cost | None:
-    """The phase in which one rank fell furthest behind most, if that is a good part of the whole."""
+def laggard(timeline: Timeline) -> PhaseCost | None:
+    """The phase in which one rank fell furthest behind, if that cost over a tenth of the startup."""
     worst = max(timeline.costs, key=lambda cost: cost.delay, default=None)
     return worst if worst and worst.delay > timeline.length / 10 else None
 
 
-def _where(cost: Cost) -> str:
-    return f"in {clean(cost.name)}" if cost.is_phase else cost.name
+def _where(cost: PhaseCost) -> str:
+    return f"in {cost.name}" if cost.is_phase else cost.name
 
 
-def summary_lines(timeline: Timeline, most: int = 6) -> list[str]:
-    lines: list[str] = []
-    for cost in sorted(timeline.costs, key=lambda each: -each.longest)[:most]:
-        spread = f" on rank {cost.slowest}, median {duration(cost.median)}" * (cost.ranks > 1)
-        lines.append(f"  {'' if lines else 'time':<8} {_where(cost)}: {duration(cost.longest)}{spread}")
-    if behind := laggard(timeline):
-        lines.insert(
-            0, f"  {'slowest':<8} rank {behind.slowest}, by {duration(behind.delay)} {_where(behind)}"
-        )
-    return lines
+def summary_fields(timeline: Timeline, most: int = 6) -> Iterator[Field]:
+    """Where the time went, for the text of a report that has no findings."""
+    if lag := laggard(timeline):
+        yield "slowest", f"rank {lag.slowest}, by {duration(lag.delay)} {_where(lag)}"
+    for at, cost in enumerate(sorted(timeline.costs, key=lambda cost: -cost.longest)[:most]):
+        spread = f" on rank {cost.slowest}, median {duration(cost.median)}" if cost.ranks > 1 else ""
+        yield "" if at else "time", f"{_where(cost)}: {duration(cost.longest)}{spread}"

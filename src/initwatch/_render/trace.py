@@ -9,57 +9,55 @@ from typing import Any
 from .._base.formatting import clean
 from .._model.report import Report
 from . import timeline
+from .overview import Overview
 from .text import headline
+
+# events.jsonl rounds times, so a phase can seem to outlast the one around it by this much.
+_ROUNDING_US = 300
 
 
 def _microseconds(seconds: float) -> int:
     return round(seconds * 1e6)
 
 
-def _slices(lane: timeline.Lane) -> Iterator[dict[str, Any]]:
-    """Slices of one track must nest, so phases that only overlap, as on two threads, get further tracks."""
-    tracks: list[list[int]] = []  # The ends of the slices that are open on each.
+def _instant(name: str, seconds: float) -> dict[str, Any]:
+    return {"ph": "i", "s": "t", "name": name, "ts": _microseconds(seconds)}
+
+
+def _lane_events(lane: timeline.Lane) -> Iterator[dict[str, Any]]:
+    snapshot = lane.snapshot
+    yield _instant("armed", lane.start)
+    if snapshot.stage != "starting" or snapshot.liveness == "dead":
+        yield _instant("died" if snapshot.stage == "starting" else snapshot.stage, lane.end)
+    # The slices of one track must nest, so phases that only overlap, as on two threads, get further tracks.
+    tracks: list[list[int]] = []  # For each track, the ends of its open slices.
     for bar in lane.bars:
         start, end = _microseconds(bar.start), _microseconds(bar.end)
         for ends in tracks:
-            while ends and ends[-1] <= start + 300 and ends[-1] < end:  # Events round times.
+            while ends and ends[-1] <= start + _ROUNDING_US and ends[-1] < end:
                 start = max(start, ends.pop())
-        at = next((at for at, ends in enumerate(tracks) if not ends or end <= ends[-1] + 300), len(tracks))
-        tracks += [[]] * (at == len(tracks))
+        fitting = (at for at, ends in enumerate(tracks) if not ends or end <= ends[-1] + _ROUNDING_US)
+        if (at := next(fitting, len(tracks))) == len(tracks):
+            tracks.append([])
         end = max(min([end, *tracks[at][-1:]]), start)
         tracks[at].append(end)
-        arguments = {"rank": lane.seen.rank, "finished": not bar.running}
-        name = clean(bar.name)
-        yield {
-            "ph": "X",
-            "cat": "phase",
-            "name": name,
-            "ts": start,
-            "dur": end - start,
-            "tid": at + 1,
-            "args": arguments,
-        }
+        place = {"ts": start, "dur": end - start, "tid": at + 1}
+        arguments = {"rank": snapshot.rank, "finished": not bar.running}
+        yield {"ph": "X", "cat": "phase", "name": clean(bar.name), **place, "args": arguments}
 
 
 def render(report: Report) -> str:
-    causes = {rank: each.cause for each in reversed(report.findings) for rank in each.culprits}
-    lanes = {lane.seen.rank: lane for lane in timeline.of(report).lanes}
+    overview, lanes = Overview(report), timeline.of(report).lanes
     events: list[dict[str, Any]] = []
-    for rank, seen in sorted({seen.rank: seen for seen in reversed(report.snapshots)}.items()):
-        about = ", ".join(filter(None, (seen.host, f"culprit: {causes[rank]}" if rank in causes else "")))
-        own: list[dict[str, Any]] = [
-            {
-                "ph": "M",
-                "name": "process_name",
-                "args": {"name": clean(f"rank {rank} ({about})".removesuffix(" ()"))},
-            },
+    for rank, snapshot in sorted(overview.by_rank.items()):
+        blame = f"culprit: {overview.blamed[rank].cause}" if rank in overview.blamed else ""
+        about = ", ".join(filter(None, (snapshot.host, blame)))
+        name = clean(f"rank {rank} ({about})") if about else f"rank {rank}"
+        own = [
+            {"ph": "M", "name": "process_name", "args": {"name": name}},
             {"ph": "M", "name": "process_sort_index", "args": {"sort_index": rank}},
+            *(_lane_events(lanes[rank]) if rank in lanes else ()),
         ]
-        if (lane := lanes.get(rank)) is not None:
-            ending = seen.stage if seen.stage != "starting" else "died" if seen.liveness == "dead" else ""
-            marks = [("armed", lane.start), (ending, lane.end)][: 1 + bool(ending)]
-            own += [{"ph": "i", "s": "t", "name": name, "ts": _microseconds(at)} for name, at in marks]
-            own += _slices(lane)
         events += [{"pid": rank, "tid": 1, "ts": 0, **event} for event in own]
     return json.dumps(
         {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"verdict": headline(report)}}

@@ -1,88 +1,88 @@
-"""Earlier attempts in a report folder. A restarted job would otherwise overwrite why it was restarted.
+"""The files of a report folder: their names, their contents, and how to find them.
 
-When a monitor begins, what the last one wrote moves to earlier-attempts/N/, a report folder of its own.
-Only files with initwatch's names are ever moved or deleted, since the folder may hold the user's too.
+The witness loads this module through `amend`, so it imports little.
 """
 
 from __future__ import annotations
 
-import contextlib
 import json
-import os
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from .._base import files
+from msgspec import Struct, structs
 
-FOLDER, WORLDS = "earlier-attempts", "worlds"
-REPORT, DETAILS, EVENTS, OLDER_EVENTS = FILES = (
-    "report.json",
-    "details.json",
-    "events.jsonl",
-    "events.1.jsonl",
-)
-MOST_KEPT = 10
-_START = b'{"event": "start"'
+from .._model.evidence import Stack
+from .._model.report import FORMAT, Report, finding_dict
+
+REPORT, DETAILS = "report.json", "details.json"
+EVENTS, OLDER_EVENTS = "events.jsonl", "events.1.jsonl"
+FILES = REPORT, DETAILS, EVENTS, OLDER_EVENTS
+ATTEMPTS, WORLDS = "earlier-attempts", "worlds"  # Each holds report folders named 1, 2, ...
+
+Event = dict[str, Any]  # One line of events.jsonl.
+START_LINE = b'{"event": "start"'  # How the line of a `start_event` begins.
 
 
-def numbered(folder: Path) -> list[Path]:
-    """Its subfolders 1, 2, ..., in that order."""
-    try:
-        found = [each for each in folder.iterdir() if each.name.isascii() and each.name.isdigit()]
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    return sorted(
-        (each for each in found if each.is_dir() and not each.is_symlink()), key=lambda each: int(each.name)
+class Details(Struct):
+    """details.json: the whole report, with each distinct stack stored once."""
+
+    format: int
+    report: Report
+    stacks: list[Stack]
+    stack_of_thread: list[list[int]]  # Indexes into `stacks`, by snapshot and then by thread.
+
+    @staticmethod
+    def of(report: Report) -> Details:
+        stacks: dict[Stack, int] = {}
+        indexes, bare = [], []
+        for snapshot in report.snapshots:
+            indexes.append([stacks.setdefault(thread.frames, len(stacks)) for thread in snapshot.threads])
+            threads = tuple(structs.replace(thread, frames=()) for thread in snapshot.threads)
+            bare.append(structs.replace(snapshot, threads=threads))
+        return Details(FORMAT, structs.replace(report, snapshots=bare), list(stacks), indexes)
+
+    def whole(self) -> Report:
+        for snapshot, indexes in zip(self.report.snapshots, self.stack_of_thread, strict=True):
+            for thread, index in zip(snapshot.threads, indexes, strict=True):
+                thread.frames = self.stacks[index]
+        return self.report
+
+
+def event(kind: str, at: float, **keys: object) -> Event:
+    """`at` is in seconds since the monitor began."""
+    return {"event": kind, **keys, "at": round(at, 4)}
+
+
+def start_event(unix_time: float, period: float, world_size: int | None, awaits_url: bool) -> Event:
+    start = event("start", 0.0, format=FORMAT, time=unix_time, period=period, world_size=world_size)
+    return {**start, "awaits_url": True} if awaits_url else start
+
+
+def verdict_event(report: Report) -> Event:
+    findings = [finding_dict(finding) for finding in report.findings]
+    return event(
+        "verdict", report.elapsed_sec, state=report.state, world_size=report.world_size, findings=findings
     )
 
 
-def put_aside(folder: Path) -> None:
-    """Can hang."""
-    if not any((folder / name).is_file() for name in (REPORT, DETAILS)):
-        return
-    earlier = numbered(folder / FOLDER)
-    attempt = folder / FOLDER / str(int(earlier[-1].name) + 1 if earlier else 1)
-    _move(folder, attempt, (REPORT, DETAILS))
-    for world in numbered(folder / WORLDS):
-        _move(world, attempt / WORLDS / world.name, FILES)
-    _remove_if_empty(*numbered(folder / WORLDS), folder / WORLDS)
-    _drop_surplus([*earlier, attempt])
-    # Programs may follow events.jsonl from run to run, so it stays, and the attempt gets its own part.
-    events = b"".join(
-        (folder / name).read_bytes() for name in (OLDER_EVENTS, EVENTS) if (folder / name).is_file()
-    )
-    if events:
-        files.replace(str(attempt / EVENTS), events[max(events.rfind(_START), 0) :])
+def json_line(value: object) -> bytes:
+    return json.dumps(value).encode() + b"\n"
 
 
-def _move(source: Path, target: Path, names: tuple[str, ...]) -> None:
-    for name in names:
-        if (source / name).is_file():
-            for each in (target.parent, target):
-                each.mkdir(mode=0o700, exist_ok=True)
-            os.replace(source / name, target / name)
+def holds_report(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in FILES)
 
 
-def _remove_if_empty(*folders: Path) -> None:
-    for folder in folders:
-        with contextlib.suppress(OSError):
-            folder.rmdir()
+def is_report_file(path: Path) -> bool:
+    return path.name in FILES and path.is_file()
 
 
-def _was_stalled(attempt: Path) -> bool:
-    try:
-        return bool(json.loads((attempt / REPORT).read_bytes())["state"] == "stalled")
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
-        return False
+def latest_file(paths: Iterable[Path]) -> Path | None:
+    """Among `paths`, the file of a report folder that was written last."""
+    return max(filter(is_report_file, paths), key=lambda path: path.stat().st_mtime_ns, default=None)
 
 
-def _drop_surplus(attempts: list[Path]) -> None:
-    """The oldest go, but for the latest stall: a loop of quick failures must not push out how it began."""
-    if len(attempts) <= MOST_KEPT:
-        return
-    stall = next(filter(_was_stalled, reversed(attempts)), None)
-    for attempt in [each for each in attempts if each != stall][: len(attempts) - MOST_KEPT]:
-        worlds = numbered(attempt / WORLDS)
-        for folder in (*worlds, attempt):
-            for name in FILES:
-                (folder / name).unlink(missing_ok=True)
-        _remove_if_empty(*worlds, attempt / WORLDS, attempt)
+def last_written(folder: Path) -> float:
+    """As a Unix time. The folder must hold a report."""
+    return max((folder / name).stat().st_mtime for name in FILES if (folder / name).is_file())

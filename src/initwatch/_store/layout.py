@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, structs
 
 from .._model.evidence import Stack
 from .._model.report import FORMAT, Report, finding_dict
+
+if TYPE_CHECKING:
+    from pathlib import Path  # It would add several modules to every witness.
 
 REPORT, DETAILS = "report.json", "details.json"
 EVENTS, OLDER_EVENTS = "events.jsonl", "events.1.jsonl"

@@ -19,7 +19,7 @@ from initwatch._model.evidence import Exit, Frame, Holder, Lock, Progress, Snaps
 from initwatch._model.report import Report
 from initwatch._render import text
 from initwatch._store.writer import Details
-from initwatch._waits import resolve
+from initwatch._waits import from_frames, resolve
 
 CULPRIT = 7
 _C10D = "torch/distributed/distributed_c10d.py"
@@ -118,7 +118,8 @@ def seconds(snapshots: list[Snapshot], cause: str, times: int) -> float:
     """The mean. Samples of both sizes last equally long, or the short ones would slip between disturbances."""
     # Each round starts alike: the collector on, and no stack remembered from the other recording.
     gc.collect()
-    resolve._from_frames.cache_clear()
+    from_frames._from_stack.cache_clear()
+    resolve._where.cache_clear()
     began = time.process_time()
     for _ in range(times):
         findings = diagnose(snapshots, len(snapshots))

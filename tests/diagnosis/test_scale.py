@@ -27,6 +27,6 @@ def test_ten_times_the_ranks_take_at_most_twelve_times_the_calls(shape, cause):
 
 def test_past_twelve_findings_of_a_cause_the_last_holds_all_other_culprits():
     findings = diagnose([a_lock_on_each_host(rank, 800) for rank in range(800)], 800)
-    assert len(findings) == 12 and findings[-1].summary.endswith("and 88 more like it")
+    assert len(findings) == 12 and "have 89 more faults of this kind" in findings[-1].summary
     assert [rank for each in findings for rank in each.culprits] == list(range(7, 800, 8))
     assert sum(len(each.waiting) for each in findings) == 700

@@ -3,9 +3,10 @@
 import io
 import random
 
-from initwatch._diagnosis.stacks_alone import conclude
+from initwatch._diagnosis.verdict import diagnose
 from initwatch._logs.merging import merge
 from initwatch._logs.reader import Reader
+from initwatch._model.evidence import LOGGED
 
 LIB = "/env/lib/python3.11"
 TORCH = f"{LIB}/site-packages/torch"
@@ -149,7 +150,9 @@ def read(*logs, names=None):
 
 def findings(*logs, **options):
     found = read(*logs, **options)
-    return found.monitor.findings() if found.monitor else conclude(found.snapshots, found.witnessed)
+    if found.monitor:
+        return found.monitor.findings()
+    return diagnose(found.snapshots, None, coverage=LOGGED, unobserved=found.unobserved, quotes=found.quotes)
 
 
 def verdict(*logs, **options):

@@ -26,7 +26,11 @@ CASES = {
     "all in one collective": ([BARRIER] * 3, [("unknown", [], [0, 1, 2])]),
     "all forming the group": ([FORMING] * 2, [("unknown", [], [0, 1])]),
     "one is late for the group": ([FORMING, LOADING], [("straggler", [1], [0])]),
-    "the odd one out waits for the rest": ([LOADING, BARRIER, LOADING], [("straggler", [0, 2], [1])]),
+    "most are in a call that is not known": ([NATIVE, BARRIER, NATIVE], [("unknown", [], [1])]),
+    "most are seen not to wait for ranks": (
+        [DOWNLOADING, BARRIER, DOWNLOADING],
+        [("straggler", [0, 2], [1])],
+    ),
     "different collectives": ([BARRIER, collective("all_reduce"), BARRIER], [("diverged", [1], [0, 2])]),
     "a tie": ([BARRIER, collective("all_reduce")], [("diverged", [], [0, 1])]),
     "a send and its receive": ([collective("send"), collective("recv")], [("unknown", [], [0, 1])]),
@@ -53,6 +57,12 @@ def test_only_what_frames_support_is_concluded(form, case):
         assert (
             "ruled out" not in str(each) and "no progress" not in str(each) and "delete" not in each.next_step
         )
+
+
+def test_most_ranks_are_blamed_only_where_the_source_shows_that_they_sleep():
+    stacks = dict(enumerate([LOADING, BARRIER, LOADING]))
+    assert logs.verdict(logs.in_turn(logs.tensorrt_llm, stacks)) == [("straggler", [0, 2], [1])]
+    assert logs.verdict(logs.in_turn(logs.py_spy, stacks, "{r}: ")) == [("unknown", [], [1])]
 
 
 def test_source_lines_show_a_cycle_of_receives():

@@ -5,11 +5,17 @@ from msgspec import structs
 
 from initwatch._probes.procfs import Task
 from initwatch._probes.sockets import Socket
+from initwatch._sampling.loops import Loop
 from initwatch._sampling.progress import ProgressMeter
 from initwatch._sampling.readings import Lookups, Reading, Role
+from initwatch._sampling.source_context import around
 
 LEAD, OTHER = 1, 2
 POLL_LOOP = "while not ready():\n    time.sleep(0.1)"
+
+
+def loop_in(source):
+    return around(source, 1).loop or Loop()
 
 
 def measure(each_second, tid=LEAD, role=None, lookups=None, **series):
@@ -37,7 +43,10 @@ def test_rereading_one_file_is_no_progress_however_large_it_is():
 def test_ever_new_files_are_progress_even_in_a_loop_that_looks_like_polling():
     names = (f"/m/shard-{number}" for number in range(99))
     lookups = Lookups(catch_open=lambda: next(names), size=lambda path: 4000)
-    assert "read" in measure({"read": 40_000, "reads": 20}, role=Role(loop=POLL_LOOP), lookups=lookups)[0]
+    assert (
+        "read"
+        in measure({"read": 40_000, "reads": 20}, role=Role(loop=loop_in(POLL_LOOP)), lookups=lookups)[0]
+    )
 
 
 @pytest.mark.parametrize(
@@ -55,7 +64,7 @@ def test_ever_new_files_are_progress_even_in_a_loop_that_looks_like_polling():
 )
 def test_without_a_glimpse_the_loop_and_the_size_of_the_reads_decide(loop, per_read, is_progress):
     counters = {"read": 20 * per_read, "reads": 20, "sleeps": 10}
-    assert ("read" in measure(counters, role=Role(loop=loop, blocked="sleep"))[0]) == is_progress
+    assert ("read" in measure(counters, role=Role(loop=loop_in(loop), blocked="sleep"))[0]) == is_progress
 
 
 def test_memory_that_fills_is_progress_and_a_slow_leak_is_not():
@@ -99,6 +108,8 @@ def test_short_lived_compilers_count_when_they_are_reaped():
     assert "child" in measure({"sleeps": 5}, reaped_cpu=lambda time: 0.4 * time)[0]
     assert (
         "child"
-        not in measure({"sleeps": 5}, role=Role(loop=POLL_LOOP), reaped_cpu=lambda time: 0.2 * time)[0]
+        not in measure({"sleeps": 5}, role=Role(loop=loop_in(POLL_LOOP)), reaped_cpu=lambda time: 0.2 * time)[
+            0
+        ]
     )
     assert "child" not in measure({"sleeps": 5}, reaped_cpu=lambda time: 0.01 * time)[0]

@@ -2,14 +2,14 @@
 
 from initwatch._sampling.progress import ProgressMeter
 from initwatch._sampling.stack_history import StackHistory
-from initwatch._waits.resolve import classify
+from initwatch._waits.resolve import wait_of
 from tests.snapshots import locking
 
 
 def paths(*threads):
     motion, meter = StackHistory(), ProgressMeter()
-    shown = [motion.follow([each], [classify(each)], meter, float(at))[0] for at, each in enumerate(threads)]
-    return [classify(each).on for each in shown]
+    shown = [motion.follow([each], [wait_of(each)], meter, float(at))[0] for at, each in enumerate(threads)]
+    return [wait_of(each).target for each in shown]
 
 
 def test_a_locks_path_that_one_look_misses_is_kept_for_the_same_line_only():

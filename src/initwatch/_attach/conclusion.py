@@ -7,13 +7,12 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct, structs
 
-from .._base.formatting import rank_list, seconds
+from .._base.formatting import seconds
 from .._base.settings import MOST_RANKS
-from .._diagnosis.verdict import diagnose, state_of
 from .._diagnosis.describe.phrases import says
+from .._diagnosis.verdict import diagnose, state_of
 from .._model.evidence import ATTACHED, Exit, Snapshot
-from .._model.report import Finding, Report
-
+from .._model.report import Report
 
 
 class Scene(Struct):
@@ -41,7 +40,9 @@ def _talks_to_other_hosts(snapshots: Sequence[Snapshot]) -> bool:
     def hosts(ends: Sequence[str]) -> set[str]:
         return {end.rpartition(":")[0] for end in ends if not end.startswith(("127.", "[::1]"))}
 
-    return any(hosts((*snapshot.peers, *snapshot.connecting)) - hosts(snapshot.endpoints) for snapshot in snapshots)
+    return any(
+        hosts((*snapshot.peers, *snapshot.connecting)) - hosts(snapshot.endpoints) for snapshot in snapshots
+    )
 
 
 def _out_of_sight(scene: Scene, absent: list[int], size: int) -> list[int]:
@@ -75,7 +76,11 @@ def _with_stage(snapshot: Snapshot, scene: Scene) -> Snapshot:
     """An unarmed rank never says ready or failed, but how it ends shows which it was."""
     if snapshot.exit is not None and snapshot.exit.is_clean:
         return structs.replace(snapshot, stage="ready", ending_sec=None)
-    return structs.replace(snapshot, stage="failed", ending_sec=None) if snapshot.pid in scene.finalized else snapshot
+    return (
+        structs.replace(snapshot, stage="failed", ending_sec=None)
+        if snapshot.pid in scene.finalized
+        else snapshot
+    )
 
 
 def _limits(scene: Scene, unobserved: list[int]) -> Iterator[str]:

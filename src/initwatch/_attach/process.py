@@ -16,11 +16,12 @@ from msgspec import structs
 from .._base.formatting import clean
 from .._base.launchers import group_variables, launcher_identity
 from .._base.masking import masked
+from .._model.claims import PEER_KINDS
 from .._model.evidence import Exit, Snapshot
 from .._probes import procfs
 from .._probes.exits import exit_of
 from .._sampling.sampler import Sampler
-from .._waits.resolve import PEER_KINDS, classify
+from .._waits.resolve import wait_of
 from . import search
 from .roles import Candidate, Member
 from .stacks import Dump, NoInterpreter, StackReader
@@ -106,7 +107,7 @@ class AttachedProcess:
         self._gil.append(None if holder is None else (holder["tid"], holder["frames"]))
 
     def candidate(self, named: bool) -> Candidate:
-        waits = [classify(thread) for thread in self._seen.threads]
+        waits = [wait_of(thread) for thread in self._seen.threads]
         frames, facts = (
             (self.dump.threads[0]["frames"], self.dump.threads[0]["facts"]) if self.dump else ([], {})
         )
@@ -133,7 +134,7 @@ class AttachedProcess:
         if holder is None or self._gil.count(holder) < _LOOKS_TO_BE_FROZEN:
             return False
         threads = (thread for thread in self._seen.threads if thread.tid == holder[0])
-        return any(thread.blocked or classify(thread).kind in PEER_KINDS for thread in threads)
+        return any(thread.blocked or wait_of(thread).kind in PEER_KINDS for thread in threads)
 
     def snapshot(self, member: Member, period: float) -> Snapshot:
         seen, now = self._seen, time.monotonic()

@@ -29,8 +29,8 @@ def size(count: float) -> str:
     return f"{count:.1f} TB"
 
 
-def rank_list(ranks: Iterable[int], most: int = 12) -> str:
-    """`rank 2`, or `ranks 0-1,3-7`; past `most` runs, the rest are counted."""
+def rank_runs(ranks: Iterable[int], most: int = 12) -> str:
+    """`0-1,3-7`. Past `most` runs the rest are only counted, so this is for display alone."""
     ordered = sorted(set(ranks))
     runs: list[list[int]] = []
     more = 0
@@ -43,8 +43,13 @@ def rank_list(ranks: Iterable[int], most: int = 12) -> str:
             more = len(ordered) - at
             break
     text = ",".join(str(a) if a == b else f"{a}-{b}" for a, b in runs)
-    text += f" and {more} more" if more else ""
-    return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
+    return f"{text} and {more} more" if more else text
+
+
+def rank_list(ranks: Iterable[int], most: int = 12) -> str:
+    """`rank 2`, or `ranks 0-1,3-7`."""
+    distinct = set(ranks)
+    return f"{'rank' if len(distinct) == 1 else 'ranks'} {rank_runs(distinct, most)}"
 
 
 def phase_path(names: Iterable[str]) -> str:

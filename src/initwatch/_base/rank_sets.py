@@ -23,7 +23,9 @@ def to_text(ranks: Iterable[int]) -> str:
         else:
             runs.append([rank])
     steps = (f"/{run[1] - run[0]}" if run[1:] and run[1] - run[0] > 1 else "" for run in runs)
-    return ",".join(f"{run[0]}-{run[-1]}{step}" if run[1:] else str(run[0]) for run, step in zip(runs, steps, strict=True))
+    return ",".join(
+        f"{run[0]}-{run[-1]}{step}" if run[1:] else str(run[0]) for run, step in zip(runs, steps, strict=True)
+    )
 
 
 @functools.lru_cache(maxsize=1 << 14)

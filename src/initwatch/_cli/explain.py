@@ -13,10 +13,10 @@ from msgspec import structs
 
 from .._base.errors import UsageError
 from .._base.formatting import clean, seconds
-from .._diagnosis.stacks_alone import conclude
-from .._diagnosis.verdict import state_of
+from .._diagnosis.verdict import diagnose, state_of
 from .._logs.merging import merge
 from .._logs.reader import Reader
+from .._model.evidence import LOGGED
 from .._model.report import Report
 from .._render import page, text, timeline, trace
 from .._render.overview import Overview
@@ -105,7 +105,9 @@ def _from_logs(inputs: list[str]) -> Report:
         return Report(record.state, record.elapsed, size, record.findings(), found.snapshots, notes)
     if not found.snapshots:
         raise _no_stack_dump(inputs, bool(reader.tracebacks), found.notes)
-    findings = conclude(found.snapshots, found.witnessed)
+    findings = diagnose(
+        found.snapshots, None, coverage=LOGGED, unobserved=found.unobserved, quotes=found.quotes
+    )
     elapsed = max(seen.elapsed_sec for seen in found.snapshots)
     return Report(state_of(findings), elapsed, size, findings, found.snapshots, found.notes)
 

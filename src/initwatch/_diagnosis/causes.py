@@ -45,7 +45,7 @@ def holder_progress(waiter: ProcessState) -> tuple[Holder, Progress] | None:
 
 
 def _is_lock_moving(state: ProcessState) -> bool:
-    lock = state.lock if state.wait.kind in LOCK_KINDS else None
+    lock = state.lock
     if lock is None or state.is_done or state.snapshot.liveness == "stopped":
         return False
     renewed = lock.age if lock.marker and not lock.holders else None  # A new marker file means a new holder.
@@ -74,6 +74,10 @@ def _lock_and_host(state: ProcessState) -> Hashable:
     return state.wait.target, state.snapshot.host if is_of_one_host else ""
 
 
+def _folder(state: ProcessState) -> Hashable:
+    return state.wait.target.rpartition("/")[0]
+
+
 def _where(state: ProcessState) -> Hashable:
     return state.wait.where
 
@@ -82,7 +86,9 @@ class Rule(NamedTuple):
     reason: Reason
     needs: Literal["kernel", "progress", ""]  # The field of `Coverage`.
     applies: Callable[[ProcessState], object]
-    shared: Callable[[ProcessState], Hashable] = lambda state: None  # What must be equal to share one finding.
+    shared: Callable[[ProcessState], Hashable] = lambda state: (
+        None
+    )  # What must be equal to share one finding.
 
 
 RULES = (
@@ -96,11 +102,11 @@ RULES = (
     Rule("unreachable", "kernel", lambda state: state.snapshot.liveness == "unreachable"),
     Rule("stopped", "kernel", lambda state: state.snapshot.liveness == "stopped"),
     Rule("went_on", "", lambda state: state.is_done, lambda state: state.snapshot.liveness == "dead"),
-    Rule("blocked_io", "kernel", lambda state: state.wait.kind in FILE_KINDS, lambda state: state.wait.target.rpartition("/")[0]),
+    Rule("blocked_io", "kernel", lambda state: state.wait.kind in FILE_KINDS, _folder),
     Rule("lock_unexamined", "", lambda state: state.wait.kind in LOCK_KINDS and not state.lock, _lock_and_host),
-    Rule("outside_holder", "kernel", lambda state: state.wait.kind in LOCK_KINDS and state.lock and state.lock.holders, _lock_and_host),
-    Rule("stale_lock", "kernel", lambda state: state.wait.kind in LOCK_KINDS and _is_stale(state), _lock_and_host),
-    Rule("no_holder", "kernel", lambda state: state.wait.kind in LOCK_KINDS, _lock_and_host),
+    Rule("outside_holder", "kernel", lambda state: state.lock and state.lock.holders, _lock_and_host),
+    Rule("stale_lock", "kernel", _is_stale, _lock_and_host),
+    Rule("no_holder", "kernel", lambda state: state.lock, _lock_and_host),
     Rule("network", "progress", lambda state: state.wait.kind in NETWORK_KINDS, lambda state: state.wait.target),
     Rule("gil_held", "kernel", lambda state: state.snapshot.liveness == "frozen", _where),
     Rule("thread_cycle", "progress", thread_cycle, _where),
@@ -111,5 +117,7 @@ RULES = (
 
 def own_cause(state: ProcessState, coverage: Coverage) -> tuple[Reason, Hashable]:
     """The reason, and what other processes must have in common with this one to share its finding."""
-    rule = next(rule for rule in RULES if (not rule.needs or getattr(coverage, rule.needs)) and rule.applies(state))
+    rule = next(
+        rule for rule in RULES if (not rule.needs or getattr(coverage, rule.needs)) and rule.applies(state)
+    )
     return rule.reason, rule.shared(state)

@@ -21,7 +21,10 @@ def processes_in(graph: Graph, nodes: set[Node]) -> list[ProcessState]:
 
 
 def _is_a_guess(group: Group) -> bool:
-    return any(state.wait.basis <= Basis.SOURCE or (state.wait.kind, state.wait.members) == ("collective", "default") for state in group)
+    return any(
+        state.wait.basis <= Basis.SOURCE or (state.wait.kind, state.wait.members) == ("collective", "default")
+        for state in group
+    )
 
 
 def _is_matched(job: JobState, state: ProcessState) -> bool:
@@ -30,14 +33,20 @@ def _is_matched(job: JobState, state: ProcessState) -> bool:
     return other is not None and other.wait.peer == state.rank and other.wait.sends != state.wait.sends
 
 
-def _diverged(graph: Graph, collectives: list[Collective], group: Group) -> Diagnosis | None:
+def _diverged(graph: Graph, collectives: set[Collective], group: Group) -> Diagnosis | None:
     """For different operations on one group."""
     if found := rendezvous.no_store(graph.job, group):
         return found
     if graph.job.unobserved:  # A collective can let some ranks through while the rest wait for an absent one.
         return None
-    parties = sorted((graph.inside[each] for each in collectives), key=lambda party: (-len(party), party[0].rank))
-    smaller = [party for party in parties if len(party) < len(parties[0])] if len(parties[1]) < len(parties[0]) else []
+    parties = sorted(
+        (graph.inside[each] for each in collectives), key=lambda party: (-len(party), party[0].rank)
+    )
+    smaller = (
+        [party for party in parties if len(party) < len(parties[0])]
+        if len(parties[1]) < len(parties[0])
+        else []
+    )
     if any(state.wait.members == "default" for state in group if state.wait.kind == "collective"):
         # The groups were not seen. Several ranks in one call may be a whole group of their own, but one rank is not.
         smaller = [party for party in smaller if len(party) == 1]
@@ -59,10 +68,12 @@ def holds_lock(holder: ProcessState, waiter: ProcessState) -> Diagnosis:
 def name_closed_set(graph: Graph, nodes: set[Node]) -> Diagnosis | None:
     """None where no cause can be named."""
     job, group = graph.job, processes_in(graph, nodes)
-    collectives = [node for node in nodes if isinstance(node, Collective)]
+    collectives = {node for node in nodes if isinstance(node, Collective)}
     if len(nodes) == 1 and collectives:
         # If every rank of the job receives, nobody will send, whatever the communicators are.
-        all_receive = len(group) == len(job.ranks) > 1 and all(state.wait.call.lower() == "recv" for state in group)
+        all_receive = len(group) == len(job.ranks) > 1 and all(
+            state.wait.call.lower() == "recv" for state in group
+        )
         if not all_receive or job.unobserved:
             return rendezvous.no_store(job, group)
     elif any(_is_matched(job, state) for state in group):
@@ -70,9 +81,11 @@ def name_closed_set(graph: Graph, nodes: set[Node]) -> Diagnosis | None:
     elif UNSPECIFIED in collectives:
         # The cycle is real only if those in that wait do need the others. One that waits by itself must.
         first, *rest = graph.inside[UNSPECIFIED]
-        if rest or collectives[1:] or job.unobserved or first.wait.basis == Basis.NAME:
+        if rest or len(collectives) > 1 or job.unobserved or first.wait.basis == Basis.NAME:
             return _lock_holder(graph, group) if job.coverage.kernel else None
-    elif len({each.members for each in collectives}) == 1 and sum(len(graph.inside[each]) for each in collectives) == len(group):
+    elif len({each.members for each in collectives}) == 1 and all(
+        graph.edges[state][0] in collectives for state in group
+    ):
         return _diverged(graph, collectives, group)
     return blame("rank_cycle", group, inferred=_is_a_guess(group))
 
@@ -93,6 +106,7 @@ def odd_one_out(job: JobState, group: Group) -> Diagnosis | None:
         return None
     odd, most = sorted(parties.values(), key=len)
     shorter, longer = sorted((party[0].wait.call.lower().replace("_", "") for party in (odd, most)), key=len)
-    if len(odd) > 1 or len(most) < _LEAST_MAJORITY or longer.endswith(shorter):  # As `mpi_barrier` and `Barrier`.
+    is_same_call = longer.endswith(shorter)  # As `mpi_barrier` and `Barrier` are.
+    if len(odd) > 1 or len(most) < _LEAST_MAJORITY or is_same_call:
         return None
     return Diagnosis("odd_one_out", group, ranks_of(odd), inferred=True, parties=[most, odd])

@@ -27,11 +27,17 @@ def has_gone_wrong(snapshot: Snapshot) -> bool:
     if snapshot.stage == "failed":
         return True
     if snapshot.exit is None:
-        return snapshot.stage == "starting" and not snapshot.automatic and (snapshot.ending_sec or 0.0) > _LINGER_SEC
+        return (
+            snapshot.stage == "starting"
+            and not snapshot.automatic
+            and (snapshot.ending_sec or 0.0) > _LINGER_SEC
+        )
     if snapshot.stage == "ready":
         # Before Linux 6.15 the status is often lost to the launcher. A clean exit would have run the exit
         # hook, which gives status 0, unless it was os._exit(), and that comes straight after disarm().
-        lived_on = snapshot.elapsed_sec - (snapshot.ending_sec or 0.0) - (snapshot.ready_sec or 0.0) > _LINGER_SEC
+        lived_on = (
+            snapshot.elapsed_sec - (snapshot.ending_sec or 0.0) - (snapshot.ready_sec or 0.0) > _LINGER_SEC
+        )
         return bool(snapshot.exit.signal) or (snapshot.exit.status is None and lived_on)
     return snapshot.stage == "starting"
 
@@ -70,10 +76,18 @@ def _suspects(ranks: Group, gone: Group) -> list[ProcessState]:
     One that a hook armed may simply have finished. It is suspected only if all that went wrong is that
     others then missed a rank, and if it was early: when most have finished, the odd ones are those that went on.
     """
-    ending = (state for state in ranks if state.snapshot.ending_sec is not None and not has_gone_wrong(state.snapshot))
+    ending = (
+        state
+        for state in ranks
+        if state.snapshot.ending_sec is not None and not has_gone_wrong(state.snapshot)
+    )
     leaving = [state for state in ending if state.snapshot.stage in ("starting", "exited")]
     suspects = [state for state in leaving if not state.snapshot.automatic]
-    complaints = [ago(state.snapshot) for state in gone if error_kind(state.snapshot.failure) in ("lost_rank", "lost_pipe")]
+    complaints = [
+        ago(state.snapshot)
+        for state in gone
+        if error_kind(state.snapshot.failure) in ("lost_rank", "lost_pipe")
+    ]
     if not complaints or any(_is_first_hand(state.snapshot) for state in gone):
         return suspects
     hooked, first_complaint = [state for state in leaving if state.snapshot.automatic], max(complaints)
@@ -81,9 +95,14 @@ def _suspects(ranks: Group, gone: Group) -> list[ProcessState]:
     early = [
         state
         for state in hooked
-        if not state.snapshot.ended_by and ago(state.snapshot) + (DEATH_SHOWS_SEC if state.snapshot.exit else 0.0) > first_complaint
+        if not state.snapshot.ended_by
+        and ago(state.snapshot) + (DEATH_SHOWS_SEC if state.snapshot.exit else 0.0) > first_complaint
     ]
-    return suspects + [state for state in hooked if state.snapshot.ended_by] + (early if 2 * len(early) <= len(ranks) else [])
+    return (
+        suspects
+        + [state for state in hooked if state.snapshot.ended_by]
+        + (early if 2 * len(early) <= len(ranks) else [])
+    )
 
 
 def _is_first_hand(snapshot: Snapshot) -> bool:
@@ -97,12 +116,18 @@ def _origin(snapshot: Snapshot) -> object:
 
 def _has_crashed(snapshot: Snapshot) -> bool:
     """No launcher ends a rank this way, so each such death is a fault of its own."""
-    return snapshot.failure is None and snapshot.exit is not None and (snapshot.exit.oom or snapshot.exit.signal in CRASHES)
+    return (
+        snapshot.failure is None
+        and snapshot.exit is not None
+        and (snapshot.exit.oom or snapshot.exit.signal in CRASHES)
+    )
 
 
 def _own_faults(first: ProcessState, first_hand: Group) -> list[Diagnosis]:
     snapshot = first.snapshot
-    crashes = [blame("died", [state]) for state in first_hand[1:_MOST_FINDINGS] if _has_crashed(state.snapshot)]
+    crashes = [
+        blame("died", [state]) for state in first_hand[1:_MOST_FINDINGS] if _has_crashed(state.snapshot)
+    ]
     if snapshot.failure is None and (snapshot.exit is not None or not has_gone_wrong(snapshot)):
         return [blame("died", [first]), *crashes]
     raised = defaultdict(list)
@@ -111,28 +136,45 @@ def _own_faults(first: ProcessState, first_hand: Group) -> list[Diagnosis]:
         is_own = snapshot.exit is None or _origin(state.snapshot) == _origin(snapshot)
         if state is first or (state.snapshot.failure is not None and is_own):
             raised[_origin(state.snapshot)].append(state)
-    return crashes + [blame("raised" if origin else "lingers", group) for origin, group in raised.items()][:_MOST_FINDINGS]
+    return (
+        crashes
+        + [blame("raised" if origin else "lingers", group) for origin, group in raised.items()][
+            :_MOST_FINDINGS
+        ]
+    )
 
 
 def first_to_go(job: JobState) -> list[Diagnosis]:
     """The first rank to go, and those that failed by themselves. Empty if none has gone wrong."""
     ranks = list(job.ranks.values())
     if not job.coverage.kernel:  # A log shows no ending but those that witnesses have logged.
-        return [blame("quoted", [state]) for state in ranks if state.quote and CAUSES[state.quote.cause] == "failed"]
+        return [
+            blame("quoted", [state])
+            for state in ranks
+            if state.quote and CAUSES[state.quote.cause] == "failed"
+        ]
     gone = [state for state in ranks if has_gone_wrong(state.snapshot)]
     if not gone:
         return []
     gone = sorted(gone + _suspects(ranks, gone), key=lambda state: -ago(state.snapshot))
     first_hand = [state for state in gone if _is_first_hand(state.snapshot)]
     if first_hand[:1] != gone[:1]:
-        first_hand = [state for state in first_hand if ago(gone[0].snapshot) - ago(state.snapshot) < DEATH_SHOWS_SEC]
+        first_hand = [
+            state for state in first_hand if ago(gone[0].snapshot) - ago(state.snapshot) < DEATH_SHOWS_SEC
+        ]
     first = (first_hand or gone)[0]
     snapshot = first.snapshot
     if snapshot.ended_by:
         return [Diagnosis("ended_by_parent", gone, [])]
-    together = [state for state in first_hand if state.snapshot.exit == snapshot.exit and ago(snapshot) - ago(state.snapshot) < DEATH_SHOWS_SEC]
+    together = [
+        state
+        for state in first_hand
+        if state.snapshot.exit == snapshot.exit and ago(snapshot) - ago(state.snapshot) < DEATH_SHOWS_SEC
+    ]
     # When one rank is killed, the launcher kills the rest and says SIGKILL in its own status. Otherwise it killed all.
-    if len(together) > 1 and (_was_asked_to_end(snapshot) or (was_killed(snapshot) and snapshot.kill_unreported)):
+    if len(together) > 1 and (
+        _was_asked_to_end(snapshot) or (was_killed(snapshot) and snapshot.kill_unreported)
+    ):
         return [Diagnosis("ended_together", together, [])]
     found = _own_faults(first, first_hand)
     blamed = {rank for each in found for rank in each.culprits}

@@ -17,7 +17,9 @@ _HTTP_CLIENT = re.compile(r"/(http/client\.py|httpcore/)")
 
 
 def _is_pool_worker(thread: Thread) -> bool:
-    return any(frame.function == "_worker" and frame.file.endswith("thread.py") for frame in thread.frames[:4])
+    return any(
+        frame.function == "_worker" and frame.file.endswith("thread.py") for frame in thread.frames[:4]
+    )
 
 
 def _wants_the_gil(thread: Thread) -> bool:
@@ -27,17 +29,25 @@ def _wants_the_gil(thread: Thread) -> bool:
 
 def _gil_holder(threads: tuple[Thread, ...], waits: list[Wait]) -> int | None:
     could_hold = SLEEP_KINDS | FILE_KINDS | {"unknown", "mpi_init"}
-    found = [at for at, each in enumerate(threads) if each.frames and not _wants_the_gil(each) and waits[at].kind in could_hold]
+    found = [
+        at
+        for at, each in enumerate(threads)
+        if each.frames and not _wants_the_gil(each) and waits[at].kind in could_hold
+    ]
     return found[-1] if found else None
 
 
 def _holds_its_own_lock(snapshot: Snapshot, wait: Wait) -> bool:
     """Then the thread to look at is the one that has the lock."""
     locks = (lock for lock in snapshot.locks if lock.path == wait.target)
-    return wait.kind in LOCK_KINDS and any(holder.pid == snapshot.pid for lock in locks for holder in lock.holders)
+    return wait.kind in LOCK_KINDS and any(
+        holder.pid == snapshot.pid for lock in locks for holder in lock.holders
+    )
 
 
-def _workers(threads: tuple[Thread, ...], waits: list[Wait], lead: int, coverage: Coverage) -> dict[int, bool]:
+def _workers(
+    threads: tuple[Thread, ...], waits: list[Wait], lead: int, coverage: Coverage
+) -> dict[int, bool]:
     """The threads that the lead may be waiting for, and for each whether it does the job's work."""
 
     def works(at: int) -> bool:
@@ -46,13 +56,17 @@ def _workers(threads: tuple[Thread, ...], waits: list[Wait], lead: int, coverage
         return not threads[at].daemon or (waits[lead].kind == "future" and _is_pool_worker(threads[at]))
 
     others = [at for at in range(len(threads)) if at != lead and waits[at].kind != "idle"]
-    joined = next((at for at in others if waits[lead].thread and threads[at].ident == waits[lead].thread), None)
+    joined = next(
+        (at for at in others if waits[lead].thread and threads[at].ident == waits[lead].thread), None
+    )
     if joined is not None and waits[joined].kind not in THREAD_KINDS:
         return {joined: True}
     return {at: at == joined or works(at) for at in others}
 
 
-def _awaited_thread(threads: tuple[Thread, ...], waits: list[Wait], lead: int, workers: dict[int, bool]) -> int:
+def _awaited_thread(
+    threads: tuple[Thread, ...], waits: list[Wait], lead: int, workers: dict[int, bool]
+) -> int:
     delegates = waits[lead].kind in THREAD_KINDS or waits[lead].kind in LOCK_KINDS
     may_be_waiting = delegates or threads[lead].wakes
     for at, works in workers.items():
@@ -62,7 +76,11 @@ def _awaited_thread(threads: tuple[Thread, ...], waits: list[Wait], lead: int, w
     for at, works in workers.items():
         # An HTTP request is owed an answer even on a daemon thread, unlike a listener.
         asks = works or any(_HTTP_CLIENT.search(frame.file) for frame in threads[at].frames)
-        if waits[at].kind in NETWORK_KINDS and asks and (delegates or (may_be_waiting and waits[at].kind == "connect")):
+        if (
+            waits[at].kind in NETWORK_KINDS
+            and asks
+            and (delegates or (may_be_waiting and waits[at].kind == "connect"))
+        ):
             return at
     if waits[lead].kind in ("join", "future"):
         return next((at for at, works in workers.items() if works), lead)

@@ -71,7 +71,11 @@ class Graph:
         self.inside: dict[Collective, list[ProcessState]] = defaultdict(list)
         without_edges = set(at_fault)
         for state in job.processes:
-            if state not in without_edges and state.snapshot.liveness != "stopped" and (awaited := self._awaited(state)):
+            if (
+                state not in without_edges
+                and state.snapshot.liveness != "stopped"
+                and (awaited := self._awaited(state))
+            ):
                 self.edges[state] = awaited
         self._unspecified = set(self.inside.get(UNSPECIFIED, ()))
         for collective in self.inside:
@@ -92,7 +96,11 @@ class Graph:
             found = [self._by_endpoint.get(_endpoint_key(snapshot.host, wait.target))]
         elif wait.kind == "child":
             found = [self._by_pid.get((snapshot.host, child.pid)) for child in snapshot.children]
-        return () if state.is_done else tuple(other for other in found if other is not None and other is not state)
+        return (
+            ()
+            if state.is_done
+            else tuple(other for other in found if other is not None and other is not state)
+        )
 
     def holders(self, waiter: ProcessState) -> list[ProcessState]:
         """The job's processes that hold the lock that this one waits for."""
@@ -100,26 +108,42 @@ class Graph:
         if waiter.quote is not None:
             keys = [(host, waiter.quote.holder_pid)]
         elif lock is None:
-            return [] if self.job.coverage.kernel else self._builders.get(_lock_taker(waiter.thread.frames), [])
+            return (
+                [] if self.job.coverage.kernel else self._builders.get(_lock_taker(waiter.thread.frames), [])
+            )
         else:
             keys = [(host, holder.pid) for holder in lock.holders] or [(lock.claimed_host, lock.claimed_pid)]
-            if len(lock.holders) == 1 and any(each.age < waiter.stall_after for each in lock.holders[0].progress):
+            if len(lock.holders) == 1 and any(
+                each.age < waiter.stall_after for each in lock.holders[0].progress
+            ):
                 # A rank's build script may take the lock for it.
                 keys = keys if keys[0] in self._by_pid else [self._parents.get(keys[0], keys[0])]
         return [self._by_pid[key] for key in keys if key in self._by_pid]
 
     @cached_property
     def _by_pid(self) -> dict[tuple[str, int], ProcessState]:
-        return {(state.snapshot.host, state.snapshot.pid): state for state in self.job.processes if state.snapshot.pid}
+        return {
+            (state.snapshot.host, state.snapshot.pid): state
+            for state in self.job.processes
+            if state.snapshot.pid
+        }
 
     @cached_property
     def _parents(self) -> dict[tuple[str, int], tuple[str, int]]:
-        return {(key[0], child.pid): key for key, state in self._by_pid.items() for child in state.snapshot.children}
+        return {
+            (key[0], child.pid): key
+            for key, state in self._by_pid.items()
+            for child in state.snapshot.children
+        }
 
     @cached_property
     def _by_endpoint(self) -> dict[tuple[str, str], ProcessState]:
         states = self.job.processes
-        return {_endpoint_key(state.snapshot.host, end): state for state in states for end in state.snapshot.endpoints}
+        return {
+            _endpoint_key(state.snapshot.host, end): state
+            for state in states
+            for end in state.snapshot.endpoints
+        }
 
     @cached_property
     def _builders(self) -> dict[tuple[str, str] | None, list[ProcessState]]:
@@ -137,9 +161,17 @@ class Graph:
 
     def _missing(self, collective: Collective) -> Sequence[Node]:
         here = set(self.inside[collective])
-        absent = [state for state in self._members(collective) if state not in here and state not in self._unspecified]
-        if collective == UNSPECIFIED:  # It may be part of any other wait among ranks, so it waits for none of those.
-            absent = [state for state in absent if state.wait.kind not in PEER_KINDS or state not in self.edges]
+        absent = [
+            state
+            for state in self._members(collective)
+            if state not in here and state not in self._unspecified
+        ]
+        if (
+            collective == UNSPECIFIED
+        ):  # It may be part of any other wait among ranks, so it waits for none of those.
+            absent = [
+                state for state in absent if state.wait.kind not in PEER_KINDS or state not in self.edges
+            ]
         # A rank that has said ready is suspected only when nobody else is missing.
         return [state for state in absent if not state.is_done] or absent
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from .._model.claims import Wait
+from .._model.claims import LOCK_KINDS, Wait
 from .._model.evidence import Coverage, Lock, Progress, Snapshot, Thread
 from .._model.report import Cause, Quote
 
@@ -75,7 +75,8 @@ class ProcessState(Struct, eq=False, gc=False):
     @property
     def lock(self) -> Lock | None:
         """The file lock that it waits for."""
-        return next((lock for lock in self.snapshot.locks if lock.path == self.wait.target), None)
+        locks = self.snapshot.locks if self.wait.kind in LOCK_KINDS else ()
+        return next((lock for lock in locks if lock.path == self.wait.target), None)
 
 
 Group = Sequence[ProcessState]
@@ -100,7 +101,9 @@ class JobState(Struct):
 class Mismatch(Struct):
     """How ranks disagree on their group."""
 
-    setting: Literal["rank twice", "rank outside", "rank argument", "world size", "master port", "master address"]
+    setting: Literal[
+        "rank twice", "rank outside", "rank argument", "world size", "master port", "master address"
+    ]
     culprits: list[int]
     values: dict[int, str] = {}  # By rank.
     right: str = ""

@@ -65,8 +65,12 @@ def _wrong_address(forming: Group) -> Mismatch | None:
         return found
     # Two names may mean one host, so only a rank that has not got through is in doubt.
     right = agreed(0)
-    hosts = {state.rank: right if right and is_connected(state) else address_of(state)[0] for state in forming}
-    return _odd_ones(Mismatch("master address", [], {rank: host for rank, host in hosts.items() if host}), right)
+    hosts = {
+        state.rank: right if right and is_connected(state) else address_of(state)[0] for state in forming
+    }
+    return _odd_ones(
+        Mismatch("master address", [], {rank: host for rank, host in hosts.items() if host}), right
+    )
 
 
 def mismatch(job: JobState) -> Diagnosis | None:
@@ -87,7 +91,9 @@ def mismatch(job: JobState) -> Diagnosis | None:
         return None
     subjects = [job.ranks[rank] for rank in found.culprits if rank in job.ranks]
     # A process that claims the wrong rank leaves a gap in the roster, which is then no fault of its own.
-    return Diagnosis("mismatch", subjects + (absent if job.surplus else []), sorted(set(found.culprits)), mismatch=found)
+    return Diagnosis(
+        "mismatch", subjects + (absent if job.surplus else []), sorted(set(found.culprits)), mismatch=found
+    )
 
 
 def no_store(job: JobState, group: Group) -> Diagnosis | None:

@@ -43,7 +43,10 @@ def _ends(graph: Graph, candidates: Group) -> list[Diagnosis]:
             found.append(cycles.holds_lock(state, waiter))
         else:
             groups[key].append(state)
-    return found + [blame(reason, group, inferred=_rests_on_source(reason, group[0])) for (reason, _), group in groups.items()]
+    return found + [
+        blame(reason, group, inferred=_rests_on_source(reason, group[0]))
+        for (reason, _), group in groups.items()
+    ]
 
 
 def _rests_on_source(reason: Reason, state: ProcessState) -> bool:
@@ -57,17 +60,22 @@ def _lock_waiter(graph: Graph, state: ProcessState, reason: Reason) -> ProcessSt
     """Who waits for a lock that this process holds, if that is the most specific thing known of it."""
     if reason == "outside_holder":  # Another of its own threads may be the holder.
         return state if state in graph.holders(state) else None
-    if reason not in ("stuck", "went_on", "elsewhere") and not (state.quote and state.quote.cause == "straggler"):
+    if reason not in ("stuck", "went_on", "elsewhere") and not (
+        state.quote and state.quote.cause == "straggler"
+    ):
         return None
     callers = (node for node in graph.callers(state) if isinstance(node, ProcessState))
-    return next((caller for caller in callers if caller.wait.kind in LOCK_KINDS and (caller.lock or caller.quote)), None)
+    return next(
+        (caller for caller in callers if caller.wait.kind in LOCK_KINDS and (caller.lock or caller.quote)),
+        None,
+    )
 
 
 def _is_unexplained(diagnosis: Diagnosis) -> bool:
     """Nothing shows why these processes do not advance. MPI_Init holds the GIL too, so that alone does not."""
     if diagnosis.reason == "gil_held":
         return suspects.lacks_source(diagnosis.subjects[0])
-    return diagnosis.cause == "straggler" and diagnosis.reason != "went_on"
+    return diagnosis.cause == "straggler" and diagnosis.reason in ("stuck", "elsewhere", "quoted")
 
 
 def _without_presumed_waiters(graph: Graph, found: list[Diagnosis]) -> tuple[list[Diagnosis], Group]:
@@ -75,11 +83,26 @@ def _without_presumed_waiters(graph: Graph, found: list[Diagnosis]) -> tuple[lis
     kept = [each for each in found if not _is_unexplained(each)]
     stuck = [state for each in doubtful for state in each.subjects]
     advancing = [each for each in kept if _advances(each)]
-    working = [state for each in advancing if each.reason in ("slow", "busy", "unmeasured") for state in each.subjects]
-    guilty = set(suspects.guilty(stuck, graph, other_faults=len(advancing) < len(kept), working=working if advancing else None))
+    working = [
+        state
+        for each in advancing
+        if each.reason in ("slow", "busy", "unmeasured")
+        for state in each.subjects
+    ]
+    guilty = set(
+        suspects.guilty(
+            stuck, graph, other_faults=len(advancing) < len(kept), working=working if advancing else None
+        )
+    )
     for each in doubtful:
         if group := [state for state in each.subjects if state in guilty]:
-            kept.append(blame(each.reason, group, inferred=each.reason in ('stuck', 'elsewhere') and not _is_seen_behind(graph, group[0])))
+            kept.append(
+                blame(
+                    each.reason,
+                    group,
+                    inferred=each.reason in ("stuck", "elsewhere") and not _is_seen_behind(graph, group[0]),
+                )
+            )
     return kept, [state for state in stuck if state not in guilty]
 
 
@@ -88,8 +111,16 @@ def _is_seen_behind(graph: Graph, state: ProcessState) -> bool:
     if callers := graph.callers(state):
         waiters = (graph.inside[node] if isinstance(node, Collective) else [node] for node in callers)
         # In a log, a lock's holder is only guessed from the stacks.
-        return any(each.wait.basis > Basis.SOURCE and (each.lock or each.wait.kind not in LOCK_KINDS) for group in waiters for each in group)
-    return len(graph.job.ranks) == 1 or bool(state.snapshot.phase) or any(each.is_done for each in graph.job.ranks.values())
+        return any(
+            each.wait.basis > Basis.SOURCE and (each.lock or each.wait.kind not in LOCK_KINDS)
+            for group in waiters
+            for each in group
+        )
+    return (
+        len(graph.job.ranks) == 1
+        or bool(state.snapshot.phase)
+        or any(each.is_done for each in graph.job.ranks.values())
+    )
 
 
 def _only_awaited_workers(graph: Graph, found: list[Diagnosis]) -> list[Diagnosis]:
@@ -118,10 +149,14 @@ def _add_waiters(graph: Graph, diagnosis: Diagnosis, presumed: Group) -> None:
     nodes = [state for each in parts for state in each.subjects]
     nodes += [graph.job.ranks[rank] for rank in culprits if rank in graph.job.ranks]
     waiting = graph.waiting_for(nodes).union(presumed)
-    if not graph.job.coverage.progress:  # A stack alone shows a wait, but never that a rank has stopped working.
+    if (
+        not graph.job.coverage.progress
+    ):  # A stack alone shows a wait, but never that a rank has stopped working.
         waiting = {state for state in waiting if state in graph.edges}
     found = (state for state in waiting if state.rank not in culprits and not state.snapshot.role)
-    diagnosis.waiting = sorted((state for state in found if state.snapshot.liveness != "unseen"), key=lambda state: state.rank)
+    diagnosis.waiting = sorted(
+        (state for state in found if state.snapshot.liveness != "unseen"), key=lambda state: state.rank
+    )
 
 
 def _closed_sets(graph: Graph, relevant: set[Collective | ProcessState]) -> tuple[list[Diagnosis], Group]:
@@ -148,7 +183,14 @@ def find_roots(job: JobState) -> list[Diagnosis]:
     relevant = graph.holding_up_startup()
     found, advancing = _closed_sets(graph, relevant)
     found += [mismatch] if mismatch else []
-    found += _ends(graph, [state for state in job.processes if state in relevant and state not in graph.edges and state not in at_fault])
+    found += _ends(
+        graph,
+        [
+            state
+            for state in job.processes
+            if state in relevant and state not in graph.edges and state not in at_fault
+        ],
+    )
     found, presumed = _without_presumed_waiters(graph, found)
     found = _bounded(_only_awaited_workers(graph, found))
     if not found and advancing and not presumed:

@@ -19,7 +19,13 @@ from .model import ProcessState
 _COPIES_FROM_THE_GPU = ("item", "cpu", "tolist", "numpy")
 _NOT_MPI = re.compile(r"torch\b|np$|numpy\b|functools$|$")  # Modules with functions such as `gather`.
 _NO_THREAD = Thread("")
-_ORDER_OF_PROGRESS = {"cpu": 1, "memory": 2, "moved": 3, "collective": 3, "unmeasured": 4}  # Bytes come first.
+_ORDER_OF_PROGRESS = {
+    "cpu": 1,
+    "memory": 2,
+    "moved": 3,
+    "collective": 3,
+    "unmeasured": 4,
+}  # Bytes come first.
 
 
 def _with_process_evidence(wait: Wait, snapshot: Snapshot, thread: Thread, stall_after: float) -> Wait:
@@ -30,14 +36,23 @@ def _with_process_evidence(wait: Wait, snapshot: Snapshot, thread: Thread, stall
     if not is_open or not thread.frames:
         return wait
     calls = calls_in(running_line(thread))
-    spun = min((each.age for each in snapshot.progress if (each.kind, each.tid) == ("cpu", thread.tid)), default=math.inf)
+    spun = min(
+        (each.age for each in snapshot.progress if (each.kind, each.tid) == ("cpu", thread.tid)),
+        default=math.inf,
+    )
     # A wait for the GPU or for MPI spins, and would otherwise pass for computing.
-    spins_in_place = spun < stall_after / 2 and (thread.arrived_sec is None or thread.arrived_sec >= stall_after / 2)
+    spins_in_place = spun < stall_after / 2 and (
+        thread.arrived_sec is None or thread.arrived_sec >= stall_after / 2
+    )
     if snapshot.gpu and (spins_in_place or any(call.name in _COPIES_FROM_THE_GPU for call in calls)):
         return Wait("gpu", Basis.SOURCE, where=wait.where)
-    names = [call.name for call in calls if MPI_METHODS.fullmatch(call.name) and not _NOT_MPI.match(call.owner)]
+    names = [
+        call.name for call in calls if MPI_METHODS.fullmatch(call.name) and not _NOT_MPI.match(call.owner)
+    ]
     if names and spun < math.inf and "mpi4py" in snapshot.settings:
-        return Wait("message" if names[0] in ("recv", "send") else "peers", Basis.SOURCE, names[0], wait.where)
+        return Wait(
+            "message" if names[0] in ("recv", "send") else "peers", Basis.SOURCE, names[0], wait.where
+        )
     return wait
 
 
@@ -50,7 +65,9 @@ def _computing_counts(progress: Progress, state: ProcessState, waits: list[Wait]
         return False  # The victims of an MPI or NCCL hang spin.
     if progress.tid == state.thread.tid or (progress.kind == "child" and kind == "child"):
         return True
-    if at is None:  # A native thread works for a Python thread that has called into native code, or waits for one.
+    if (
+        at is None
+    ):  # A native thread works for a Python thread that has called into native code, or waits for one.
         return progress.kind == "child" or kind == "unknown" or kind in THREAD_KINDS - {"thread_lock"}
     # A daemon's CPU time does not excuse a thread that plainly is not waiting for that daemon.
     is_apart = kind == "sleep" or kind in NETWORK_KINDS or (kind == "polling" and bool(snapshot.rereading))
@@ -72,13 +89,25 @@ def _add_progress(state: ProcessState, waits: list[Wait], is_bound: bool) -> Non
     state.idle = min([state.idle, *(each.age for each in counted)])
 
     def least_telling(each: Progress) -> tuple[int, bool, float]:
-        return _ORDER_OF_PROGRESS.get(each.kind, 0), each.age > state.stall_after / 2 or not each.target, -each.rate
+        return (
+            _ORDER_OF_PROGRESS.get(each.kind, 0),
+            each.age > state.stall_after / 2 or not each.target,
+            -each.rate,
+        )
 
-    state.progress = min((each for each in counted if each.age < state.stall_after), key=least_telling, default=None)
-    if state.progress is not None and state.wait.kind in THREAD_KINDS | SLEEP_KINDS:  # Show the thread that works.
+    state.progress = min(
+        (each for each in counted if each.age < state.stall_after), key=least_telling, default=None
+    )
+    if (
+        state.progress is not None and state.wait.kind in THREAD_KINDS | SLEEP_KINDS
+    ):  # Show the thread that works.
         for at, thread in enumerate(state.snapshot.threads):
             if thread.tid == state.progress.tid:
-                state.thread, state.index, state.wait = thread, at, structs.replace(state.wait, where=waits[at].where)
+                state.thread, state.index, state.wait = (
+                    thread,
+                    at,
+                    structs.replace(state.wait, where=waits[at].where),
+                )
 
 
 def _quoted(wait: Wait, quote: Quote) -> Wait:
@@ -88,10 +117,20 @@ def _quoted(wait: Wait, quote: Quote) -> Wait:
     return structs.replace(NO_WAIT, where=wait.where) if wait.kind in PEER_KINDS else wait
 
 
-def summarise(snapshot: Snapshot, coverage: Coverage, stall_after: float, quote: Quote | None = None) -> ProcessState:
+def summarise(
+    snapshot: Snapshot, coverage: Coverage, stall_after: float, quote: Quote | None = None
+) -> ProcessState:
     if not coverage.progress or (snapshot.liveness == "unseen" and not coverage.arrivals):
         stall_after = 0.0  # There is no time to measure, and what is seen stands as it is.
-    state = ProcessState(snapshot, snapshot.threads[0] if snapshot.threads else _NO_THREAD, 0, NO_WAIT, stall_after, 0.0, quote=quote)
+    state = ProcessState(
+        snapshot,
+        snapshot.threads[0] if snapshot.threads else _NO_THREAD,
+        0,
+        NO_WAIT,
+        stall_after,
+        0.0,
+        quote=quote,
+    )
     if snapshot.liveness in ("unseen", "unreachable", "dead"):
         state.idle = math.inf if snapshot.liveness == "dead" else snapshot.silent_sec
         return state

@@ -30,7 +30,10 @@ def _majority_in_one_wait(suspects: Group, size: int) -> set[ProcessState]:
     """When most ranks stand at the same place, an unrecognised wait there does not make them guilty."""
     parties = defaultdict(set)
     for state in suspects if 2 * len(suspects) > size else ():
-        if state.wait.kind in _UNRECOGNISED and (state.wait.kind, state.thread.loop) != ("polling", "endless"):
+        if state.wait.kind in _UNRECOGNISED and (state.wait.kind, state.thread.loop) != (
+            "polling",
+            "endless",
+        ):
             parties[positions(state.thread.frames)].add(state)
     largest = max(parties.values(), key=len, default=set())
     return largest if 2 * len(largest) > size and len(largest) > 1 else set()
@@ -43,7 +46,9 @@ def _may_lead_on(state: ProcessState, coverage: Coverage) -> bool:
 
 def _since_progress(state: ProcessState) -> float:
     checkpoint = state.snapshot.quiet_sec if state.has_checkpoint else math.inf
-    return 0.0 if state.snapshot.paused else min(checkpoint, state.progress.age if state.progress else math.inf)
+    return (
+        0.0 if state.snapshot.paused else min(checkpoint, state.progress.age if state.progress else math.inf)
+    )
 
 
 def _left_behind(suspects: Group, working: Group) -> Group:
@@ -55,14 +60,21 @@ def _left_behind(suspects: Group, working: Group) -> Group:
     return [
         state
         for state in suspects
-        if (state.wait.kind == "sleep" and state.idle - latest >= 0.75 * state.stall_after) or 2 * state.stall_after < longest
+        if (state.wait.kind == "sleep" and state.idle - latest >= 0.75 * state.stall_after)
+        or 2 * state.stall_after < longest
     ]
 
 
 def _odd_among_themselves(suspects: Group) -> Group:
     """Those in a phase that another has finished, or else those in one long sleep, unless that is all of them."""
-    finished = {name for state in suspects for name in state.snapshot.passed if name not in state.snapshot.phase}
-    behind = [state for state in suspects if finished.intersection(state.snapshot.phase).difference(state.snapshot.passed)]
+    finished = {
+        name for state in suspects for name in state.snapshot.passed if name not in state.snapshot.phase
+    }
+    behind = [
+        state
+        for state in suspects
+        if finished.intersection(state.snapshot.phase).difference(state.snapshot.passed)
+    ]
     sleepers = [state for state in suspects if state.wait.kind == "sleep"]
     return next((odd for odd in (behind, sleepers) if 0 < len(odd) < len(suspects)), [])
 
@@ -70,12 +82,21 @@ def _odd_among_themselves(suspects: Group) -> Group:
 def guilty(suspects: Group, graph: Graph, *, other_faults: bool, working: Group | None) -> Group:
     """`working`: the ranks that advance, or None if there are none and none is still to arrive."""
     job = graph.job
-    if len(job.processes) == 1 and not job.unobserved:
-        return [state for state in suspects if job.coverage.progress or state.quote]
+    if (
+        len(job.processes) == 1
+        and suspects
+        and (suspects[0].quote or (job.coverage.progress and not job.unobserved))
+    ):
+        return suspects
     is_anyone_ahead = any(state.is_done for state in job.ranks.values())
     if graph.edges or is_anyone_ahead:
         excused = _majority_in_one_wait(suspects, len(job.ranks))
-        awaited = [state for state in suspects if state not in excused and (is_anyone_ahead or graph.callers(state) or state.wait.kind == "sleep")]
+        awaited = [
+            state
+            for state in suspects
+            if state not in excused
+            and (is_anyone_ahead or graph.callers(state) or state.wait.kind == "sleep")
+        ]
         likely = [state for state in awaited if not _may_lead_on(state, job.coverage)]
         return likely if likely or other_faults or working is not None else awaited
     if other_faults or not job.coverage.progress:
@@ -83,4 +104,6 @@ def guilty(suspects: Group, graph: Graph, *, other_faults: bool, working: Group 
     if working is not None:
         return _left_behind(suspects, working)
     # With ranks out of sight, those in sight may all be at fault.
-    return _odd_among_themselves(suspects) or [state for state in suspects if job.unobserved and state.wait.kind == "sleep"]
+    return _odd_among_themselves(suspects) or [
+        state for state in suspects if job.unobserved and state.wait.kind == "sleep"
+    ]

@@ -67,8 +67,16 @@ def _stalls(job: JobState) -> list[Diagnosis]:
 
 def _share_waits(states: Sequence[ProcessState]) -> None:
     """A process whose source could not be read is in the same wait as another with the same stack."""
-    if unread := [state for state in states if state.thread.frames and lacks_source(state) and not state.quote]:
-        waits = {state.thread.frames: state.wait for state in states if state.wait.kind in PEER_KINDS}
+    if unread := [
+        state
+        for state in states
+        if state.snapshot.liveness in ("alive", "frozen") and not state.quote and lacks_source(state)
+    ]:
+        waits = {
+            state.thread.frames: state.wait
+            for state in states
+            if state.wait.kind in PEER_KINDS and state.thread.frames
+        }
         by_stack = {positions(frames): wait for frames, wait in waits.items()}
         for state in unread if by_stack else ():
             state.wait = by_stack.get(positions(state.thread.frames), state.wait)
@@ -79,12 +87,18 @@ def _too_little_seen(job: JobState) -> list[int]:
     states = job.ranks.values()
     # When a hook has seen the whole group form, a rank that was never heard from runs all the same.
     has_formed = any(
-        state.snapshot.automatic and ("MPI_Init" in state.snapshot.passed or (state.rank == 0 and "init_process_group" in state.snapshot.passed))
+        state.snapshot.automatic
+        and (
+            "MPI_Init" in state.snapshot.passed
+            or (state.rank == 0 and "init_process_group" in state.snapshot.passed)
+        )
         for state in states
     )
     unheard = [state.rank for state in states if has_formed and state.snapshot.liveness == "unseen"]
     # With no stack, holding the GIL sets a rank apart only if no rank holds it in a wait for others.
-    ordinary = {"alive", *(state.snapshot.liveness for state in states if state.wait.kind == "mpi_init")} - {"stopped"}
+    ordinary = {"alive", *(state.snapshot.liveness for state in states if state.wait.kind == "mpi_init")} - {
+        "stopped"
+    }
     blank = [
         state.rank
         for state in states
@@ -105,5 +119,7 @@ def _with_survivors(failures: list[Diagnosis], job: JobState) -> list[Diagnosis]
     failures[0].waiting = [node for node in Graph(survivors).edges if isinstance(node, ProcessState)]
     if failures[0].culprits and endings.points_at_another_rank(job.ranks[failures[0].culprits[0]].snapshot):
         # This rank may have timed out waiting for another, so also look for stalls among the survivors.
-        return failures + [each for each in _stalls(survivors) if each.culprits and CAUSES[each.cause] == "stalled"]
+        return failures + [
+            each for each in _stalls(survivors) if each.culprits and CAUSES[each.cause] == "stalled"
+        ]
     return failures

@@ -9,12 +9,17 @@ from .._model.evidence import Liveness, Snapshot, Span, Stack, Thread
 from .._model.report import CAUSES, Finding, Quote
 from .formats import TRACEBACK, rank_numbers
 from .numbering import Dump, dumps_of, number
-from .processes import Trace
 from .partial import cut_off
+from .processes import Trace
 from .reader import Reader
 from .records import ASKED_TO_END, MOST_RANKS, Record, culprit_in, quote_of, ranks_in
 
-_LIVENESS: dict[str, Liveness] = {"died": "dead", "stopped": "stopped", "gil_held": "frozen", "unreachable": "unreachable"}
+_LIVENESS: dict[str, Liveness] = {
+    "died": "dead",
+    "stopped": "stopped",
+    "gil_held": "frozen",
+    "unreachable": "unreachable",
+}
 
 
 class Merged(Struct):
@@ -83,7 +88,11 @@ def _take_findings(record: Record, ranks: _Roster) -> None:
     for text in record.said("culprit"):
         host, pid, phase, _ = culprit_in(text)
         for snapshot in map(ranks.__getitem__, ranks_in(text)):
-            snapshot.host, snapshot.pid, snapshot.phase = host or snapshot.host, pid or snapshot.pid, phase or snapshot.phase
+            snapshot.host, snapshot.pid, snapshot.phase = (
+                host or snapshot.host,
+                pid or snapshot.pid,
+                phase or snapshot.phase,
+            )
 
 
 def _take_monitor(record: Record, reader: Reader, ranks: _Roster, threads: _Threads) -> None:
@@ -92,12 +101,17 @@ def _take_monitor(record: Record, reader: Reader, ranks: _Roster, threads: _Thre
         names = {thread.name for thread in shared}
         for snapshot in map(ranks.__getitem__, rank_numbers(text, MOST_RANKS)):
             # The monitor's stacks have source lines, but are only some of the threads.
-            snapshot.threads = shared + tuple(thread for thread in snapshot.threads if thread.name not in names)
+            snapshot.threads = shared + tuple(
+                thread for thread in snapshot.threads if thread.name not in names
+            )
     _take_findings(record, ranks)
     for rank in [*ranks] if record.state == "ready" else ranks_in("; ".join(record.said("ready"))):
         snapshot = ranks[rank]
         snapshot.stage, snapshot.liveness, snapshot.phase = "ready", "alive", ()
-        snapshot.spans, snapshot.elapsed_sec = (), 0.0  # Its own record says nothing of how the startup went on.
+        snapshot.spans, snapshot.elapsed_sec = (
+            (),
+            0.0,
+        )  # Its own record says nothing of how the startup went on.
     if record.world_size:
         ranks.setdefault(record.world_size - 1, Snapshot(record.world_size - 1, liveness="unseen"))
 

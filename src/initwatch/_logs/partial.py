@@ -35,17 +35,23 @@ def cut_off(snapshots: Collection[Snapshot], may_lack_top: Callable[[Thread], bo
             others.append(snapshot)
     threads = [thread for snapshot in snapshots for thread in snapshot.threads]
     background = {thread.frames: None for thread in threads if _is_background(thread.frames)}
-    whole = [[positions(frames) for frames in islice(stacks, _MOST_COMPARED)] for stacks in (waiting, background)]
+    whole = [
+        [positions(frames) for frames in islice(stacks, _MOST_COMPARED)] for stacks in (waiting, background)
+    ]
     lengths = {len(thread.frames) for snapshot in others for thread in snapshot.threads}
     outer_parts = {stack[:length] for stack in whole[0] for length in lengths}
     inner_parts = {stack[-length:] for stack in whole[0] + whole[1] for length in lengths}
 
     def is_part(thread: Thread) -> bool:
         is_unfinished = may_lack_top(thread) and wait_of(thread).kind == "unknown"
-        return positions(thread.frames) in inner_parts or (is_unfinished and positions(thread.frames) in outer_parts)
+        return positions(thread.frames) in inner_parts or (
+            is_unfinished and positions(thread.frames) in outer_parts
+        )
 
     def is_secondary(thread: Thread) -> bool:
-        return not thread.lead and (_is_background(thread.frames) or is_idle(thread.frames) or is_part(thread))
+        return not thread.lead and (
+            _is_background(thread.frames) or is_idle(thread.frames) or is_part(thread)
+        )
 
     shows_main_threads = any(thread.lead for thread in threads)
     return {

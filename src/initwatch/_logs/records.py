@@ -169,7 +169,11 @@ def _completed(finding: Finding) -> Finding:
     if not re.fullmatch(r"[a-z_]+", finding.cause):
         causes = (cause for cause, words in _CAUSE_OF_SUMMARY.items() if re.match(words, finding.summary))
         finding.cause = next(causes, "unknown")
-        if not finding.culprits and finding.cause != "unknown" and not _ENDED_FROM_OUTSIDE.match(finding.summary):
+        if (
+            not finding.culprits
+            and finding.cause != "unknown"
+            and not _ENDED_FROM_OUTSIDE.match(finding.summary)
+        ):
             finding.culprits = ranks_in(finding.summary.removeprefix("the threads of ").partition("; ")[0])
     return finding
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 from msgspec import structs
 
 from .._base.safe_log import SafeLog
-from .._diagnosis import endings
-from .._diagnosis.wording import finding
+from .._diagnosis.describe.failures import clean_exits, ended
 from .._model.evidence import Exit, Snapshot
-from .._model.report import Report
+from .._model.report import Finding, Report
 from .._render.overview import has_culprit
 from .._store.job_folder import JobFolder
 from .origin import Origin
@@ -179,11 +178,11 @@ class Attempt(World):
 
     def command_failed(self, end: Exit, before: str, now: float, *, silently: bool) -> None:
         """Fails this world for the command's exit. `before` ends the summary, as in " before URL answered"."""
-        summary = f"the command {endings.ended(end)}{before}"
-        evidence = [summary, *endings.clean_exits(self.roster.snapshots(now))]
+        summary = f"the command {ended(end)}{before}"
+        evidence = [summary, *clean_exits(self.roster.snapshots(now))]
         step = "read the command's own output above, from its first error"
         self._is_silenced = silently
-        self.host_says_failed(finding("failed", [], summary, evidence, step), now)
+        self.host_says_failed(Finding("failed", [], [], summary, evidence, step), now)
         self.close(now)
 
     def release(self, keep_report: bool) -> set[str]:

@@ -25,8 +25,7 @@ from .._base.settings import (
     spellings,
     whole_number,
 )
-from .._diagnosis.wording import finding
-from .._model.report import Report
+from .._model.report import Finding, Report
 from .._relay.handle import Relay, check_descriptors, closing_on_error
 from .._relay.port import CannotListen
 from .._render import text
@@ -208,7 +207,7 @@ class Monitor:
             message = clean(mask(f"{type(error).__name__}: {error}"), 500)
             step = "read that error; no rank's witness has seen a rank die or raise"
             evidence = [f"error_check returned {message}"]
-            failure = finding("failed", [], f"the host reports {message}", evidence, step)
+            failure = Finding("failed", [], [], f"the host reports {message}", evidence, step)
             with self._lock:
                 self._world.host_says_failed(failure, monotonic())
         elif self._ready_check is not None and self._ready_check():

@@ -17,9 +17,9 @@ from msgspec import structs
 
 from .._base.formatting import clean, rank_list
 from .._base.settings import whole_number
-from .._diagnosis.endings import ended
-from .._diagnosis.wording import finding
+from .._diagnosis.describe.failures import ended
 from .._model.evidence import Exit, Snapshot
+from .._model.report import Finding
 from .._probes import procfs
 from .._probes.exits import exit_of
 from .world import World
@@ -162,7 +162,9 @@ class Workers:
                 f"nothing has been heard from {rank_list(unheard)}" if unheard else "",
             ]
             summary = f"the worker with pid {worker.pid} {ended(end)}"
-            world.host_says_failed(finding("died", [], summary, evidence, "read that process's output"), now)
+            world.host_says_failed(
+                Finding("died", [], [], summary, evidence, "read that process's output"), now
+            )
 
     def _nobody_is_left(self, world: World) -> bool:
         """A launcher may exit cleanly once its own ranks are done, while others still start."""

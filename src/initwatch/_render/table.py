@@ -15,7 +15,7 @@ from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
-from .._base.formatting import clean, phase_path, rank_list, seconds, size
+from .._base.formatting import clean, phase_path, rank_runs, seconds, size
 from .._model.evidence import Snapshot
 from .._model.report import Report
 from . import text
@@ -96,7 +96,7 @@ def rows(report: Report) -> Iterator[TableRow]:
         groups.items(), key=lambda item: (item[0][0], -len(item[1]))
     ):
         times = sorted(time for snapshot in group if (time := _time_in_phase(snapshot, report)) is not None)
-        ranks = rank_list((snapshot.rank for snapshot in group), most=3).partition(" ")[2]
+        ranks = rank_runs((snapshot.rank for snapshot in group), most=3)
         in_phase = _range([seconds(time) for time in (*times[:1], *times[-1:])])
         yield TableRow(ranks, len(group), state, phase, in_phase, _rate(group), style)
 

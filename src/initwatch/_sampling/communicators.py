@@ -15,7 +15,9 @@ from collections.abc import Iterator
 from .._model.evidence import Communicator
 from .loops import called_name
 
-_MAKES_A_SUBSET = re.compile(r"Split\w*|Create(_group|_cart|_graph|_intercomm)?|Sub|Spawn|Get_parent|\.COMM_SELF")
+_MAKES_A_SUBSET = re.compile(
+    r"Split\w*|Create(_group|_cart|_graph|_intercomm)?|Sub|Spawn|Get_parent|\.COMM_SELF"
+)
 _UNTRACED = ast.Name("")
 
 
@@ -39,7 +41,9 @@ def _passed(function: ast.FunctionDef, calls: list[ast.Call]) -> Iterator[tuple[
     names = [each.arg for each in function.args.args if each.arg not in ("self", "cls")]
     for name in names + [each.arg for each in function.args.kwonlyargs]:
         for call in calls or [ast.Call(_UNTRACED, [], [])]:
-            given = dict(zip(names, call.args, strict=False)) | {each.arg or "": each.value for each in call.keywords}
+            given = dict(zip(names, call.args, strict=False)) | {
+                each.arg or "": each.value for each in call.keywords
+            }
             yield name, given.get(name, _UNTRACED)
 
 
@@ -73,7 +77,11 @@ def trace(expression: ast.Module, file: ast.Module) -> Communicator:
         node = pending.pop()
         if isinstance(node, ast.IfExp | ast.BoolOp):
             pending += [node.body, node.orelse] if isinstance(node, ast.IfExp) else node.values
-        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in ("Dup", "Clone"):
+        elif (
+            isinstance(node, ast.Call)
+            and isinstance(node.func, ast.Attribute)
+            and node.func.attr in ("Dup", "Clone")
+        ):
             pending.append(node.func.value)
         elif not isinstance(node, ast.Constant) and (key := _key(node)) not in followed:
             followed.add(key)

@@ -31,7 +31,11 @@ def called_name(call: ast.Call) -> str:
 
 
 def _calls(node: ast.AST, pattern: str = ".*") -> list[ast.Call]:
-    return [each for each in ast.walk(node) if isinstance(each, ast.Call) and re.fullmatch(pattern, called_name(each))]
+    return [
+        each
+        for each in ast.walk(node)
+        if isinstance(each, ast.Call) and re.fullmatch(pattern, called_name(each))
+    ]
 
 
 def _contains(node: ast.AST, *kinds: type) -> bool:
@@ -44,7 +48,9 @@ def _streams(loop: ast.AST) -> bool:
 
     seeks = _calls(loop, "seek")
     starts_over = "0" in map(last_argument, seeks) or (_calls(loop, r"\w*open") and not seeks)
-    pieces = [call for call in _calls(loop, r"p?read(into|v)?|recv\w*") if last_argument(call) not in ("", "0")]
+    pieces = [
+        call for call in _calls(loop, r"p?read(into|v)?|recv\w*") if last_argument(call) not in ("", "0")
+    ]
     return bool(pieces or _calls(loop, "readline")) and not starts_over
 
 
@@ -52,7 +58,11 @@ def _asks(loop: ast.For | ast.While) -> bool:
     if isinstance(loop, ast.While) and _calls(loop.test):
         if not _calls(loop.test, _ABOUT_WORK) and not _contains(loop.test, ast.NamedExpr):
             return True
-    exits = [each for each in ast.walk(loop) if isinstance(each, ast.If) and isinstance(each.body[0], ast.Break | ast.Return)]
+    exits = [
+        each
+        for each in ast.walk(loop)
+        if isinstance(each, ast.If) and isinstance(each.body[0], ast.Break | ast.Return)
+    ]
     # `if not chunk: break` is the end of the data, and no question.
     return any(not re.fullmatch(r"not \w+", ast.unparse(each.test)) for each in exits)
 
@@ -63,7 +73,8 @@ def loop_of(loop: ast.For | ast.While, uses_mpi: bool) -> Loop:
     return Loop(
         ast.unparse(header),
         is_finite=not is_while and not _calls(header, "count"),
-        is_endless=isinstance(header, ast.Constant) and not _contains(loop, ast.Break, ast.Return, ast.Raise, ast.Yield),
+        is_endless=isinstance(header, ast.Constant)
+        and not _contains(loop, ast.Break, ast.Return, ast.Raise, ast.Yield),
         asks=_asks(loop),
         sleeps=any(call.args or call.keywords for call in _calls(loop, "sleep|wait")),
         streams=_streams(loop),

@@ -98,7 +98,9 @@ class Process:
             if tid not in ours and not task.name.startswith("ZMQbg")
         }
         mapped, anonymous = procfs.resident(self.pid)
-        self.counts_mapped = mapped > 0  # Its own program is a mapped file, so 0 means that they are not counted.
+        self.counts_mapped = (
+            mapped > 0
+        )  # Its own program is a mapped file, so 0 means that they are not counted.
         reading = Reading(
             self._read_at, tasks, None if inside else self._totals, self._offsets(), mapped, anonymous,
             self.sockets, self._stat.reaped_cpu, self._stat.reaped_faults,

@@ -167,7 +167,11 @@ class ProgressMeter:
             open_file = (path, size) if tid == owner and path is not None and size is not None else None
             if records[tid].is_new(used, open_file):
                 self._count(
-                    step, "read", tid, used.read, open_file[0] if open_file else held[0] if len(held) == 1 else ""
+                    step,
+                    "read",
+                    tid,
+                    used.read,
+                    open_file[0] if open_file else held[0] if len(held) == 1 else "",
                 )
 
     def _writing(self, step: Step) -> None:

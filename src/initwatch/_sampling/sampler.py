@@ -15,17 +15,17 @@ from .._base.formatting import clean
 from .._base.masking import mask, without_tokens
 from .._base.raw_stacks import MOST_THREADS, shortened
 from .._base.threads import is_own_thread
-from .._model.evidence import Frame, Snapshot, Stack, Thread
-from .._probes.source import read_source
-from .._probes.limit import Limiter
-from .._waits.resolve import wait_of
-from .._waits.places import innermost_index, users_index
 from .._model.claims import LOCK_KINDS, Wait
-from .loops import Loop
-from .source_context import SourceContext, around
+from .._model.evidence import Frame, Snapshot, Stack, Thread
+from .._probes.limit import Limiter
+from .._probes.source import read_source
+from .._waits.places import innermost_index, users_index
+from .._waits.resolve import wait_of
 from .lock_watch import LockWatch
+from .loops import Loop
 from .process import Process
 from .readings import Role
+from .source_context import SourceContext, around
 from .stack_history import StackHistory
 from .unmeasured import Unmeasured
 

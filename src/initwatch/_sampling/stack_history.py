@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from .._model.evidence import Stack, Thread
 from .._model.claims import LOCK_KINDS, PEER_KINDS, SLEEP_KINDS, Wait
+from .._model.evidence import Stack, Thread
 from .progress import ProgressMeter
 
 _MOST_PLACES = 256
@@ -17,7 +17,18 @@ def _place(thread: Thread) -> tuple[Stack, bool]:
 
 def _identity(wait: Wait) -> object:
     """What must change for a thread to have come to another wait. A sleeper is not seen awake at every look."""
-    return wait.where if wait.kind in SLEEP_KINDS else (wait.kind, wait.call if wait.kind in PEER_KINDS else '', wait.where, wait.target, wait.peer, wait.thread)
+    return (
+        wait.where
+        if wait.kind in SLEEP_KINDS
+        else (
+            wait.kind,
+            wait.call if wait.kind in PEER_KINDS else "",
+            wait.where,
+            wait.target,
+            wait.peer,
+            wait.thread,
+        )
+    )
 
 
 class _Track:
@@ -74,7 +85,11 @@ class StackHistory:
             # A blocked gloo call neither wakes nor hears anything. A loop of them does both.
             is_looping = thread.wakes and thread.blocked == "futex" and meter.has_traffic
             if left or is_looping:
-                of_all = track.wait.kind == "collective" and track.wait.members in ("world", "default", "unknown")
+                of_all = track.wait.kind == "collective" and track.wait.members in (
+                    "world",
+                    "default",
+                    "unknown",
+                )
                 meter.note("collective" if of_all else "moved", thread.tid, now, target=track.wait.where)
         if _identity(wait) != _identity(track.wait):
             track.arrived = now

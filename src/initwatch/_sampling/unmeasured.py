@@ -10,10 +10,10 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING
 
+from .._model.claims import LOCK_KINDS, PEER_KINDS, SLEEP_KINDS
 from .._model.evidence import Lock, Thread
 from .._probes import locks as kernel_locks
 from .._waits.resolve import wait_of
-from .._model.claims import LOCK_KINDS, PEER_KINDS, SLEEP_KINDS
 from .process import Process
 
 if TYPE_CHECKING:

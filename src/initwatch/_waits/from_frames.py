@@ -68,7 +68,9 @@ def claims(thread: Thread) -> Iterator[Wait]:
         if claim.kind == "collective" and "group" in facts:
             yield Wait("collective", Basis.FRAME, claim.call, members=_members(facts["group"]))
         elif claim.kind == "message":
-            yield Wait("message", Basis.FRAME, claim.call, peer=_number(facts.get("src") or facts.get("dst", "")))
+            yield Wait(
+                "message", Basis.FRAME, claim.call, peer=_number(facts.get("src") or facts.get("dst", ""))
+            )
         elif claim.kind == "join":
             yield Wait("join", Basis.FRAME, thread=_number(facts.get("thread", "")) or 0)
         else:

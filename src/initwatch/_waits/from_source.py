@@ -35,12 +35,15 @@ def torch_members(call: Call) -> Members:
 
 
 def _mpi_members(call: Call, thread: Thread) -> Members:
-    return "world" if call.owner.endswith("COMM_WORLD") else thread.communicator
+    constants: dict[str, Members] = {"COMM_WORLD": "world", "COMM_SELF": "subset"}
+    return constants.get(call.owner.rpartition(".")[2], thread.communicator)
 
 
 def _is_mpi(call: Call, thread: Thread) -> bool:
     has_mpi_keyword = not call.keywords.keys().isdisjoint(("root", "source", "dest", "tag"))
-    return bool(call.owner) and (has_mpi_keyword or call.name == "Recv" or _mpi_members(call, thread) != "unknown")
+    return bool(call.owner) and (
+        has_mpi_keyword or call.name == "Recv" or _mpi_members(call, thread) != "unknown"
+    )
 
 
 def _is_long_sleep(call: Call, thread: Thread) -> bool:
@@ -55,7 +58,11 @@ def _is_long_sleep(call: Call, thread: Thread) -> bool:
 CALL_RULES: dict[str, tuple[Kind, str, Callable[[Call, Thread], object]]] = {
     "tcp_store": ("rendezvous", "TCPStore", lambda call, thread: True),
     "mpi_init": ("mpi_init", "Init(_thread)?", lambda call, thread: call.owner.endswith("MPI")),
-    "torch_async": ("collective", TORCH_COLLECTIVES, lambda call, thread: call.keywords.get("async_op") == "True"),
+    "torch_async": (
+        "collective",
+        TORCH_COLLECTIVES,
+        lambda call, thread: call.keywords.get("async_op") == "True",
+    ),
     "mpi_collective": ("collective", _MPI_COLLECTIVES, lambda call, thread: call.owner),
     "mpi_collective_by_arguments": ("collective", MAYBE_MPI_COLLECTIVES, _is_mpi),
     "mpi_message": ("message", MAYBE_MPI_MESSAGES, _is_mpi),
@@ -64,7 +71,11 @@ CALL_RULES: dict[str, tuple[Kind, str, Callable[[Call, Thread], object]]] = {
     # With no Python frame under it, a wait() is that of torch's Work or Future, or of an MPI request.
     "native_wait": ("peers", "[Ww]ait(all|any|some)?", lambda call, thread: call.owner),
     # Likewise, a native get() that blocks on a socket is that of torch's Store.
-    "store_get": ("peers", "get", lambda call, thread: call.owner and thread.blocked == "socket"),
+    "store_get": (
+        "peers",
+        "get",
+        lambda call, thread: len(call.positional) == 1 and thread.blocked == "socket",
+    ),
     "gpu_call": ("gpu", r"synchronize|(cuda|cu)\w*Synchronize|nccl[A-Z]\w+", lambda call, thread: True),
     "flock": ("file_lock", "flock|lockf", lambda call, thread: True),
     "acquire": ("thread_lock", "acquire", lambda call, thread: call.owner),
@@ -78,7 +89,12 @@ CALL_RULES: dict[str, tuple[Kind, str, Callable[[Call, Thread], object]]] = {
 @functools.lru_cache(maxsize=1 << 12)
 def _candidates(code: str) -> list[tuple[str, Call]]:
     """The rules whose pattern fits a call on the line, in the table's order."""
-    return [(name, call) for name, rule in CALL_RULES.items() for call in calls_in(code) if re.fullmatch(rule[1], call.name)]
+    return [
+        (name, call)
+        for name, rule in CALL_RULES.items()
+        for call in calls_in(code)
+        if re.fullmatch(rule[1], call.name)
+    ]
 
 
 def matching_rule(code: str, thread: Thread) -> tuple[str, Call] | None:
@@ -120,7 +136,9 @@ def claims(thread: Thread) -> Iterator[Wait]:
         yield Wait("probing", Basis.SOURCE)
     if thread.call:  # A log has named the native call, whose line it lacks.
         is_known = re.fullmatch(f"{_MPI_COLLECTIVES}|{TORCH_COLLECTIVES}", thread.call)
-        kind: Kind = "mpi_init" if thread.call.startswith("MPI_Init") else "collective" if is_known else "peers"
+        kind: Kind = (
+            "mpi_init" if thread.call.startswith("MPI_Init") else "collective" if is_known else "peers"
+        )
         yield Wait(kind, Basis.SOURCE, thread.call)
     if claim := _from_statement(code):
         yield claim

@@ -42,7 +42,11 @@ _EXPLAINS: tuple[tuple[Basis, Kinds, Kinds], ...] = (
     (Basis.FRAME, frozenset({"socket"}), frozenset({"unknown"})),
     (Basis.FRAME, THREAD_KINDS - {"thread_lock"} | {"idle", "child", "process"}, _INSIDE_PYTHON),
     (Basis.SOURCE, frozenset({"rendezvous", "mpi_init", "peers"}), _CONNECTED),
-    (Basis.SOURCE, PEER_KINDS - {"probing"}, THREAD_KINDS),  # A log names the call, but not the thread that makes it.
+    (
+        Basis.SOURCE,
+        PEER_KINDS - {"probing"},
+        THREAD_KINDS,
+    ),  # A log names the call, but not the thread that makes it.
     (Basis.SOURCE, frozenset({"collective", "message", "gpu", "process"}), _WAITING),
     (Basis.SOURCE, frozenset({"probing"}), _WAITING | SLEEP_KINDS),
     (Basis.SOURCE, SLEEP_KINDS, frozenset({"unknown"})),
@@ -69,7 +73,9 @@ def _as_lock(thread: Thread, wait: Wait, claims: list[Wait]) -> Wait:
     if by_library and thread.blocked == "file_lock" and not thread.wakes:
         # These libraries only try a lock. If that call blocks, the file system does not answer.
         return Wait("file_system", Basis.KERNEL, target=thread.target)
-    is_soft = "Soft" in thread.facts.get("class", "") or any("_soft" in frame.file for frame in thread.frames[-4:])
+    is_soft = "Soft" in thread.facts.get("class", "") or any(
+        "_soft" in frame.file for frame in thread.frames[-4:]
+    )
     kind: Kind = "marker_lock" if is_soft or "marker_lock" in by_library else "file_lock"
     return Wait(kind, wait.basis, target=thread.facts.get("path") or thread.target)
 
@@ -80,7 +86,9 @@ def _where(frames: Stack) -> str:
 
 
 def wait_of(thread: Thread) -> Wait:
-    claims = sorted((claim for source in _SOURCES for claim in source(thread)), key=lambda claim: -claim.basis)
+    claims = sorted(
+        (claim for source in _SOURCES for claim in source(thread)), key=lambda claim: -claim.basis
+    )
     wait = claims[0] if claims else NO_WAIT
     for claim in claims[1:]:
         if _explains(claim.basis, claim.kind, wait.kind):

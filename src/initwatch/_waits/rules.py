@@ -27,7 +27,13 @@ class FrameRule:
     """
 
     def __init__(
-        self, kind: Kind, file: str, function: str, depth: int = DEEPEST, *reads: tuple[str, str], call: str = ""
+        self,
+        kind: Kind,
+        file: str,
+        function: str,
+        depth: int = DEEPEST,
+        *reads: tuple[str, str],
+        call: str = "",
     ) -> None:
         self.kind, self.file, self.function, self.depth, self.reads = kind, file, function, depth, reads
         self.call = call  # What to call the wait, if not by the function's name.
@@ -52,7 +58,8 @@ TORCH_COLLECTIVES = (
 RULES: dict[str, FrameRule] = {
     # Threads with nothing to do. Reports fold them away.
     "tqdm_monitor": FrameRule("idle", r"tqdm/_monitor\.py", "run", 8),
-    "inductor_pool": FrameRule("idle", r"compile_worker/(subproc_pool|timer)\.py", "run|_read_thread", 8),
+    "inductor_pool": FrameRule("idle", r"compile_worker/subproc_pool\.py", "_read_thread", 8),
+    "inductor_timer": FrameRule("idle", r"compile_worker/timer\.py", "check", 8),
     "thread_pool": FrameRule("idle", r"futures/thread\.py", "_worker", 1),
     "process_pool": FrameRule("idle", r"futures/process\.py", "wait_result_broken_or_wakeup", 8),
     "multiprocessing_pool": FrameRule("idle", r"multiprocessing/pool\.py", r"_handle_(workers|tasks|results)", 8),
@@ -79,19 +86,20 @@ RULES: dict[str, FrameRule] = {
     "fasteners": FrameRule("file_lock", r"fasteners/process_lock\.py", "acquire", DEEPEST, ("path", "self.path")),
     "portalocker": FrameRule("file_lock", r"portalocker/utils\.py", "acquire", DEEPEST, ("path", "self.filename")),
     # Waiting for the process's own children and threads.
-    "subprocess": FrameRule("child", r"subprocess\.py", "_?wait|_try_wait|_?communicate", 3),
+    "subprocess_wait": FrameRule("child", r"subprocess\.py", "_?wait|_try_wait|_?communicate", 3),
     "multiprocessing_child": FrameRule("child", r"multiprocessing/(popen_\w+|pool)\.py", "wait|poll", 4),
     "multiprocessing_object": FrameRule("process", r"multiprocessing/(synchronize|connection|queues)\.py", ".*", 1),
     "thread_join": FrameRule("join", r"threading\.py", "join", 2, ("thread", "self._ident")),
     "future": FrameRule("future", r"futures/_base\.py", "result|exception|wait|as_completed", 3),
-    "queue": FrameRule("queue", r"queue\.py", "get|put|join", 2),
+    "thread_queue": FrameRule("queue", r"queue\.py", "get|put|join", 2),
     "event": FrameRule("event", r"threading\.py", "wait|acquire", 1),
     "selector": FrameRule("event_loop", r"selectors\.py", "select", 1),
     "import_lock": FrameRule("thread_lock", r"<frozen importlib\._bootstrap>", "acquire", 1),
     # The network.
     "name_lookup": FrameRule("name_lookup", r"socket\.py", "getaddrinfo", 1),
-    "socket": FrameRule("socket", r"(socket|ssl|util/connection)\.py",
-                        r"read(into)?|recv\w*|send\w*|do_handshake|create_connection", 1),
+    "socket_read": FrameRule("socket", r"(socket|ssl)\.py",
+                             r"read(into)?|recv\w*|send\w*|do_handshake|create_connection", 1),
+    "urllib3_connect": FrameRule("socket", r"urllib3/util/connection\.py", "create_connection", 1),
 }  # fmt: skip
 
 

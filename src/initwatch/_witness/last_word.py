@@ -11,7 +11,7 @@ import socket
 import zlib
 
 from .._base import files
-from .._diagnosis.endings import death
+from .._diagnosis.verdict import diagnose
 from .._model.evidence import Snapshot
 from .._model.report import Report, finding_dict
 
@@ -33,7 +33,7 @@ def claim_to_be_first(address: str) -> socket.socket | None:
 
 
 def report_of(seen: Snapshot) -> Report:
-    finding = death(seen)
+    finding = diagnose([seen], None, alone=True)[0]
     finding.evidence.append(_CAVEAT)
     return Report("failed", seen.elapsed_sec, seen.world_size or seen.rank + 1, [finding], [seen])
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..._base.formatting import rank_list
 from ..._model.claims import PEER_KINDS
 from ..._model.report import Finding
 from ..model import Diagnosis, JobState, Reason, ranks_of
@@ -46,7 +45,9 @@ WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
     "busy": own.busy,
     "quoted": own.quoted,
 }
-_INFERRED = "this is inferred from names, source text or where most ranks stand; no library's frame confirms it"
+_INFERRED = (
+    "this is inferred from names, source text or where most ranks stand; no library's frame confirms it"
+)
 
 
 def _of_several(parts: list[Diagnosis], job: JobState) -> Words:
@@ -63,7 +64,9 @@ def _quotes_a_guess(diagnosis: Diagnosis) -> bool:
 
 def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
     parts = [diagnosis, *diagnosis.more]
-    summary, evidence, next_step = _of_several(parts, job) if diagnosis.more else WORDS[diagnosis.reason](diagnosis, job)
+    summary, evidence, next_step = (
+        _of_several(parts, job) if diagnosis.more else WORDS[diagnosis.reason](diagnosis, job)
+    )
     ranks, waiters = sorted({rank for each in parts for rank in each.culprits}), diagnosis.waiting
     culprits = [job.ranks[rank] for rank in ranks if rank in job.ranks]
     if any(each.inferred for each in parts):
@@ -72,7 +75,9 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
     children = (state.thread.facts["child"] for state in culprits[:3] if "child" in state.thread.facts)
     evidence += [f"it is its child, {child}, that waits" for child in children]
     shown = [state.snapshot for state in (culprits or waiters)[:16]] + job.unobserved[:16]
-    evidence += [f"missing: {what}" for what in dict.fromkeys(what for each in shown for what in each.missing)][:3]
+    evidence += [
+        f"missing: {what}" for what in dict.fromkeys(what for each in shown for what in each.missing)
+    ][:3]
     if job.unobserved and diagnosis.reason != "unknown":
         evidence.append(f"missing: {unobserved(job)[0]}")
     return Finding(
@@ -82,7 +87,7 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
         summary,
         [line for line in evidence if line],
         next_step,
-        inferred=any(each.inferred or (each.reason == 'quoted' and _quotes_a_guess(each)) for each in parts),
+        inferred=any(each.inferred or (each.reason == "quoted" and _quotes_a_guess(each)) for each in parts),
         waiting_in=by_wait(waiters),
         idle_sec=min((min(state.idle, state.snapshot.quiet_sec) for state in culprits), default=0.0),
         in_collective=any(state.wait.kind in PEER_KINDS for state in (*culprits, *waiters)),

@@ -26,7 +26,11 @@ def ended(end: Exit | None) -> str:
 
 
 def _followers(found: Diagnosis) -> str:
-    return f"{rank_list(ranks_of(found.related))} ended or raised afterwards, as a consequence" if found.related else ""
+    return (
+        f"{rank_list(ranks_of(found.related))} ended or raised afterwards, as a consequence"
+        if found.related
+        else ""
+    )
 
 
 def _after_death(snapshot: Snapshot) -> str:
@@ -34,7 +38,9 @@ def _after_death(snapshot: Snapshot) -> str:
     if end.oom:
         return "give it more memory, or load less at once; `dmesg` has the kernel's OOM report"
     if end.signal == "SIGKILL":
-        return f"find who sent SIGKILL on {snapshot.host}: the OOM killer (`dmesg`), the scheduler, or a person"
+        return (
+            f"find who sent SIGKILL on {snapshot.host}: the OOM killer (`dmesg`), the scheduler, or a person"
+        )
     if end.signal in (*CRASHES, "SIGABRT"):
         return "read this rank's stderr or core dump: native code crashed"
     if end.status == 0 and not snapshot.automatic and not snapshot.never_armed:
@@ -64,7 +70,9 @@ def lingers(found: Diagnosis, job: JobState) -> Words:
         fact = "it began to exit while armed, and its process lingers, as in MPI_Finalize"
     else:
         fact = "Python has shut down in it, as after an exception, but its process lingers"
-    return Words(summary, [fact, _followers(found)], "read this rank's own output for its traceback, then end the job")
+    return Words(
+        summary, [fact, _followers(found)], "read this rank's own output for its traceback, then end the job"
+    )
 
 
 def raised(found: Diagnosis, job: JobState) -> Words:
@@ -118,4 +126,6 @@ def ended_together(found: Diagnosis, job: JobState) -> Words:
     spread_ms = max(round(1000 * (ago(first) - ago(last))), 1)
     evidence = [f"they got the same signal within {spread_ms} ms, and no rank had failed before"]
     step = "read the launcher's output, which names a rank that called MPI_Abort; then the scheduler's"
-    return Words(f"{rank_list(ranks_of(found.subjects))} were ended together: {how(first.exit)}", evidence, step)
+    return Words(
+        f"{rank_list(ranks_of(found.subjects))} were ended together: {how(first.exit)}", evidence, step
+    )

@@ -9,9 +9,23 @@ from ..._model.claims import PEER_KINDS
 from ..._waits.places import positions
 from ..model import Diagnosis, Group, JobState, Mismatch, ranks_of
 from ..rendezvous import address_of, is_connected
-from .phrases import LOOK_AGAIN, Words, by_wait, differences, hosts_of, in_wait, name_of, says, unobserved, who
+from .phrases import (
+    LOOK_AGAIN,
+    Words,
+    by_wait,
+    differences,
+    hosts_of,
+    in_wait,
+    name_of,
+    says,
+    unobserved,
+    who,
+)
 
-_FIND_THE_BRANCH = "find the branch that sent them different ways, such as a cache that only some ranks found warm"
+_FIND_THE_BRANCH = (
+    "find the branch that sent them different ways, such as a cache that only some ranks found warm"
+)
+_NOTHING_ELSE = "no rank is missing, stopped, or seen waiting for a lock, a file or a socket"
 
 
 def _differences(group: Group) -> list[str]:
@@ -23,13 +37,20 @@ def _wrong_rank(found: Mismatch, job: JobState) -> tuple[str, str]:
     if found.setting == "rank argument":
         claim = found.values[ranks[0]]
         sharing = rank_list(rank for rank, value in found.values.items() if value == claim)
-        return f"{says(ranks, 'joins', 'join')} as rank {claim}, which is taken", f"{sharing} all pass rank={claim} to torch"
+        return (
+            f"{says(ranks, 'joins', 'join')} as rank {claim}, which is taken",
+            f"{sharing} all pass rank={claim} to torch",
+        )
     second = next(snapshot for snapshot in job.surplus if snapshot.rank == ranks[0])
     if found.setting == "rank outside":
-        summary = f"{says(ranks, 'is', 'are')} outside the world of {len(job.ranks) + len(job.unobserved)} ranks"
+        summary = (
+            f"{says(ranks, 'is', 'are')} outside the world of {len(job.ranks) + len(job.unobserved)} ranks"
+        )
         return summary, f"pid {second.pid} claims rank {second.rank}"
     first = job.ranks[second.rank].snapshot
-    both = f"pid {first.pid} on {first.host} and pid {second.pid} on {second.host} both claim rank {first.rank}"
+    both = (
+        f"pid {first.pid} on {first.host} and pid {second.pid} on {second.host} both claim rank {first.rank}"
+    )
     return f"{says(ranks, 'is', 'are')} claimed twice", both
 
 
@@ -46,7 +67,9 @@ def mismatch(found: Diagnosis, job: JobState) -> Words:
         parties[value].append(rank)
     told = "; ".join(f"{value} on {rank_list(ranks)}" for value, ranks in list(parties.items())[:5])
     what, odd = wrong.setting, wrong.values[wrong.culprits[0]]
-    summary = f"{says(wrong.culprits, 'has', 'have')} {what} {odd}, not {wrong.right}, so the group cannot form"
+    summary = (
+        f"{says(wrong.culprits, 'has', 'have')} {what} {odd}, not {wrong.right}, so the group cannot form"
+    )
     return Words(summary, [f"{what} is {told}", *settings], f"give every rank the same {what}, and restart")
 
 
@@ -55,7 +78,9 @@ def no_store(found: Diagnosis, job: JobState) -> Words:
     cut_off = [state for state in forming if not is_connected(state)]
     listener = next((state.snapshot for state in forming if f"*:{port}" in state.snapshot.endpoints), None)
     if listener is None and len(cut_off) == len(forming):
-        summary = f"{who(cut_off, 'finds', 'find')} nobody listening at {host}:{port}, so the group cannot form"
+        summary = (
+            f"{who(cut_off, 'finds', 'find')} nobody listening at {host}:{port}, so the group cannot form"
+        )
         step = "start rank 0 or the launcher's store there, or correct MASTER_ADDR and MASTER_PORT"
     else:
         summary = f"{who(cut_off, 'has', 'have')} no connection to the store at {host}:{port}"
@@ -81,7 +106,9 @@ def diverged(found: Diagnosis, job: JobState) -> Words:
     if found.culprits:
         odd = [party for party in found.parties if party[0].rank in found.culprits]
         names = " or ".join(name_of(party[0].wait) for party in odd[:3])
-        summary = f"{says(found.culprits, 'is', 'are')} in {names} while the others are in {name_of(most.wait)}"
+        summary = (
+            f"{says(found.culprits, 'is', 'are')} in {names} while the others are in {name_of(most.wait)}"
+        )
     else:
         summary = f"the ranks are in different collectives: {told[0]}, but {told[1]}"
     evidence = ["; ".join(told), *_differences(found.subjects)]
@@ -113,16 +140,22 @@ def _advice(group: Group, job: JobState) -> str:
     step = "check that every rank passes the same group, and has made the same calls before this one"
     if len({state.snapshot.host for state in group}) > 1:
         return f"{step}; then suspect the network between the hosts"
-    return step if job.coverage.kernel else f"check that no rank is missing from the log, and {step.removeprefix('check ')}"
+    return (
+        step
+        if job.coverage.kernel
+        else f"check that no rank is missing from the log, and {step.removeprefix('check ')}"
+    )
 
 
 def _ruled_out(group: Group, job: JobState) -> list[str]:
     snapshots = [state.snapshot for state in job.processes]
     idle = seconds(min(min(state.idle, state.snapshot.quiet_sec) for state in group))
     limit = ", as far as could be seen" if any(snapshot.missing for snapshot in snapshots) else ""
-    lines = [f"ruled out: no rank is missing, stopped, or seen waiting for a lock, a file or a socket{limit}; no progress for {idle}"]
+    lines = [f"ruled out: {_NOTHING_ELSE}{limit}; no progress for {idle}"]
     if any(snapshot.settings for snapshot in snapshots):
-        lines += differences(snapshots) or [f"the group's settings and library versions agree ({hosts_of(snapshots)})"]
+        lines += differences(snapshots) or [
+            f"the group's settings and library versions agree ({hosts_of(snapshots)})"
+        ]
     return lines
 
 
@@ -132,7 +165,9 @@ def unknown(found: Diagnosis, job: JobState) -> Words:
         summary = f"{says([each.rank for each in job.unobserved], 'has', 'have')} not finished initialization"
         return Words(summary, [unobserved(job)[0]], unobserved(job)[1])
     if job.alone:
-        step = "read the other ranks' reports: the one that is not here is the culprit. A Monitor compares them"
+        step = (
+            "read the other ranks' reports: the one that is not here is the culprit. A Monitor compares them"
+        )
         summary = f"{who(group, 'waits', 'wait')} {in_wait(group[0].wait)} for other ranks"
         return Words(summary, ["one rank alone cannot see which rank is missing"], step)
     places = by_wait(group, most=2)
@@ -144,9 +179,13 @@ def unknown(found: Diagnosis, job: JobState) -> Words:
         return Words(summary, _ruled_out(group, job), _advice(group, job))
     if len(group) == 1:
         step = "dump the other ranks too, with `py-spy dump --nonblocking --pid PID`, and give all dumps"
-        return Words(summary, [f"the log has the stacks of one rank, which is {in_wait(group[0].wait)}"], step)
+        return Words(
+            summary, [f"the log has the stacks of one rank, which is {in_wait(group[0].wait)}"], step
+        )
     if all(state.wait.kind in PEER_KINDS for state in group):
         fact = "every rank in the log waits for other ranks; stacks do not show whether the job has more"
         return Words(summary, [fact], _advice(group, job))
-    fact = "stacks do not show whether all of these wait for other ranks: a native call, such as mpi4py's, has no frame"
+    fact = (
+        "stacks do not show whether these wait for other ranks: a native call, such as mpi4py's, has no frame"
+    )
     return Words(summary, [fact], f"read the source at these lines, or run {LOOK_AGAIN}")

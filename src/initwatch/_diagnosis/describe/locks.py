@@ -31,9 +31,15 @@ def _process(holder: Holder) -> str:
 def moving(found: Diagnosis, job: JobState) -> Words:
     first, lock, waits = _parts(found)
     if (work := holder_progress(first)) is None:
-        return Words(f"{waits} for a lock that is changing hands", [f"{_named(lock)} has a new holder"], "wait")
+        return Words(
+            f"{waits} for a lock that is changing hands", [f"{_named(lock)} has a new holder"], "wait"
+        )
     evidence = [f"{_named(lock)} is held by {_process(work[0])}, which is {lately(work[1])}"]
-    return Words(f"{waits} for a lock whose holder, pid {work[0].pid}, is at work", evidence, "wait; do not delete the lock")
+    return Words(
+        f"{waits} for a lock whose holder, pid {work[0].pid}, is at work",
+        evidence,
+        "wait; do not delete the lock",
+    )
 
 
 def holds_lock(found: Diagnosis, job: JobState) -> Words:
@@ -60,7 +66,11 @@ def unexamined(found: Diagnosis, job: JobState) -> Words:
         "a build that is going well and one that was killed look the same here",
         f"a rank that does not wait may hold it: {'; '.join(by_wait(free))}" if free else "",
     ]
-    return Words(f"{waits} for a file lock", evidence, f"find the holder with {LOOK_AGAIN}; leave the lock file alone until then")
+    return Words(
+        f"{waits} for a file lock",
+        evidence,
+        f"find the holder with {LOOK_AGAIN}; leave the lock file alone until then",
+    )
 
 
 def outside_holder(found: Diagnosis, job: JobState) -> Words:
@@ -94,6 +104,8 @@ def no_holder(found: Diagnosis, job: JobState) -> Words:
     elif lock.local:
         step = "look for the holder in another container or under another user; leave the lock file alone"
     else:
-        evidence.append(f"another host may hold it, or locking may not work on {lock.filesystem or 'this file system'}")
+        evidence.append(
+            f"another host may hold it, or locking may not work on {lock.filesystem or 'this file system'}"
+        )
         step = "look for the holder on the other hosts, or move the cache to local storage; leave the lock file alone"
     return Words(f"{waits} for the lock {lock.path}, with no holder in sight", evidence, step)

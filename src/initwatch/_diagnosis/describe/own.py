@@ -20,10 +20,14 @@ def _shared_place(group: Group) -> str:
 def never_started(found: Diagnosis, job: JobState) -> Words:
     group, ranks = found.subjects, rank_list(found.culprits)
     if job.coverage.arrivals:
-        evidence = [f"nothing has been heard from {ranks}, and no rank has arrived for {seconds(group[0].idle)}"]
+        evidence = [
+            f"nothing has been heard from {ranks}, and no rank has arrived for {seconds(group[0].idle)}"
+        ]
         step = "check that it was launched with the monitor's variables; if it runs, `initwatch attach PID` reads it"
         return Words(f"{who(group, 'has', 'have')} never started, or never armed", evidence, step)
-    evidence = [f"no Python process under the given pids on {hosts_of(state.snapshot for state in job.processes)} is {ranks}"]
+    evidence = [
+        f"no Python process under the given pids on {hosts_of(state.snapshot for state in job.processes)} is {ranks}"
+    ]
     if any(state.wait.kind in ("collective", "message") for state in job.processes):
         evidence.append("the others are past forming their group, so it has run at some time")
     step = "read the launcher's output; if it runs on another host, attach there too"
@@ -51,7 +55,8 @@ def stopped(found: Diagnosis, job: JobState) -> Words:
 
 def gil_held(found: Diagnosis, job: JobState) -> Words:
     first = found.subjects[0]
-    summary = f"{who(found.subjects, 'is', 'are')} stuck in native code that holds the GIL ({first.wait.where or 'no stack'})"
+    where = first.wait.where or "no stack"
+    summary = f"{who(found.subjects, 'is', 'are')} stuck in native code that holds the GIL ({where})"
     step = f"see the native frames with `py-spy dump --native --pid {first.snapshot.pid}`, which pauses it briefly"
     return Words(summary, [f"no Python thread can run, and nothing advances, in {line_of(first)}"], step)
 
@@ -72,9 +77,15 @@ def network(found: Diagnosis, job: JobState) -> Words:
     group, first = found.subjects, found.subjects[0]
     peer = first.wait.target or ("the name server" if first.wait.kind == "name_lookup" else "an unknown peer")
     if first.wait.kind == "connect":
-        summary, fact = f"{who(group, 'cannot', 'cannot')} connect to {peer}", "no answer to the connection comes"
+        summary, fact = (
+            f"{who(group, 'cannot', 'cannot')} connect to {peer}",
+            "no answer to the connection comes",
+        )
     else:
-        summary, fact = f"{who(group, 'waits', 'wait')} on a silent connection to {peer}", "no byte goes to or comes"
+        summary, fact = (
+            f"{who(group, 'waits', 'wait')} on a silent connection to {peer}",
+            "no byte goes to or comes",
+        )
     step = f"check {peer} and the route or proxy to it from {first.snapshot.host}; give the call a timeout"
     return Words(summary, [f"{fact} from {peer}, in {line_of(first)}"], step)
 
@@ -83,7 +94,9 @@ def thread_deadlock(found: Diagnosis, job: JobState) -> Words:
     told = []
     for thread, wait in thread_cycle(found.subjects[0]):
         holds = f"holds {thread.holds[0]} and " if thread.holds else ""
-        told.append(f'"{thread.name}" {holds}waits for {", ".join(wait.locks) or "the next thread"} ({wait.where})')
+        told.append(
+            f'"{thread.name}" {holds}waits for {", ".join(wait.locks) or "the next thread"} ({wait.where})'
+        )
     step = "take the locks in one order everywhere; this will not clear by itself"
     return Words(f"the threads of {who(found.subjects, 'are', 'are')} deadlocked", ["; ".join(told)], step)
 
@@ -113,7 +126,10 @@ def elsewhere(found: Diagnosis, job: JobState) -> Words:
         what = f"in {name_of(wait)}" if wait.kind in PEER_KINDS else "for a lock that it seems to hold"
         summary += f", while {who(waiters, 'waits', 'wait')} {what}"
     doing = f"is in {name_of(first.wait)}," if name_of(first.wait) else "is"
-    evidence = [f"it {doing} in {line_of(first)}", "stacks do not show why, nor whether it is stuck or only slow"]
+    evidence = [
+        f"it {doing} in {line_of(first)}",
+        "stacks do not show why, nor whether it is stuck or only slow",
+    ]
     return Words(summary, evidence, f"read its stack below; {LOOK_AGAIN} tells stuck from slow")
 
 
@@ -124,7 +140,8 @@ def went_on(found: Diagnosis, job: JobState) -> Words:
         fact += f", after a signal from {snapshot.ended_by}" if snapshot.ended_by else ""
     else:
         fact = f"it said ready, and is now in {line_of(first)}"
-    summary = f"{who(found.subjects, 'went', 'went')} on without the ranks that wait for {'them' if found.culprits[1:] else 'it'}"
+    them = "them" if found.culprits[1:] else "it"
+    summary = f"{who(found.subjects, 'went', 'went')} on without the ranks that wait for {them}"
     return Words(summary, [fact], "find why it skipped the call in which the others wait")
 
 
@@ -146,7 +163,10 @@ def _sign_of_life(state: ProcessState) -> str:
 
 def slow(found: Diagnosis, job: JobState) -> Words:
     # A rank that moves bytes comes first, since a file and a rate say the most.
-    shown = sorted(found.subjects[:64], key=lambda state: state.progress is None or state.progress.kind in ("moved", "cpu"))[:3]
+    shown = sorted(
+        found.subjects[:64],
+        key=lambda state: state.progress is None or state.progress.kind in ("moved", "cpu"),
+    )[:3]
     evidence = [f"{who([state], 'is', 'are')} {_sign_of_life(state)}" for state in shown]
     summary = f"{who(found.subjects, 'is', 'are')} slow: {_sign_of_life(shown[0])}"
     return Words(summary, evidence, "wait; if this is too slow, look at what it is doing")
@@ -165,7 +185,9 @@ def busy(found: Diagnosis, job: JobState) -> Words:
     group, first = found.subjects, found.subjects[0]
     assert first.progress is not None
     how = ", holding the GIL" if first.snapshot.liveness == "frozen" else ""
-    summary = f"{who(group, 'is', 'are')} computing ({_shared_place(group)}); an endless loop would look the same"
+    summary = (
+        f"{who(group, 'is', 'are')} computing ({_shared_place(group)}); an endless loop would look the same"
+    )
     step = "wait, and call initwatch.checkpoint() in that loop to be sure"
     return Words(summary, [f"it is {activity(first.progress)}{how}, in {line_of(first)}"], step)
 

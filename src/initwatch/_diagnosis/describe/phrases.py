@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from heapq import nlargest
+from itertools import chain
 from typing import NamedTuple
 
-from ..._base import rank_sets
-from ..._base.formatting import phase_path, rank_list, seconds, size
+from ..._base.formatting import phase_path, rank_list, rank_runs, seconds, size
+from ..._base.settings import MOST_RANKS
 from ..._model.claims import LOCK_KINDS, Kind, Wait
 from ..._model.evidence import Progress, Snapshot
 from ..._waits.places import users_index
@@ -76,7 +77,7 @@ def in_wait(wait: Wait) -> str:
     if wait.peer is not None:
         return f"in {name} {'to' if wait.sends else 'from'} rank {wait.peer}{where}"
     if not isinstance(wait.members, str):
-        return f"in {name} of group {rank_list((rank for run in wait.members for rank in run[:1 << 16]), 6).partition(' ')[2]}{where}"
+        return f"in {name} of group {rank_runs(chain(*(run[:MOST_RANKS] for run in wait.members)), 6)}{where}"
     return f"in {name}{where}" if name else f"at {wait.where or 'an unknown place'}"
 
 
@@ -87,7 +88,9 @@ def by_wait(group: Group, most: int = 4) -> list[str]:
     rest: list[int] = []
     for state in group:
         shown.get(state.wait, rest).append(state.rank)
-    parties = defaultdict(list)  # Waits that differ only in their evidence read the same.
+    parties: dict[str, list[int]] = defaultdict(
+        list
+    )  # Waits that differ only in their evidence read the same.
     for wait, ranks in shown.items():
         parties[in_wait(wait)] += ranks
     lines = [f"{rank_list(ranks)} {text}" for text, ranks in parties.items()]
@@ -101,7 +104,10 @@ def unobserved(job: JobState) -> tuple[str, str]:
         step = f"look at {rank_list(ranks)} first: dump its stacks, or find whether it still runs"
         return f"the log has no whole stack of {rank_list(ranks)}", step
     if all(snapshot.pid for snapshot in job.unobserved):
-        return f"the stack of {rank_list(ranks)} could not be read", f"look at {rank_list(ranks)} first, with py-spy or a debugger"
+        return (
+            f"the stack of {rank_list(ranks)} could not be read",
+            f"look at {rank_list(ranks)} first, with py-spy or a debugger",
+        )
     if job.coverage.arrivals:
         step = "give `initwatch run` --listen on one host and --connect on the others"
         return f"{rank_list(ranks)} joined the group but cannot be seen: {step}", step

@@ -10,8 +10,7 @@ import textwrap
 import psutil
 import pytest
 
-from initwatch._attach import conclusion
-from initwatch._cli import attach as attaching
+from initwatch._attach import conclusion, observation
 from initwatch._model.evidence import Snapshot
 from tests.corpus.hangs import free_ports
 from tests.fuse_mount import fuse_mount
@@ -110,15 +109,17 @@ def test_a_worker_that_joins_while_it_is_watched_has_the_rank_that_it_joins_with
     go = os.dup(0)
     mp.start_processes(work, nprocs=3, start_method="fork")
     """
-    job, watch = launched(jobs, sys.executable, jobs.script(source), count=3), attaching._watch
+    job, watch = launched(jobs, sys.executable, jobs.script(source), count=3), observation._watch
 
-    def let_it_join(look, ranks, *times):
+    def let_it_join(ranks, period, **limit):
         job.tell()
-        until(lambda: look() or all(each.candidate(False).claimed[1] for each in ranks))
-        watch(look, ranks, *times)
+        until(
+            lambda: observation._look_at_all(ranks) or all(rank.candidate(False).claimed[1] for rank in ranks)
+        )
+        watch(ranks, period, **limit)
 
-    monkeypatch.setattr(attaching, "_watch", let_it_join)
-    ranks = attaching.attach([job.pid], 1.0)[0].to_dict()["ranks"]
+    monkeypatch.setattr(observation, "_watch", let_it_join)
+    ranks = observation.attach([job.pid], 1.0)[0].to_dict()["ranks"]
     told = [f"there {each['rank']} {each['pid']}" for each in ranks if each["pid"]]
     assert told == sorted(line for line in job.output.splitlines() if line.startswith("there"))
 

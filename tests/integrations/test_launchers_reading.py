@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from initwatch._integrations import launchers
+from initwatch._integrations import identify
 from initwatch._monitor.origin import Origin
 
 ENVIRON = {"RANK": "2", "WORLD_SIZE": " 4", "MASTER_ADDR": "head", "MASTER_PORT": "29500"}
@@ -22,8 +22,8 @@ ENVIRON = {"RANK": "2", "WORLD_SIZE": " 4", "MASTER_ADDR": "head", "MASTER_PORT"
     ],
 )
 def test_the_program_is_found_behind_the_interpreters_options(command, name, launches):
-    assert launchers.program(command.split()) == name
-    assert launchers.is_launcher(name) is launches
+    assert identify.program(command.split()) == name
+    assert identify.is_launcher(name) is launches
 
 
 @pytest.mark.parametrize(
@@ -37,14 +37,14 @@ def test_the_program_is_found_behind_the_interpreters_options(command, name, lau
     ],
 )
 def test_a_call_is_read_as_torch_reads_it(arguments, expected):
-    assert launchers.group_call(arguments, ENVIRON) == expected
+    assert identify.group_call(arguments, ENVIRON) == expected
 
 
 def test_only_another_launch_or_rank_changes_the_signature():
-    signature = launchers.signature(ENVIRON, 2, 4)
-    assert launchers.signature({**ENVIRON, "LOCAL_RANK": "1", "MASTER_PORT": "1"}, 2, 4) == signature
-    assert launchers.signature({**ENVIRON, "TORCHELASTIC_RUN_ID": "none"}, 2, 4) != signature
-    assert launchers.signature(ENVIRON, 0, 4) != signature
+    signature = identify.signature(ENVIRON, 2, 4)
+    assert identify.signature({**ENVIRON, "LOCAL_RANK": "1", "MASTER_PORT": "1"}, 2, 4) == signature
+    assert identify.signature({**ENVIRON, "TORCHELASTIC_RUN_ID": "none"}, 2, 4) != signature
+    assert identify.signature(ENVIRON, 0, 4) != signature
 
 
 def test_an_origin_survives_the_trip_whatever_its_meeting_place_holds():

@@ -1,5 +1,6 @@
-"""`initwatch attach`: what a witness would have seen, gathered from outside a job that was never armed.
+"""`initwatch attach`: gathers from outside what a witness would have seen, for a job that was never armed.
 
-`search` lists the processes, `roles` tells the ranks among them, `stakeout` watches those, and
-`conclusion` makes the report. `roles` and `conclusion` are pure. Nothing here signals or pauses a process.
+`observation` runs the steps: `search` lists the processes, `process` samples each (with `stacks` and
+`attributes`), `roles` picks out the ranks, and `conclusion` makes the report. `roles` and `conclusion` do no
+I/O. Nothing here signals or pauses a process of the job.
 """

@@ -1,7 +1,10 @@
-"""Reads attributes of an object in another CPython process, 3.10 to 3.14 on 64 bits.
+"""Reads attributes of an object in another process's memory, for 64-bit CPython 3.10 to 3.14.
 
-py-spy shows an object only as an address, and a lock's path or a thread's daemon flag lies behind one.
-The process runs on meanwhile, so whatever does not look as expected is left out.
+py-spy shows an object only as an address, but we need attributes such as a lock's path or a thread's daemon
+flag. This follows CPython's private memory layout: from the object to its dictionary's keys and values, and
+from those to strings and integers. The layout's version is told from type flags and sizes.
+
+The process keeps running meanwhile, so any read may give rubbish. What does not look as expected is left out.
 """
 
 from __future__ import annotations
@@ -12,7 +15,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 _T = TypeVar("_T")
-# Offsets in a type object.
+# Offsets of tp_name, tp_basicsize, tp_flags, tp_dictoffset and ht_cached_keys in a type object.
 _NAME, _BASIC_SIZE, _FLAGS, _DICT_OFFSET, _SHARED_KEYS = 24, 32, 168, 288, 872
 # Type flags that came with 3.13, 3.12 and 3.11. They tell the layouts apart.
 _INLINE_VALUES, _MANAGED_WEAKREF, _MANAGED_DICT = 1 << 2, 1 << 3, 1 << 4
@@ -31,12 +34,14 @@ class _Memory:
         return self.unpack("q", address)[0]
 
     def _type_name(self, address: int) -> bytes:
+        """The first 8 bytes of the name of the object's type."""
         return os.pread(self._descriptor, 8, self.word(self.word(address + 8) + _NAME)).partition(b"\0")[0]
 
     def _is_before_312(self, a_string: int) -> bool:
         return self.word(self.word(a_string + 8) + _BASIC_SIZE) == _STR_SIZE_BEFORE_312
 
     def text(self, address: int) -> str | None:
+        """The `str` at this address, or None if there is none."""
         length, _, state = self.unpack("qqB", address + 16)
         width, compact, ascii_only = state >> 2 & 7, state >> 5 & 1, state >> 6 & 1
         if self._type_name(address) != b"str" or not compact or not 0 <= length <= _LONGEST:
@@ -46,6 +51,7 @@ class _Memory:
         return "".join(map(chr, self.unpack(f"{length}{form}", address + headers[ascii_only])))
 
     def value(self, address: int, key: int) -> str | None:
+        """A value as text. `key` is the address of any string, which shows the version of Python's int layout."""
         kind = self._type_name(address)
         if kind == b"PosixPat":
             return self._path(address)
@@ -63,26 +69,29 @@ class _Memory:
         return max(filter(None, texts), key=len, default=None)
 
     def _storage(self, address: int) -> tuple[int, int, bool]:
-        """The keys, the values unless they lie among the keys, and whether this is 3.10."""
-        kind = self.word(address + 8)
-        flags = self.word(kind + _FLAGS)
+        """Where an object keeps its attributes: the addresses of the keys and of the values, and whether the
+        layout is 3.10's. The values' address is 0 if each value is stored beside its key.
+        """
+        type_object = self.word(address + 8)
+        flags = self.word(type_object + _FLAGS)
         if not flags & _MANAGED_DICT:
-            keys, values = self.unpack("qq", self.word(address + self.word(kind + _DICT_OFFSET)) + 32)
+            keys, values = self.unpack("qq", self.word(address + self.word(type_object + _DICT_OFFSET)) + 32)
             return keys, values, True
-        before, table = self.unpack("qq", address - 32)
+        values_in_311, dictionary = self.unpack("qq", address - 32)
         header = 8 if flags & _INLINE_VALUES else 0
-        if table and not table & 1:
-            keys, values = self.unpack("qq", table + 32)
+        # The object has a real dictionary. In 3.12, a set low bit marks a pointer to bare values instead.
+        if dictionary and not dictionary & 1:
+            keys, values = self.unpack("qq", dictionary + 32)
             return keys, values and values + header, False
         if flags & _INLINE_VALUES:
-            values = address + self.word(kind + _BASIC_SIZE) + header
+            values = address + self.word(type_object + _BASIC_SIZE) + header
         else:
-            values = table + 1 if flags & _MANAGED_WEAKREF else before
-        return self.word(kind + _SHARED_KEYS + (8 if flags & _MANAGED_WEAKREF else 0)), values, False
+            values = dictionary + 1 if flags & _MANAGED_WEAKREF else values_in_311
+        return self.word(type_object + _SHARED_KEYS + (8 if flags & _MANAGED_WEAKREF else 0)), values, False
 
     def attributes(self, address: int, names: tuple[str, ...]) -> dict[str, str]:
-        keys, values, oldest = self._storage(address)
-        if oldest:
+        keys, values, is_310 = self._storage(address)
+        if is_310:
             _, slots, _, _, count = self.unpack("5q", keys)
             first, stride = keys + 40 + slots * (1 if slots < 256 else 2) + 8, 24
         else:
@@ -112,5 +121,5 @@ def read_attributes(pid: int, address: int, names: tuple[str, ...]) -> dict[str,
 
 
 def read_text(pid: int, address: int) -> str | None:
-    """Can hang."""
+    """The whole string at this address. Can hang."""
     return _read(pid, lambda memory: memory.text(address))

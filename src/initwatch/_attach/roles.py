@@ -1,4 +1,13 @@
-"""Which of a job's Python processes are ranks, and which rank each is. Pure."""
+"""Which of a job's Python processes are ranks, which rank each is, and which ranks form one world. No I/O.
+
+Launchers and helper processes that are known by their stacks are set aside first. Then there are two ways:
+- By a launcher's variables. A rank's children inherit them, so the processes with the same rank form a family,
+  of which one member is the rank.
+- Without such variables, as in vLLM or torch.multiprocessing, by the `rank` arguments on the stacks, then by a
+  number in the command line, and last by the order of starting.
+
+If a rank then occurs twice, the processes are split into several worlds where that gives sound ones.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +27,11 @@ class Candidate(Struct):
     command: str = ""
     named: bool = False  # The user gave this pid.
     launched: tuple[int, int | None] | None = None  # The rank and world size in the launcher's variables.
-    claimed: tuple[int | None, int | None] = (None, None)  # The same, in the arguments on its stack.
-    meeting: str = ""  # Where it meets its group, if known. Tells worlds apart.
+    claimed: tuple[int | None, int | None] = (None, None)  # The same, from the arguments on its stack.
+    meeting: str = ""  # Its rendezvous port or address, if known. Tells worlds apart.
     waits_for_peers: bool = False
     waits_for_child: bool = False
-    serves: bool = False  # Its stack shows a launcher or a library's helper.
+    is_helper: bool = False  # Its stack shows a launcher or a library's helper.
 
 
 class Member(NamedTuple):
@@ -32,92 +41,104 @@ class Member(NamedTuple):
     guessed: bool = False  # Numbered by the order of starting.
 
 
-def _grouped(members: Iterable[Member], key: Callable[[Member], Hashable]) -> list[list[Member]]:
+def _grouped(members: Iterable[Member], key: Callable[[Candidate], Hashable]) -> list[list[Member]]:
     groups: dict[Hashable, list[Member]] = defaultdict(list)
     for member in members:
-        groups[key(member)].append(member)
+        groups[key(member.process)].append(member)
     return list(groups.values())
 
 
 def _families(processes: Sequence[Candidate]) -> list[list[Candidate]]:
     """Each process that a launcher numbered, followed by the descendants that only inherit its number."""
-    by_pid = {each.pid: each for each in processes if each.launched}
+    by_pid = {process.pid: process for process in processes if process.launched}
     families: dict[int, list[Candidate]] = defaultdict(list)
-    for each in sorted(by_pid.values(), key=lambda each: len(each.ancestors)):
-        same = [pid for pid in each.ancestors if pid in by_pid and by_pid[pid].launched == each.launched]
-        families[same[-1] if same else each.pid].append(each)
-    # One whose descendants got numbers of their own is their launcher, as torchrun is under srun.
-    above = {pid for head in families for pid in by_pid[head].ancestors}
-    return [family for family in families.values() if not any(each.pid in above for each in family)]
+    for process in sorted(by_pid.values(), key=lambda process: len(process.ancestors)):
+        lineage = [by_pid[pid] for pid in (process.pid, *process.ancestors) if pid in by_pid]
+        head = [other for other in lineage if other.launched == process.launched][-1]
+        families[head.pid].append(process)
+    # A family with another family below it is that one's launcher, as torchrun is under srun.
+    launchers = {pid for head in families for pid in by_pid[head].ancestors}
+    return [family for family in families.values() if not any(process.pid in launchers for process in family)]
 
 
 def _spawns_ranks(family: list[Candidate]) -> bool:
+    """Whether the family's head has started ranks of its own, which only inherit its launcher's variables."""
     head, *rest = family
-    claims = {each.claimed[0] for each in rest} - {None}
-    return len(claims) > 1 and not head.waits_for_peers and any(each.waits_for_peers for each in rest)
+    claims = {process.claimed[0] for process in rest} - {None}
+    return len(claims) > 1 and not head.waits_for_peers and any(process.waits_for_peers for process in rest)
+
+
+def _depth(process: Candidate, head: Candidate) -> int:
+    return len(process.ancestors) - len(head.ancestors)
 
 
 def _by_launcher(processes: Sequence[Candidate]) -> list[Member]:
     families = _families(processes)
     if any(map(_spawns_ranks, families)):
         return []
-    # Under a wrapper script the rank is the descendant that meets the others. A straggler lies as deep.
-    meeting = [(family[0], next((e for e in family if e.waits_for_peers), None)) for family in families]
-    depths = Counter(len(each.ancestors) - len(head.ancestors) for head, each in meeting if each)
+    # Under a wrapper script, the rank is the descendant that waits for its peers. In a straggler's family none
+    # does, so take the descendant at the depth where the other families have their rank.
+    waiters = [next((process for process in family if process.waits_for_peers), None) for family in families]
+    heads = [family[0] for family in families]
+    depths = Counter(_depth(waiter, head) for waiter, head in zip(waiters, heads, strict=True) if waiter)
     depth = depths.most_common(1)[0][0] if depths else 0
     members = []
-    for family, (head, met) in zip(families, meeting, strict=True):
-        alike = (each for each in family if len(each.ancestors) - len(head.ancestors) == depth)
+    for family, head, waiter in zip(families, heads, waiters, strict=True):
+        at_depth = (process for process in family if _depth(process, head) == depth)
         assert head.launched is not None
-        members.append(Member(*head.launched, met or next(alike, head)))
+        members.append(Member(*head.launched, waiter or next(at_depth, head)))
     return members
 
 
 def _workers(processes: Sequence[Candidate]) -> list[Candidate]:
-    """For a job with no launcher's variables: those that show a rank's signs, and their like."""
-    by_pid = {each.pid: each for each in processes}
-    telling = [each for each in processes if each.claimed[0] is not None or each.waits_for_peers]
+    """For a job with no launcher's variables: the processes that are probably ranks.
 
-    def is_helper(each: Candidate) -> bool:
-        above = (by_pid[pid] for pid in each.ancestors if pid in by_pid)
-        return not each.waits_for_peers and any(
-            other.claimed[0] == each.claimed[0] or (other.waits_for_peers and not other.named)
+    Those are the ones that have a rank argument or wait for peers, and their siblings with the same command. If
+    no process shows either sign, take those that the user named, or else the largest set of siblings.
+    """
+    by_pid = {process.pid: process for process in processes}
+    likely = [process for process in processes if process.claimed[0] is not None or process.waits_for_peers]
+
+    def is_ranks_child(process: Candidate) -> bool:
+        above = (by_pid[pid] for pid in process.ancestors if pid in by_pid)
+        return not process.waits_for_peers and any(
+            other.claimed[0] == process.claimed[0] or (other.waits_for_peers and not other.named)
             for other in above
         )
 
-    telling = [each for each in telling if not is_helper(each)]
-    if not telling:
-        named = [each for each in processes if each.named]
-        parent, count = Counter(each.ancestors[:1] for each in processes).most_common(1)[0]
-        siblings = [each for each in processes if each.ancestors[:1] == parent]
+    likely = [process for process in likely if not is_ranks_child(process)]
+    if not likely:
+        named = [process for process in processes if process.named]
+        parent, count = Counter(process.ancestors[:1] for process in processes).most_common(1)[0]
+        siblings = [process for process in processes if process.ancestors[:1] == parent]
         return named if len(named) > 1 else siblings if count > 1 else [_last_wrapped(processes)]
-    kinds = {(each.ancestors[:1], _shape(each.command)) for each in telling}
-    parents = {pid for each in telling for pid in each.ancestors}
-    pids = {each.pid for each in telling}
-    return [
-        each
-        for each in processes
-        if each.pid in pids
-        or (each.pid not in parents and (each.named or (each.ancestors[:1], _shape(each.command)) in kinds))
-    ]
+    kinds = {(process.ancestors[:1], _without_numbers(process.command)) for process in likely}
+    parents = {pid for process in likely for pid in process.ancestors}
+    pids = {process.pid for process in likely}
+    for process in processes:
+        is_alike = (process.ancestors[:1], _without_numbers(process.command)) in kinds
+        if process.pid not in parents and (process.named or is_alike):
+            pids.add(process.pid)
+    return [process for process in processes if process.pid in pids]
 
 
 def _last_wrapped(processes: Sequence[Candidate]) -> Candidate:
-    ordered = sorted(processes, key=lambda each: len(each.ancestors))
-    return next((each for each in ordered if not each.waits_for_child), ordered[0])
+    """The outermost process that is not just a wrapper waiting for its child."""
+    ordered = sorted(processes, key=lambda process: len(process.ancestors))
+    return next((process for process in ordered if not process.waits_for_child), ordered[0])
 
 
-def _shape(command: str) -> str:
+def _without_numbers(command: str) -> str:
     return re.sub(r"\d+", "0", command)
 
 
 def _from_commands(workers: Sequence[Candidate], size: int) -> Sequence[int | None] | None:
-    """The one number that differs, as in `--rank 2` or a title such as `VLLM::Worker_TP2`."""
-    if len({_shape(each.command) for each in workers}) > 1 or len(workers) < 2:
+    """The ranks, from the number that differs between the commands, as in `--rank 2` or `VLLM::Worker_TP2`."""
+    if len({_without_numbers(worker.command) for worker in workers}) > 1 or len(workers) < 2:
         return None
-    for column in zip(*(re.findall(r"\d{1,9}", each.command) for each in workers), strict=False):
+    for column in zip(*(re.findall(r"\d{1,9}", worker.command) for worker in workers), strict=False):
         ranks = [int(number) for number in column]
-        fits = all(each.claimed[0] in (None, rank) for each, rank in zip(workers, ranks, strict=True))
+        fits = all(worker.claimed[0] in (None, rank) for worker, rank in zip(workers, ranks, strict=True))
         if fits and len(set(ranks)) == len(ranks) and max(ranks) < size:
             return ranks
     return None
@@ -125,44 +146,44 @@ def _from_commands(workers: Sequence[Candidate], size: int) -> Sequence[int | No
 
 def _by_stacks(processes: Sequence[Candidate]) -> list[Member]:
     workers = _workers(processes)
-    sizes = Counter(each.claimed[1] for each in workers if each.claimed[1])
+    sizes = Counter(worker.claimed[1] for worker in workers if worker.claimed[1])
     size = sizes.most_common(1)[0][0] if sizes else 0
-    claims = _from_commands(workers, max(size, len(workers))) or [each.claimed[0] for each in workers]
+    claims = _from_commands(workers, max(size, len(workers))) or [worker.claimed[0] for worker in workers]
     free = (rank for rank in range(MOST_RANKS) if rank not in claims)
-    certain = claims.count(None) == 1 and len(workers) in (1, size)  # Only one number is left.
+    certain = claims.count(None) == 1 and len(workers) in (1, size)  # Only one rank is left for it.
     members = []
-    for each, claim in zip(workers, claims, strict=True):
+    for worker, claim in zip(workers, claims, strict=True):
         if claim is not None:
-            members.append(Member(claim, each.claimed[1], each))
-        elif (rank := next(free)) < (size or MOST_RANKS) or each.waits_for_peers:
-            members.append(Member(rank, each.claimed[1], each, guessed=not certain))
+            members.append(Member(claim, worker.claimed[1], worker))
+        elif (rank := next(free)) < (size or MOST_RANKS) or worker.waits_for_peers:
+            members.append(Member(rank, worker.claimed[1], worker, guessed=not certain))
     return members
 
 
-def _is_whole(world: list[Member]) -> bool:
+def _is_complete(world: list[Member]) -> bool:
     ranks = sorted(member.rank for member in world)
     return ranks == list(range(max(member.world_size or len(world) for member in world)))
 
 
 def worlds(processes: Sequence[Candidate]) -> list[list[Member]]:
-    """`processes`: in the order of starting. Several whole worlds are no fault; a rank claimed twice is."""
-    working = [each for each in processes if not each.serves] or processes
+    """Groups the ranks into worlds. `processes` are in the order of starting.
+
+    Where a rank occurs twice and no split explains it, they stay one world, so that the diagnosis reports it.
+    """
+    working = [process for process in processes if not process.is_helper] or processes
     members = _by_launcher(working)
     if len(members) < 2 and not any(member.world_size != 1 for member in members):
         members = _by_stacks(working)  # A lone task of a launcher may start ranks of its own.
     # The proxy of an MPI pool is a world of one, beside the workers that it spawned.
     larger = [member for member in members if member.world_size != 1 or member.process.waits_for_peers]
-    if len(larger) > 1 and _is_whole(larger):
+    if len(larger) > 1 and _is_complete(larger):
         members = larger
     members = [member for member in members if member.rank < MOST_RANKS]
     if len({member.rank for member in members}) < len(members):
-        keys: tuple[Callable[[Member], Hashable], ...] = (
-            lambda member: member.process.meeting,
-            lambda member: member.process.ancestors[:1],
-        )
-        for key in keys:
-            parts = _grouped(members, key)
+        by_meeting = _grouped(members, lambda process: process.meeting)
+        by_parent = _grouped(members, lambda process: process.ancestors[:1])
+        for parts in (by_meeting, by_parent):
             distinct = all(len({member.rank for member in part}) == len(part) for part in parts)
-            if distinct and all(_is_whole(part) or len(part) > 1 for part in parts):
+            if distinct and all(_is_complete(part) or len(part) > 1 for part in parts):
                 return parts
     return [members] if members else []

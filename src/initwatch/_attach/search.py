@@ -1,4 +1,4 @@
-"""Finds the Python processes under the given pids, and what their variables and stacks say of their roles."""
+"""Finds the Python processes under the given pids, and explains it when they may not be read."""
 
 from __future__ import annotations
 
@@ -11,22 +11,17 @@ import psutil
 
 from .._base.errors import UsageError
 from .._base.launchers import launcher_identity
+from .._base.pids import ancestors
 from .._probes import procfs
 from .._probes.limit import Limiter
 
 MOST_PROCESSES = 512
-_LOCAL_SIZES = (
-    "LOCAL_WORLD_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MV2_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-)
 _PYTHON = re.compile(r"(.*/)?(lib)?python[^/]*$")
 
 
-def refusal(pid: int, pids: Sequence[int]) -> UsageError:
-    """Why this process may not be read, and how to get the permission."""
-    again = f'sudo "$(command -v initwatch)" attach {" ".join(map(str, pids[:16]))}'
+def permission_error(pid: int, pids: Sequence[int]) -> UsageError:
+    """The error that says why `pid` may not be read, and how to get permission. `pids` are the user's arguments."""
+    with_sudo = f'sudo "$(command -v initwatch)" attach {" ".join(map(str, pids[:16]))}'
     owner, scope = "", b"0"
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(pid)
@@ -35,28 +30,29 @@ def refusal(pid: int, pids: Sequence[int]) -> UsageError:
         scope = procfs.read("/proc/sys/kernel/yama/ptrace_scope").strip()
     container = "in a container, add the SYS_PTRACE capability (docker: --cap-add SYS_PTRACE)"
     if scope == b"3":
-        why, remedy = (
-            "kernel.yama.ptrace_scope is 3, which bars root too",
-            "start the job under `initwatch run`",
-        )
+        why = "kernel.yama.ptrace_scope is 3, which bars root too"
+        remedy = "start the job under `initwatch run`"
     elif os.geteuid() == 0:
         why, remedy = "root lacks ptrace permission here", container
     elif owner:
-        why, remedy = f"it belongs to user {owner}", f"run this as {owner}, or as root: {again}; {container}"
+        why, remedy = (
+            f"it belongs to user {owner}",
+            f"run this as {owner}, or as root: {with_sudo}; {container}",
+        )
     elif scope != b"0":
         why = f"kernel.yama.ptrace_scope is {scope.decode()}"
-        remedy = f"run {again}, or `sudo sysctl kernel.yama.ptrace_scope=0`; {container}"
+        remedy = f"run {with_sudo}, or `sudo sysctl kernel.yama.ptrace_scope=0`; {container}"
     else:
-        why, remedy = "reading it needs ptrace permission", f"run {again}; {container}"
+        why, remedy = "reading it needs ptrace permission", f"run {with_sudo}; {container}"
     return UsageError(f"permission denied for pid {pid}: {why}\n  {remedy}")
 
 
 def _process_of(pid: int) -> int:
-    """`top -H` and py-spy show thread ids, which stand for their process."""
+    """The process that a pid or a thread id belongs to. Users copy thread ids from `top -H` and py-spy."""
     try:
         match = re.search(rb"^Tgid:\s*(\d+)", procfs.read(f"/proc/{pid}/status"), re.M)
     except PermissionError:
-        raise refusal(pid, [pid]) from None
+        raise permission_error(pid, [pid]) from None
     except OSError:
         match = None
     if match is None:
@@ -64,18 +60,10 @@ def _process_of(pid: int) -> int:
     return int(match[1])
 
 
-def ancestors(pid: int) -> tuple[int, ...]:
-    found: list[int] = []
-    with contextlib.suppress(OSError):
-        while (pid := procfs.stat(pid).parent) and pid not in found:
-            found.append(pid)
-    return tuple(found)
-
-
 def tree(pids: Sequence[int]) -> tuple[set[int], list[int]]:
-    """The given processes, and those with all their descendants in the order of starting."""
+    """The pids that the user named; and those with all their descendants, in the order of starting."""
     named = {_process_of(pid) for pid in pids}
-    if not any(map(procfs.is_alive, named)):  # Beside live ones, an unreaped rank tells how it died.
+    if not any(map(procfs.is_alive, named)):  # A zombie among live ranks is kept: it has an exit status.
         raise UsageError(f"pid {pids[0]} has ended, and only waits to be reaped: name its parent")
     started, pending = {}, list(named)
     while pending:
@@ -92,8 +80,8 @@ def _is_witness(pid: int) -> bool:
     return procfs.is_witness(pid) and not procfs.children(pid)
 
 
-def is_python(pid: int, limit: Limiter) -> bool:
-    """Raises PermissionError for a process that may not be read."""
+def _is_python(pid: int, limit: Limiter) -> bool:
+    """Whether it is Python, or embeds libpython. Raises PermissionError for a process that may not be read."""
     try:
         if _PYTHON.match(os.readlink(f"/proc/{pid}/exe")):
             return True
@@ -105,8 +93,30 @@ def is_python(pid: int, limit: Limiter) -> bool:
     return any(_PYTHON.match(path) and ".so" in path for path, _ in mapped)
 
 
+def python_processes(
+    pids: Sequence[int], asked_for: Sequence[int], limit: Limiter
+) -> tuple[list[int], list[int]]:
+    """The Python processes among `pids`, and those that may not be read. `asked_for`: the user's arguments."""
+    found, refused = [], []
+    for pid in pids:
+        try:
+            if _is_python(pid, limit):
+                found.append(pid)
+        except PermissionError:
+            if procfs.is_alive(pid):
+                refused.append(pid)
+        if len(found) > MOST_PROCESSES:
+            raise UsageError(f"more than {MOST_PROCESSES} Python processes run there: name the ranks")
+    if found:
+        return found, refused
+    if refused:
+        raise permission_error(refused[0], asked_for)
+    named = ", ".join(map(str, asked_for[:16]))
+    raise UsageError(f"no Python process runs at or under pid {named}: name the job's launcher, or its ranks")
+
+
 def environment(pid: int, limit: Limiter) -> dict[str, str]:
-    """As it was when the process started."""
+    """The variables that the process started with. Later changes to `os.environ` do not show."""
     try:
         data = limit(("environ", pid), lambda: procfs.read(f"/proc/{pid}/environ", 1 << 22))
     except OSError:
@@ -115,22 +125,10 @@ def environment(pid: int, limit: Limiter) -> dict[str, str]:
     return {name: value for name, _, value in pairs}
 
 
-def local_size(environ: Mapping[str, str]) -> int | None:
-    """How many ranks the launcher put on this host, where it says so."""
-    size = launcher_identity(environ)[1]
-    for name in _LOCAL_SIZES[:1] if "RANK" in environ else _LOCAL_SIZES[1:]:
-        if re.fullmatch(r"[0-9]{1,7}", environ.get(name, "")):
-            return int(environ[name])
-    nodes = environ.get("SLURM_STEP_NUM_NODES", "")
-    if size and "RANK" not in environ and re.fullmatch(r"[1-9][0-9]{0,6}", nodes):
-        return size // int(nodes)
-    return None
-
-
 def siblings_left_out(
     ranks: Sequence[int], looked_at: Sequence[int], environ: Mapping[str, str], limit: Limiter
 ) -> Iterator[tuple[int, int]]:
-    """The rank and pid of processes of the same job that run beside the named ones."""
+    """The rank and pid of each process of the same job that shares a parent with `ranks` but was not named."""
 
     def job(variables: Mapping[str, str]) -> tuple[object, ...]:
         return launcher_identity(variables)[1], variables.get("MASTER_ADDR"), variables.get("MASTER_PORT")

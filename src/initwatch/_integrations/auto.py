@@ -19,7 +19,7 @@ from .._base.settings import Settings
 from .._base.streams import write_stderr
 from .._monitor.origin import Origin
 from .._rank.marks import phase
-from . import kill_notes, launchers
+from . import identify, kill_notes
 from .imports import Imports
 
 TYPE_CHECKING = False
@@ -83,10 +83,10 @@ def _claim() -> tuple[str, int, str]:
 
 
 def _leave_claim(stage: str) -> None:
-    identities = {launchers.identity(os.environ)}
+    identities = {identify.rank_and_size(os.environ)}
     if _armed.pid == os.getpid():
         identities |= {(_armed.rank, _armed.size), (_armed.rank, None)}
-    signatures = ",".join(launchers.signature(os.environ, *each) for each in identities)
+    signatures = ",".join(identify.signature(os.environ, *each) for each in identities)
     os.environ[CLAIM] = f"{signatures} {os.getpid()} {stage}"
 
 
@@ -123,18 +123,18 @@ def _report_a_workers_error() -> None:
 
 @_harmless
 def arm_from_variables(lone: bool = False) -> None:
-    name = launchers.program(sys.orig_argv)
-    rank, size = launchers.identity(os.environ)
+    name = identify.program(sys.orig_argv)
+    rank, size = identify.rank_and_size(os.environ)
     if rank is None and lone:
         rank, size = 0, 1
-    if rank is None or launchers.is_tool(name):
+    if rank is None or identify.is_tool(name):
         return
     signatures, claimant, _ = _claim()
-    is_claimed = launchers.signature(os.environ, *launchers.identity(os.environ)) in signatures.split(",")
-    if launchers.is_launcher(name):
+    is_claimed = identify.signature(os.environ, *identify.rank_and_size(os.environ)) in signatures.split(",")
+    if identify.is_launcher(name):
         _leave_claim(_LAUNCHER)
     elif not is_claimed or claimant == os.getpid():  # Its own, after exec().
-        _arm(rank, size, launchers.origin(os.environ, _starter()))
+        _arm(rank, size, identify.origin(os.environ, _starter()))
 
 
 def _join(rank: int | None, size: int | None, meeting: str | None) -> None:
@@ -143,14 +143,14 @@ def _join(rank: int | None, size: int | None, meeting: str | None) -> None:
     mine = _armed.pid == os.getpid()
     helper = stage in (_ARMED, _JOINED) and claimant != os.getpid()
     if rank is not None and (size is None or rank < size):
-        as_launched = (rank, size) == launchers.identity(os.environ)
+        as_launched = (rank, size) == identify.rank_and_size(os.environ)
         if mine:
             # A task that forms a larger group with workers of its own, as under `srun -n 1`.
             wanted = stage == _ARMED and size != _armed.size and (_armed.size == 1 or _api.current() is None)
         else:
             wanted = not helper or (stage == _ARMED if as_launched else size != 1)
         if wanted and (meeting is None or (as_launched and (helper or "RANK" in os.environ))):
-            _arm(rank, size, launchers.origin(os.environ, _starter()))
+            _arm(rank, size, identify.origin(os.environ, _starter()))
         elif wanted:
             _arm(rank, size, Origin("", meeting or _starter()))
     if _armed.pid == os.getpid():
@@ -158,14 +158,12 @@ def _join(rank: int | None, size: int | None, meeting: str | None) -> None:
 
 
 def _join_mpi(*_: object) -> None:
-    _join(*launchers.identity(os.environ), None)
+    _join(*identify.rank_and_size(os.environ), None)
 
 
 def _join_torch(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     _join(
-        *launchers.group_call(
-            {**dict(zip(_GROUP_ARGUMENTS, arguments, strict=False)), **keywords}, os.environ
-        )
+        *identify.group_call({**dict(zip(_GROUP_ARGUMENTS, arguments, strict=False)), **keywords}, os.environ)
     )
     if _imports is not None:
         _imports.leave_phases()

@@ -1,16 +1,19 @@
-"""Notes on a rank's board that one of its ancestors is about to end it.
+"""Records in a rank's shared state that one of its ancestors is about to end it.
 
-A rank that its parent ends looks just like one that a person or the scheduler kills: the kernel does not
-say who sent a signal. So os.kill and os.killpg are wrapped, which is what subprocess, multiprocessing,
-psutil and torchrun call. The wrappers pass the job's own call on unchanged, and send nothing themselves.
+The kernel does not say who sent a signal, so a rank that its launcher ends looks just like one that a person or
+the scheduler kills. To tell them apart, os.kill and os.killpg are wrapped: subprocess, multiprocessing, psutil
+and torchrun all call those. A wrapper writes its note through /proc/PID/fd, then passes the job's call on
+unchanged. It sends no signal of its own.
 """
 
 from __future__ import annotations
 
 import os
 import struct
+from contextlib import suppress
 from time import monotonic
 
+from .._base.pids import all_pids, ancestors
 from .._base.shared_file import is_board
 from .._rank.shared_state import ENDED_AT, ENDED_WITHIN_SEC
 
@@ -19,12 +22,16 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-_ENDING = (2, 9, 15)  # SIGINT, SIGKILL and SIGTERM. A job may well use the others for something else.
+_ENDING_SIGNALS = (2, 9, 15)  # SIGINT, SIGKILL and SIGTERM. A job may well use the others for something else.
 _NOTE = struct.Struct("dd")  # The cells ENDED_AT and ENDED_BY.
 
 
-class _Noting:
-    """Not a function, which as a class's attribute would become a method where the native one does not."""
+class _KillWrapper:
+    """Replaces os.kill or os.killpg.
+
+    It is an object, not a function: a job may store os.kill as a class attribute, where a Python function would
+    become a bound method and the built-in does not.
+    """
 
     def __init__(self, send: Callable[..., None], *, to_group: bool) -> None:
         self.__wrapped__, self._to_group = send, to_group
@@ -35,53 +42,37 @@ class _Noting:
 
     def __call__(self, target: Any, number: Any, /) -> None:
         try:
-            if number in _ENDING:
-                _leave_notes(_group(abs(target)) if self._to_group or target <= 0 else [target])
+            if number in _ENDING_SIGNALS:
+                for pid in _group(abs(target)) if self._to_group or target <= 0 else [target]:
+                    with suppress(OSError):  # The process has gone, or may not be read.
+                        _leave_note(pid)
         except Exception:
-            pass  # As for a wrong argument; or late in shutdown, when even `open` has gone.
+            # The real call must go ahead: it may have a bad argument to report, or run late in shutdown.
+            pass
         self.__wrapped__(target, number)
 
 
 def install() -> None:
     for name in ("kill", "killpg"):
-        if not isinstance(send := getattr(os, name), _Noting):
-            setattr(os, name, _Noting(send, to_group=name == "killpg"))
+        if not isinstance(send := getattr(os, name), _KillWrapper):
+            setattr(os, name, _KillWrapper(send, to_group=name == "killpg"))
 
 
 def _group(leader: int) -> list[int]:
-    def is_member(pid: int) -> bool:
-        try:
-            return os.getpgid(pid) == (leader or os.getpgrp())
-        except OSError:
-            return False
-
-    try:
-        return [int(name) for name in os.listdir("/proc") if name.isdigit() and is_member(int(name))]
-    except OSError:
-        return []
-
-
-def _is_descendant(pid: int) -> bool:
-    while pid > 1:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            pid = int(file.read().rpartition(b") ")[2].split()[1])
-        if pid == os.getpid():
-            return True
-    return False
-
-
-def _leave_notes(pids: list[int]) -> None:
-    for pid in pids:
-        try:
-            if _is_descendant(pid):
-                _leave_note(pid)
-        except OSError:
-            pass  # It has gone, or is not ours to look into.
+    """The members of a process group. 0 means our own, as it does for kill()."""
+    members = []
+    for pid in all_pids():
+        with suppress(OSError):
+            if os.getpgid(pid) == (leader or os.getpgrp()):
+                members.append(pid)
+    return members
 
 
 def _leave_note(pid: int) -> None:
-    with open(f"/proc/{pid}/comm", "rb") as name_of_it:
-        if name_of_it.read() == b"initwatch\n":  # A witness has its rank's board open too.
+    if os.getpid() not in ancestors(pid):
+        return
+    with open(f"/proc/{pid}/comm", "rb") as comm:
+        if comm.read() == b"initwatch\n":  # A witness has the rank's shared state open too, but is no rank.
             return
     for name in os.listdir(f"/proc/{pid}/fd"):
         try:
@@ -89,9 +80,9 @@ def _leave_note(pid: int) -> None:
         except FileNotFoundError:
             continue
         if found:
-            with open(path, "r+b", 0) as board:
-                earlier, _ = _NOTE.unpack(os.pread(board.fileno(), _NOTE.size, 8 * ENDED_AT))
-                # Of SIGTERM and then SIGKILL, the first says when the rank was told to go.
+            with open(path, "r+b", 0) as state:
+                earlier, _ = _NOTE.unpack(os.pread(state.fileno(), _NOTE.size, 8 * ENDED_AT))
+                # When SIGKILL follows SIGTERM, keep the time of the first.
                 if not earlier or monotonic() - earlier > ENDED_WITHIN_SEC:
-                    os.pwrite(board.fileno(), _NOTE.pack(monotonic(), os.getpid()), 8 * ENDED_AT)
+                    os.pwrite(state.fileno(), _NOTE.pack(monotonic(), os.getpid()), 8 * ENDED_AT)
             return

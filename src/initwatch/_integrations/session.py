@@ -1,4 +1,4 @@
-"""A monitor for all that one command starts, and the variables that arm every Python rank under it."""
+"""A monitor for everything that one command starts, and the variables that arm every Python rank under it."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Mapping
 
 from .._base import native
+from .._base.pids import all_pids
 from .._base.safe_log import SafeLog, check_logger
 from .._base.settings import Settings, spellings
 from .._base.shared_file import is_board
@@ -22,13 +23,13 @@ from .._relay.handle import Relay, closing_on_error
 from .auto import CLAIM
 
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
-_OWN_WITNESSES_SEC, _FAR_WITNESSES_SEC = 3.0, 0.7
+_LOCAL_WITNESSES_SEC, _REMOTE_WITNESSES_SEC = 3.0, 0.7
 
 
 def arming_variables(
     environ: Mapping[str, str], address: str, token: str, period: float, *, lone: bool = False
 ) -> dict[str, str]:
-    """What to add to `environ`. `lone`: a Python process with no launcher is rank 0."""
+    """The variables to add to `environ`. With `lone`, a Python process that has no launcher is rank 0."""
     path = [entry for entry in environ.get("PYTHONPATH", "").split(os.pathsep) if entry != _BOOT]
     added = variables(AUTO=address, MONITOR=address, TOKEN=token, STALL_WARN_SEC=repr(period))
     added["PYTHONPATH"] = os.pathsep.join([_BOOT, *(path if path != [""] else [])])
@@ -36,13 +37,16 @@ def arming_variables(
         added.update(variables(RANK_LOG="brief"))
     if lone:
         added.update(variables(LONE="1"))
-    # What an outer session has left is about other ranks.
+    # Blank what an enclosing session has set, since that describes other ranks.
     stale = (CLAIM, *(() if lone else spellings("LONE")))
     return added | {name: "" for name in stale if name in environ}
 
 
-def _is_a_bereaved_witness(pid: int) -> bool:
-    """One whose rank has gone, maybe before the monitor has heard of either. `_base.child` has the numbers."""
+def _is_orphaned_witness(pid: int) -> bool:
+    """Whether this is a witness whose rank has died. The monitor may not have heard of either yet.
+
+    A witness has the shared state as descriptor 4 and its rank's pidfd as 5: see `_base.child`.
+    """
     try:
         if not is_board(os.readlink(f"/proc/{pid}/fd/4")):
             return False
@@ -53,7 +57,10 @@ def _is_a_bereaved_witness(pid: int) -> bool:
 
 
 class Session:
-    """`period` is as `stall_warn_sec`. `ready_by` is as in `_monitor.outcome`."""
+    """The monitor of `initwatch run` and of the pytest plugin.
+
+    `period` takes what `stall_warn_sec` does. `_monitor.outcome` explains `ready_by`.
+    """
 
     def __init__(
         self,
@@ -72,7 +79,8 @@ class Session:
         self._token = settings.token() or secrets.token_urlsafe(24)
         self._lone = world_size == 1
         self._pid: int | None = os.getpid()  # None once closed.
-        # Before the folder is touched: if the port is taken, the report there may be a live monitor's.
+        # Listen before the report folder is touched: if the port is taken, the folder may belong to a live
+        # monitor.
         relay = Relay(listen, self._token, self.voice)
         with closing_on_error(relay):
             self._job = Job(world_size, self.period, self.voice, report_dir=report_dir, ready_by=ready_by)
@@ -83,9 +91,9 @@ class Session:
         return arming_variables(environ, self._poller.address, self._token, self.period, lone=self._lone)
 
     def ask(self, fresh: bool = True) -> list[Report]:
-        """One report for each current world, the gravest first; none if no rank has been seen.
+        """One report for each current world, the most severe first. Empty if no rank has been seen.
 
-        `fresh` has the ranks looked at now, which takes up to 2 s.
+        With `fresh`, the witnesses are asked to sample their ranks now, which takes up to 2 s.
         """
         with self._poller.lock:
             is_looking = fresh and self._pid is not None and self._poller.order_looks()
@@ -100,32 +108,32 @@ class Session:
             return self._job.is_unsettled
 
     def ready(self) -> None:
-        """The job serves, so every rank may disarm."""
+        """Declares that the job is serving, so that every rank may disarm."""
         with self._poller.lock:
             self._job.host_says_ready()
 
     def seal(self, *, incomplete_too: bool) -> None:
-        """Later ranks make new worlds, even while the present ones live on."""
+        """Makes ranks that start from now on form new worlds, even while the present ranks live on."""
         with self._poller.lock:
             self._job.seal(incomplete_too=incomplete_too)
 
     def expect_endings(self, by_the_command: bool = False) -> None:
-        """The job was told to end, so its ranks' deaths are no news, and the last verdict stands."""
+        """Declares that the job was told to end: its ranks' deaths are not reported, and the last verdict stays."""
         with self._poller.lock:
             self._job.expect_endings(by_the_command)
 
     def hear_out(self, end: Exit) -> None:
-        """After the command has ended: waits a moment for the witnesses, which outlive their ranks."""
+        """Once the command has ended, waits briefly for the last reports of the witnesses, which outlive their
+        ranks.
+        """
         job, poller = self._job, self._poller
         with poller.lock:
             job.note_status(end)
-        bereaved = []
+        orphans = []
         with contextlib.suppress(OSError):
-            bereaved = [
-                int(pid) for pid in os.listdir("/proc") if pid.isdigit() and _is_a_bereaved_witness(int(pid))
-            ]
-        wait_until(lambda: not any(map(_is_a_bereaved_witness, bereaved)), _OWN_WITNESSES_SEC)
-        poller.wait_until(lambda: not (job.has_ranks and job.is_starting), _FAR_WITNESSES_SEC)
+            orphans = list(filter(_is_orphaned_witness, all_pids()))
+        wait_until(lambda: not any(map(_is_orphaned_witness, orphans)), _LOCAL_WITNESSES_SEC)
+        poller.wait_until(lambda: not (job.has_ranks and job.is_starting), _REMOTE_WITNESSES_SEC)
 
     def command_ended(self, end: Exit, *, url: str = "", url_is_anothers: bool = False) -> None:
         with self._poller.lock:

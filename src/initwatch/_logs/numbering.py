@@ -7,16 +7,12 @@ from collections import Counter, defaultdict
 
 from msgspec import Struct
 
+from .._base.launchers import is_helper_stack
 from .prefixes import Origin, named_in
 from .processes import Process, Trace
 from .records import MOST_RANKS, Record
 
 _TORCHRUN_LOG = re.compile(r"attempt_\d+[/\\](\d{1,6})[/\\]std\w+\.log$")
-# Frames of launchers and helpers, which `py-spy dump --subprocesses` shows beside the ranks.
-_NOT_A_RANK = re.compile(
-    r"(elastic/agent/server/)?api\.py:_invoke_run|spawn\.py:join|resource_tracker\.py:main|worker\.py:_worker_loop"
-    r"|forkserver\.py:main|subproc_pool\.py:main|initwatch/_witness/|initwatch/_cli/"
-)
 
 
 class Dump(Struct, eq=False):
@@ -66,9 +62,11 @@ def _natural(text: str) -> list[object]:
 
 
 def _is_helper(dump: Dump) -> bool:
+    """`py-spy dump --subprocesses` shows launchers and helper processes beside the ranks."""
     frames = next((trace.stack for trace in dump.threads if trace.is_main), ())
-    forked = max((at for at, frame in enumerate(frames) if frame.function == "_bootstrap"), default=0)
-    return any(_NOT_A_RANK.search(f"{frame.file}:{frame.function}") for frame in frames[forked:])
+    # A worker that multiprocessing forked still has its launcher's frames, outside the last `_bootstrap`.
+    start = max((at for at, frame in enumerate(frames) if frame.function == "_bootstrap"), default=0)
+    return is_helper_stack([(frame.file, frame.function) for frame in frames[start:]], or_spawner=True)
 
 
 def _from_the_file_name(dump: Dump) -> Origin:

@@ -1,5 +1,5 @@
-"""What the operating system says of any pid or path. Read-only, and it draws no conclusions.
+"""Single readings from the operating system about a pid or a path. Probes only read, and draw no conclusions.
 
-A probe raises OSError when it cannot answer. Those that touch a file system or a process's memory
-can hang, and say so: call them through `limit.Limiter`.
+A probe raises OSError when it cannot answer. Those that touch a file system or a process's memory can hang, and
+their docstrings say so: call them through `limit.Limiter`.
 """

@@ -1,4 +1,9 @@
-"""What a sleeping thread is blocked in, from its system call or else its wait channel."""
+"""What a sleeping thread is blocked in, and on which file or socket.
+
+/proc/PID/task/TID/syscall gives the number and the arguments of the thread's system call, from which the
+descriptor or path follows. Where that file may not be read, the wait channel (the name of the kernel function
+that the thread sleeps in) still gives the kind of wait, but no target.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +14,7 @@ import struct
 from . import mounts, procfs
 from .sockets import Socket
 
-# By how to read the arguments: the numbers on x86-64, then on arm64.
+# System calls, grouped by how their arguments are read: the numbers on x86-64, then on arm64.
 _CALLS = {
     "read": ((0, 17, 19, 295, 45, 47, 217, 326), (63, 67, 65, 69, 207, 212, 61, 285)),
     "write": ((1, 18, 20, 296, 44, 46, 40), (64, 68, 66, 70, 206, 211, 71)),
@@ -42,10 +47,12 @@ _CHANNELS = (
     (r"poll|select", "poll"),
 )  # fmt: skip
 _POLLOUT = 4
-_LONG_MS = 5000
+_LONG_TIMEOUT_MS = 5000
+_INT = 0xFFFFFFFF  # A C int is the low half of its register.
 
 
 def channel(pid: int, tid: int) -> str:
+    """The kind of wait that the thread's wait channel shows, or ""."""
     try:
         name = procfs.read(f"/proc/{pid}/task/{tid}/wchan").decode()
     except OSError:
@@ -54,11 +61,8 @@ def channel(pid: int, tid: int) -> str:
 
 
 def _memory(pid: int, address: int, length: int) -> bytes:
-    descriptor = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
-    try:
-        return os.pread(descriptor, length, address)
-    finally:
-        os.close(descriptor)
+    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        return os.pread(memory.fileno(), length, address)
 
 
 def _path(pid: int, address: int, folder: str | None = None) -> str:
@@ -67,7 +71,10 @@ def _path(pid: int, address: int, folder: str | None = None) -> str:
 
 
 def _faulting_file(pid: int) -> str:
-    """The kernel does not say which page is awaited. Remote files first, then data before code."""
+    """A guess at the mapped file behind a page fault, since the kernel does not say which page is awaited.
+
+    It prefers files on remote mounts, then data to libraries, then the largest.
+    """
     sizes = procfs.mapped_files(pid)
     table = mounts.table()
     ranked = [
@@ -89,6 +96,31 @@ def _on_descriptor(target: str, writing: bool, waits_in: str, sockets: dict[str,
     return "", target
 
 
+def _polled_descriptor(
+    pid: int, call: str, arguments: list[int], files: dict[int, str], sockets: dict[str, Socket]
+) -> tuple[int, bool] | None:
+    """The one descriptor that a poll waits on, and whether for writing. None if there is no single one."""
+    if call == "pollfds" and arguments[1] == 1:  # This is how a Python socket with a timeout waits.
+        descriptor, events = struct.unpack("ih", _memory(pid, arguments[0], 6))
+        return descriptor, bool(events & _POLLOUT)
+    is_epoll = call == "poll" and files.get(arguments[0] & _INT) == "anon_inode:[eventpoll]"
+    if is_epoll and arguments[3] & _INT > _LONG_TIMEOUT_MS:
+        # An event loop with no timer due soon and only one connection waits for that connection.
+        listed = re.findall(rb"tfd:\s+(\d+)", procfs.read(f"/proc/{pid}/fdinfo/{arguments[0]}"))
+        connections = [number for number in map(int, listed) if files.get(number) in sockets]
+        if len(connections) == 1:
+            return connections[0], False
+    return None
+
+
+def _without_target(call: str, first_argument: int) -> tuple[str, str]:
+    if call == "poll" and first_argument == 0:
+        return "sleep", ""  # Before Python 3.11, time.sleep() is a select() on no descriptors.
+    if call == "child" and first_argument & _INT in (0, _INT):  # waitpid(0 or -1), or waitid(P_ALL).
+        return "child", "any"
+    return "poll" if call == "pollfds" else call, ""
+
+
 def blocked_in(
     pid: int, tid: int, state: str, files: dict[int, str], sockets: dict[str, Socket]
 ) -> tuple[str, str]:
@@ -98,38 +130,22 @@ def blocked_in(
         fields = procfs.read(f"/proc/{pid}/task/{tid}/syscall").split()
     except OSError:
         return waits_in, ""
-    if len(fields) < 7:  # Running, or outside any system call.
+    if len(fields) < 7:  # It is running, or (as "-1") blocked outside any system call, as in a page fault.
         faulting = fields[:1] == [b"-1"] and (state == "D" or waits_in == "file_system")
         return ("file_system", _faulting_file(pid)) if faulting else ("", "")
-    kind = _KINDS.get(int(fields[0]))
-    first, second = int(fields[1], 16), int(fields[2], 16)
-    target = files.get(first & 0xFFFFFFFF, "")
+    call, arguments = _KINDS.get(int(fields[0]), ""), [int(field, 16) for field in fields[1:5]]
+    target = files.get(arguments[0] & _INT, "")
     try:
-        if kind in ("read", "write", "descriptor", "connect", "accept"):
-            return _on_descriptor(target, kind == "write", waits_in, sockets)
-        if kind == "path":
-            return "file_system", _path(pid, first)
-        if kind == "path_at":
-            return "file_system", _path(pid, second, target)
-        if kind == "lock":
+        if call in ("read", "write", "descriptor", "connect", "accept"):
+            return _on_descriptor(target, call == "write", waits_in, sockets)
+        if call == "path":
+            return "file_system", _path(pid, arguments[0])
+        if call == "path_at":
+            return "file_system", _path(pid, arguments[1], target)
+        if call == "lock":
             return "file_lock", target
-        if (
-            target == "anon_inode:[eventpoll]"
-            and kind == "poll"
-            and int(fields[4], 16) & 0xFFFFFFFF > _LONG_MS
-        ):
-            # An event loop with no timer due soon, and one connection.
-            listed = re.findall(rb"tfd:\s+(\d+)", procfs.read(f"/proc/{pid}/fdinfo/{first}"))
-            connections = [name for number in listed if (name := files.get(int(number), "")) in sockets]
-            if len(connections) == 1:
-                return _on_descriptor(connections[0], False, waits_in, sockets)
-        if kind == "pollfds" and second == 1:  # How a socket with a timeout waits.
-            descriptor, events = struct.unpack("ih", _memory(pid, first, 6))
-            return _on_descriptor(files.get(descriptor, ""), bool(events & _POLLOUT), waits_in, sockets)
+        if polled := _polled_descriptor(pid, call, arguments, files, sockets):
+            return _on_descriptor(files.get(polled[0], ""), polled[1], waits_in, sockets)
     except (OSError, OverflowError, struct.error):
         return waits_in, ""
-    if kind == "poll" and first == 0:
-        return "sleep", ""  # time.sleep() before Python 3.11.
-    if kind == "child":
-        return kind, "any" if first & 0xFFFFFFFF in (0, 0xFFFFFFFF) else ""
-    return ("poll" if kind == "pollfds" else kind or waits_in), ""
+    return _without_target(call, arguments[0]) if call else (waits_in, "")

@@ -1,4 +1,4 @@
-"""Sees a process end, first-hand, and reads how it ended."""
+"""Notices that a process has ended, and reads its exit status."""
 
 from __future__ import annotations
 
@@ -14,17 +14,22 @@ from . import procfs
 if sys.platform == "linux":
     import fcntl
 
-_PIDFD_GET_INFO, _INFO_EXIT = 0xC040FF0B, 8  # Linux 6.15: the status outlives the reaping.
+_PIDFD_GET_INFO, _INFO_EXIT = 0xC040FF0B, 8  # From Linux 6.15, a pidfd keeps the status after reaping.
 _OOM_WINDOW_SEC = 10.0
 
 
 class Parent:
-    """The rank, as its witness process sees it. End-of-file proves nothing: a forked child holds the socket."""
+    """The rank, as seen by its child, the witness process.
+
+    The rank's socket cannot show its death, because a child that the rank forked keeps the socket open.
+    """
 
     def __init__(self, pid: int, descriptor: int) -> None:
         self._pid = pid
         # The rank passes /dev/null where the kernel has no pidfd.
         self.pidfd = None if os.path.samestat(os.fstat(descriptor), os.stat(os.devnull)) else descriptor
+        # The host's count of OOM kills at the last two readings. A SIGKILL is put down to the OOM killer if the
+        # count has risen since the older one.
         self._oom_kills = [procfs.oom_kills()] * 2
         self._counted_at = time.monotonic()
         self._told_to_end = False
@@ -37,19 +42,20 @@ class Parent:
         return False
 
     def has_told_us_to_end(self) -> bool:
-        """A job that ends its children may then wait for them. Anybody else's signal is meant for the job."""
+        """Whether the rank itself has signalled the witness to end.
+
+        A job that ends its children may then wait for them, so the witness must obey. A signal from any other
+        process is meant for the job, and is ignored.
+        """
         while info := signal.sigtimedwait((signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM), 0):
             self._told_to_end |= info.si_pid == self._pid
         return self._told_to_end
 
     def _wait_status(self) -> int | None:
+        """From /proc before the launcher reaps the rank, or from the pidfd after. In between, neither has it."""
         for _ in range(3):
-            try:
-                seen = procfs.stat(self._pid)
-                if seen.state in "ZX":  # Until the launcher reaps it.
-                    return seen.exit_code
-            except OSError:
-                pass
+            if (status := _zombie_status(self._pid)) is not None:
+                return status
             try:
                 info = fcntl.ioctl(self.pidfd or -1, _PIDFD_GET_INFO, struct.pack("Q56x", _INFO_EXIT))
             except (OSError, ValueError):
@@ -61,16 +67,31 @@ class Parent:
         return None
 
     def exit(self) -> Exit:
-        status = self._wait_status()
-        if status is None:
-            return Exit()
-        end = exit_of(os.waitstatus_to_exitcode(status))
+        end = _exit_of_status(self._wait_status())
         end.oom = end.signal == "SIGKILL" and procfs.oom_kills() > self._oom_kills[0]
         return end
 
 
+def _zombie_status(pid: int) -> int | None:
+    """The wait status of a process that has ended. /proc shows it only until the parent reaps the process."""
+    try:
+        stat = procfs.stat(pid)
+    except OSError:
+        return None
+    return stat.exit_code if stat.state in "ZX" else None
+
+
+def exit_of_zombie(pid: int) -> Exit:
+    """An empty Exit if the process is alive, or has been reaped."""
+    return _exit_of_status(_zombie_status(pid))
+
+
+def _exit_of_status(status: int | None) -> Exit:
+    return Exit() if status is None else exit_of(os.waitstatus_to_exitcode(status))
+
+
 def exit_of(code: int) -> Exit:
-    """From a status, or minus a signal, as in `Popen.returncode`."""
+    """`code` is an exit status, or a negated signal number, as in `Popen.returncode`."""
     if code >= 0:
         return Exit(status=code)
     return Exit(signal=next((known.name for known in signal.Signals if known == -code), f"signal {-code}"))

@@ -5,11 +5,12 @@ A kernel lock's file is never opened: closing it would drop this process's own P
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import stat
-from collections.abc import Iterator
 
+from .._base.pids import all_pids
 from . import procfs
 
 _BUILD_TOOL = re.compile(
@@ -17,20 +18,15 @@ _BUILD_TOOL = re.compile(
 )
 
 
-def _pids() -> Iterator[int]:
-    return (int(name) for name in os.listdir("/proc") if name.isdigit())
-
-
-def _open_as(pid: int, real_path: str) -> list[int]:
+def _descriptors_on(pid: int, real_path: str) -> list[int]:
     return [number for number, target in procfs.descriptors(pid).items() if target == real_path]
 
 
 def _holds(pid: int, real_path: str) -> bool | None:
-    """None when the process is not ours to look into."""
+    """Whether the process has the file open and locked. None if we may not read its descriptors."""
     try:
-        return any(
-            b"\nlock:" in procfs.read(f"/proc/{pid}/fdinfo/{each}") for each in _open_as(pid, real_path)
-        )
+        infos = (procfs.read(f"/proc/{pid}/fdinfo/{number}") for number in _descriptors_on(pid, real_path))
+        return any(b"\nlock:" in info for info in infos)
     except PermissionError:
         return None
     except OSError:
@@ -38,7 +34,7 @@ def _holds(pid: int, real_path: str) -> bool | None:
 
 
 def are_listed() -> bool:
-    """Not under gVisor, nor where /proc shows only processes."""
+    """Whether the kernel lists locks. It does not under gVisor, nor where /proc shows only processes."""
     return os.path.exists("/proc/locks")
 
 
@@ -51,7 +47,8 @@ def kernel_holders(path: str) -> list[int]:
     real_path = os.path.realpath(path)
     device = f"{os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}"
     rows = re.findall(rf"^\d+: (?!->)\S+ +\S+ +\S+ +(-?\d+) (\w+:\w+):{status.st_ino} ", table, re.M)
-    # On overlayfs and btrfs the two devices differ, and then only the descriptor can confirm.
+    # On overlayfs and btrfs, stat() and /proc/locks give different devices. So confirm a holder by its
+    # descriptors, and go by the device only where those may not be read.
     named = {
         int(pid)
         for pid, listed in rows
@@ -59,33 +56,31 @@ def kernel_holders(path: str) -> list[int]:
     }
     if named or not rows:
         return sorted(named)
-    # The pid that took it has gone and a forked child holds it, or it is an OFD lock, listed as -1.
-    return [pid for pid in _pids() if _holds(pid, real_path)] or [
+    # The listed pid does not hold it: a forked child has inherited the lock, or it is an OFD lock, which is
+    # listed with pid -1. Search all processes.
+    return [pid for pid in all_pids() if _holds(pid, real_path)] or [
         int(pid) for pid, listed in rows if listed == device and procfs.is_alive(int(pid))
     ]
 
 
 def marker_holders(path: str) -> tuple[list[int], bool]:
-    """For a lock that is a file's existence: who has it open, or else builds in its folder.
-
-    Also whether every process of the file's owner could be looked into.
+    """For a lock that is held while a file exists: the processes that have it open, or else build tools that
+    run in its folder. The flag says whether we were allowed to read every process of the file's owner.
     """
     real_path, owner = os.path.realpath(path), os.stat(path).st_uid
     folder = os.path.dirname(real_path)
     openers, builders = [], []
-    for pid in _pids():
-        try:
-            if not procfs.is_witness(pid) and _open_as(pid, real_path):
+    for pid in all_pids():
+        with contextlib.suppress(OSError):
+            if not procfs.is_witness(pid) and _descriptors_on(pid, real_path):
                 openers.append(pid)
             elif _BUILD_TOOL.fullmatch(procfs.stat(pid).name) and os.readlink(f"/proc/{pid}/cwd") == folder:
                 builders.append(pid)
-        except OSError:
-            pass
     return openers or builders, os.geteuid() in (0, owner)
 
 
 def marker_record(path: str) -> tuple[int, str]:
-    """The pid and host that filelock writes into a soft lock, if it did."""
+    """The pid and host that filelock writes into a soft lock. (0, "") if they are not there."""
     if not stat.S_ISREG(os.stat(path).st_mode):
         return 0, ""
     lines = procfs.read(path, 1024).decode(errors="replace").split("\n")

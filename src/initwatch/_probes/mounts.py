@@ -7,7 +7,7 @@ import re
 
 from . import procfs
 
-# Known to be private to one host. Anything else may be shared, and is treated so.
+# File systems that only one host can see. Any other is treated as possibly shared.
 _LOCAL = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "ramfs", "rootfs",
           "overlay", "aufs", "squashfs", "erofs", "vfat", "exfat", "ntfs3", "devtmpfs"}  # fmt: skip
 
@@ -23,7 +23,7 @@ def table() -> list[tuple[str, str]]:
 
 
 def lookup(mounts: list[tuple[str, str]], path: str) -> str:
-    """By the path's text alone, so it cannot hang."""
+    """The type of the deepest, latest mount over `path`. It compares text only, so it cannot hang."""
     matches = [
         (len(point), order, kind)
         for order, (point, kind) in enumerate(mounts)

@@ -9,6 +9,7 @@ import errno
 import functools
 import os
 import time
+from contextlib import suppress
 
 from msgspec import Struct
 
@@ -24,6 +25,7 @@ STATES = {"R": "running", "S": "sleeping", "D": "in uninterruptible sleep", "T":
 
 @functools.lru_cache(maxsize=1)
 def _is_foreign(own_pid: int) -> bool:
+    """Whether /proc belongs to another pid namespace. The argument keeps the cache right after a fork."""
     try:
         return os.readlink("/proc/self") != str(own_pid)
     except OSError:
@@ -31,12 +33,13 @@ def _is_foreign(own_pid: int) -> bool:
 
 
 def check_namespace() -> None:
-    """Under `unshare --pid` with no new mount, /proc/1 is somebody else."""
+    """Raises OSError if /proc's pids are not ours, as under `unshare --pid` without a new mount of /proc."""
     if _is_foreign(os.getpid()):
         raise OSError(errno.ESTALE, "it shows another pid namespace")
 
 
 def read(path: str, most: int = 1 << 16) -> bytes:
+    """The first `most` bytes of a file."""
     if path.startswith("/proc/") and path[6:7].isdigit():
         check_namespace()
     descriptor = os.open(path, os.O_RDONLY)
@@ -50,7 +53,7 @@ def read(path: str, most: int = 1 << 16) -> bytes:
 
 
 def _numbers(path: str) -> dict[bytes, int]:
-    """The `name: number` lines of a file; none if it may not be read."""
+    """The `name: number` lines of a file. Empty if it cannot be read."""
     try:
         rows = [line.split() for line in read(path).splitlines()]
     except OSError:
@@ -82,27 +85,26 @@ def stat(pid: int, tid: int | None = None) -> Stat:
     fields = tail.split()
     if len(fields) < 20:
         raise ProcessLookupError(pid)
-    number = [int(field) for field in fields[7:15]]
+    counts = [int(field) for field in fields[7:15]]
     return Stat(
         name=head.partition(b"(")[2].decode(errors="replace"),
         state=fields[0].decode(),
         parent=int(fields[1]),
-        faults=number[0] + number[2],
-        cpu=(number[4] + number[5]) * _TICK,
-        reaped_faults=number[1] + number[3],
-        reaped_cpu=(number[6] + number[7]) * _TICK,
+        faults=counts[0] + counts[2],
+        cpu=(counts[4] + counts[5]) * _TICK,
+        reaped_faults=counts[1] + counts[3],
+        reaped_cpu=(counts[6] + counts[7]) * _TICK,
         started=int(fields[19]),
         exit_code=int(fields[49]) if len(fields) > 49 else 0,
     )
 
 
 def is_alive(pid: int) -> bool:
-    try:
+    with suppress(OSError):
+        # A process whose main thread has exited shows as a zombie while its other threads run on.
         return stat(pid).state not in "ZX" or len(os.listdir(f"/proc/{pid}/task")) > 1
-    except OSError:
-        pass
     try:
-        return pid > 0 and hasattr(os, "getpgid") and os.getpgid(pid) >= 0  # /proc may only be hiding it.
+        return pid > 0 and hasattr(os, "getpgid") and os.getpgid(pid) >= 0  # In case /proc only hides it.
     except PermissionError:
         return True
     except (OSError, OverflowError):
@@ -122,7 +124,7 @@ class Task(Struct, frozen=True):
     name: str = ""
     state: str = "S"
     cpu: float = 0.0
-    queued: float = 0.0  # Time spent wanting a core.
+    queued: float = 0.0  # Seconds spent runnable, waiting for a core.
     sleeps: int = 0  # Voluntary context switches.
     faults: int = 0
     read: int = 0
@@ -130,10 +132,11 @@ class Task(Struct, frozen=True):
     written: int = 0
     writes: int = 0
     from_storage: int = 0
-    sched: bytes = b""
+    sched: bytes = b""  # The raw schedstat line, which changes whenever the thread runs.
 
 
 def task(pid: int, tid: int, before: Task | None = None) -> Task:
+    """`before` is the previous reading. It saves the other reads if the thread has not run since."""
     folder = f"/proc/{pid}/task/{tid}"
     try:
         sched = read(f"{folder}/schedstat")
@@ -143,14 +146,14 @@ def task(pid: int, tid: int, before: Task | None = None) -> Task:
     precise = len(times) == 2 and times[0] > 0
     if precise and before is not None and before.sched == sched and before.state not in "RTt":
         return before  # It has not run, so nothing has changed.
-    seen, io = stat(pid, tid), _io(folder)
+    status, io = stat(pid, tid), _io(folder)
     return Task(
-        name=seen.name,
-        state=seen.state,
-        cpu=times[0] if precise else seen.cpu,
+        name=status.name,
+        state=status.state,
+        cpu=times[0] if precise else status.cpu,
         queued=times[1] if precise else 0.0,
         sleeps=_numbers(f"{folder}/status").get(b"voluntary_ctxt_switches", 0),
-        faults=seen.faults,
+        faults=status.faults,
         read=io.get(b"rchar", 0),
         reads=io.get(b"syscr", 0),
         written=io.get(b"wchar", 0),
@@ -163,10 +166,8 @@ def task(pid: int, tid: int, before: Task | None = None) -> Task:
 def tasks(pid: int, before: dict[int, Task]) -> dict[int, Task]:
     found = {}
     for tid in sorted(map(int, os.listdir(f"/proc/{pid}/task")))[:_MOST_THREADS]:
-        try:
+        with suppress(FileNotFoundError, ProcessLookupError):  # The thread has just ended.
             found[tid] = task(pid, tid, before.get(tid))
-        except (FileNotFoundError, ProcessLookupError):
-            pass  # It has just ended.
     return found
 
 
@@ -179,30 +180,26 @@ def totals(pid: int) -> Task | None:
 
 
 def resident(pid: int) -> tuple[int, int]:
-    """The bytes in memory of its mapped files, and of its own."""
+    """Resident bytes: those of mapped files and shared memory, and the anonymous ones."""
     status = _numbers(f"/proc/{pid}/status")
-    own = status.get(b"RssAnon", status.get(b"VmRSS", 0))  # gVisor has only the sum.
-    return (status.get(b"RssFile", 0) + status.get(b"RssShmem", 0)) * 1024, own * 1024
+    anonymous = status.get(b"RssAnon", status.get(b"VmRSS", 0))  # gVisor has only the sum.
+    return (status.get(b"RssFile", 0) + status.get(b"RssShmem", 0)) * 1024, anonymous * 1024
 
 
 def children(pid: int, tids: list[int] | None = None) -> dict[int, int]:
     """Each child, with the thread that started it."""
     found = {}
     if not os.path.exists(f"/proc/{pid}/task/{pid}/children"):
-        import psutil
+        import psutil  # This kernel has no such file, so all processes must be searched.
 
         try:
             return {child.pid: pid for child in psutil.Process(pid).children()}
         except psutil.Error:
             return {}
-    try:
+    with suppress(OSError):
         for tid in tids or map(int, os.listdir(f"/proc/{pid}/task")):
-            try:
+            with suppress(OSError):
                 found.update(dict.fromkeys(map(int, read(f"/proc/{pid}/task/{tid}/children").split()), tid))
-            except OSError:
-                pass
-    except OSError:
-        pass
     return found
 
 
@@ -222,6 +219,7 @@ WITNESS_NAME = "initwatch"
 
 
 def is_witness(pid: int) -> bool:
+    """Whether this is a process of initwatch's, by its name, or the caller itself."""
     try:
         return pid == os.getpid() or stat(pid).name == WITNESS_NAME
     except OSError:
@@ -237,14 +235,13 @@ def descriptors(pid: int) -> dict[int, str]:
     """What each descriptor points to. Reading the links does not touch the files."""
     found = {}
     for name in os.listdir(f"/proc/{pid}/fd")[:_MOST_DESCRIPTORS]:
-        try:
+        with suppress(FileNotFoundError):
             found[int(name)] = os.readlink(f"/proc/{pid}/fd/{name}")
-        except FileNotFoundError:
-            pass
     return found
 
 
 def is_file(target: str) -> bool:
+    """Whether a descriptor's target is a file of the job's: no device, pipe or socket, nor our shared state."""
     is_special = target.startswith(("/dev/", "/proc/", "/sys/")) and not target.startswith("/dev/shm/")
     return target.startswith("/") and not is_special and not is_board(target)
 
@@ -258,7 +255,7 @@ def position(pid: int, descriptor: int) -> tuple[int, str]:
 
 
 def catch_open(pid: int, taken: dict[int, str], seconds: float) -> str | None:
-    """Watches the next free descriptors for a file that is open only for a moment."""
+    """Polls the lowest free descriptor numbers for `seconds`, to catch a file that is open only for a moment."""
     free = [number for number in range(len(taken) + 2) if number not in taken][:2]
     folder = os.open(f"/proc/{pid}/fd", os.O_RDONLY)
     try:
@@ -292,9 +289,11 @@ def oom_kills() -> int:
 
 
 def fingerprint(pid: int) -> str:
-    """Names this very process, such that only an observer in the same pid namespace computes the same."""
+    """Identifies a process by boot, pid namespace and start time. Only a reader for whom `pid` means the same
+    process gets the same text.
+    """
     try:
         boot = read("/proc/sys/kernel/random/boot_id").decode().strip()
-    except FileNotFoundError:  # gVisor. Its namespaces' numbers are the same in every sandbox.
+    except FileNotFoundError:  # gVisor has no boot id, and gives every sandbox the same namespace numbers.
         boot = f"{os.uname().nodename}-{_numbers('/proc/stat').get(b'btime')}".replace(" ", "")
     return f"{boot} {os.readlink('/proc/self/ns/pid')} {stat(pid).started}"

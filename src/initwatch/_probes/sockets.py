@@ -1,7 +1,13 @@
-"""TCP sockets with their byte counts. `recv()` does not show in /proc/PID/io, so ask as `ss` does."""
+"""A process's TCP sockets, with their byte counts.
+
+`recv()` does not show in /proc/PID/io, so the counts come from the kernel's sock_diag interface, which `ss`
+uses too. That covers only our own network namespace. Elsewhere /proc/PID/net/tcp gives the addresses, but no
+counts.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import struct
@@ -15,7 +21,7 @@ from . import procfs
 _SOCK_DIAG, _BY_FAMILY, _REQUEST_DUMP, _ERROR, _DONE, _INFO = 4, 20, 0x301, 2, 3, 2
 _ESTABLISHED, _SYN_SENT, _CLOSE_WAIT, _LISTEN = 1, 2, 8, 10
 _STATES = sum(1 << state for state in (_ESTABLISHED, _SYN_SENT, _CLOSE_WAIT, _LISTEN))
-_BYTES_AT, _SEGMENTS_AT = 120, 152  # In struct tcp_info.
+_COUNTS = struct.Struct("=120xQQ16xI")  # In struct tcp_info: bytes_acked, bytes_received and data_segs_in.
 
 
 class Socket(Struct, frozen=True):
@@ -42,7 +48,9 @@ def _endpoint(family: int, address: bytes, port: int) -> str:
 
 
 def _records(data: bytes, length: struct.Struct) -> Iterator[tuple[int, bytes]]:
-    """Netlink messages and their attributes alike: a length, a type, and padding to four bytes."""
+    """Splits netlink messages, or one message's attributes. Each has a length, a type, and padding to four
+    bytes.
+    """
     at = 0
     while at + length.size <= len(data):
         size, kind = length.unpack_from(data, at)
@@ -55,28 +63,28 @@ def _records(data: bytes, length: struct.Struct) -> Iterator[tuple[int, bytes]]:
 _MESSAGE, _ATTRIBUTE = struct.Struct("=IH10x"), struct.Struct("=HH")
 
 
+def _socket_from(family: int, message: bytes) -> Socket:
+    """From a struct inet_diag_msg and its attributes. An old kernel's tcp_info is shorter, and gives zeros."""
+    state, local_port, peer_port, local, peer = struct.unpack_from("!xB2xHH16s16s", message)
+    info = dict(_records(message[72:], _ATTRIBUTE)).get(_INFO, b"").ljust(160, b"\0")
+    counts = _COUNTS.unpack_from(info)
+    return Socket(_endpoint(family, local, local_port), _endpoint(family, peer, peer_port), state, *counts)
+
+
 def _ask_kernel(family: int, wanted: set[str]) -> Iterator[tuple[str, Socket]]:
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _SOCK_DIAG) as link:
-        link.settimeout(1.0)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _SOCK_DIAG) as netlink:
+        netlink.settimeout(1.0)
         request = struct.pack("=BBBxI48x", family, socket.IPPROTO_TCP, 1 << (_INFO - 1), _STATES)
-        link.send(struct.pack("=IHH8x", 16 + len(request), _BY_FAMILY, _REQUEST_DUMP) + request)
+        netlink.send(struct.pack("=IHH8x", 16 + len(request), _BY_FAMILY, _REQUEST_DUMP) + request)
         while True:
-            for kind, body in _records(link.recv(1 << 16), _MESSAGE):
+            for kind, body in _records(netlink.recv(1 << 16), _MESSAGE):
                 if kind == _DONE or (kind == _ERROR and family == socket.AF_INET6):
                     return
                 if kind == _ERROR:
                     raise OSError("the kernel does not list sockets")
                 name = f"socket:[{struct.unpack_from('=I', body, 68)[0]}]"
                 if name in wanted:
-                    ports = struct.unpack_from("!HH", body, 4)
-                    info = dict(_records(body[72:], _ATTRIBUTE)).get(_INFO, b"").ljust(160, b"\0")
-                    sent, received = struct.unpack_from("=QQ", info, _BYTES_AT)
-                    local, peer = (
-                        _endpoint(family, body[8:24], ports[0]),
-                        _endpoint(family, body[24:40], ports[1]),
-                    )
-                    segments = struct.unpack_from("=I", info, _SEGMENTS_AT)[0]
-                    yield name, Socket(local, peer, body[1], sent, received, segments)
+                    yield name, _socket_from(family, body)
 
 
 def _read_table(pid: int, family: int, wanted: set[str]) -> Iterator[tuple[str, Socket]]:
@@ -98,9 +106,7 @@ def tcp_sockets(pid: int, files: dict[int, str]) -> tuple[dict[str, Socket], boo
     """The process's TCP sockets by `socket:[inode]`, and whether their bytes could be counted."""
     wanted = {target for target in files.values() if target.startswith("socket:")}
     families = (socket.AF_INET, socket.AF_INET6) if wanted else ()
-    try:
+    with contextlib.suppress(OSError):
         if os.readlink(f"/proc/{pid}/ns/net") == os.readlink("/proc/self/ns/net"):
             return {name: found for family in families for name, found in _ask_kernel(family, wanted)}, True
-    except OSError:
-        pass
     return {name: found for family in families for name, found in _read_table(pid, family, wanted)}, False

@@ -1,4 +1,4 @@
-"""What a command line, the launchers' variables and an `init_process_group` call say of a process. Pure."""
+"""What a command line, the launchers' variables and an `init_process_group` call say about a process. No I/O."""
 
 from __future__ import annotations
 
@@ -6,21 +6,14 @@ import os
 import re
 import zlib
 
-from .._base.launchers import launcher_identity
+from .._base.launchers import LAUNCHERS, launcher_identity
 from .._monitor.origin import Origin
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
-# Python programs that may find a rank's variables and are no rank. One that is missing here is
-# taken for a rank until its first worker appears.
-_LAUNCHERS = (
-    r"torchrun|torch\.distributed\.(run|launch)|deepspeed(\.launcher\.\w+)?|ds|ft_launcher|horovodrun"
-    r"|accelerate(-launch|\.commands\.\w+)?|ray(\.scripts\.scripts)?"
-)
 _TOOLS = r"initwatch|pip[\d.]*|pipx|pipenv|poetry|pdm|hatch|conda|tox|nox|venv|virtualenv|compileall"
-_LAUNCH_NAMES = ("TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "PMI_SPAWNED", "SLURM_JOB_ID", "SLURM_STEP_ID")
 
 
 def program(argv: Sequence[str]) -> str:
@@ -39,16 +32,17 @@ def program(argv: Sequence[str]) -> str:
 
 
 def is_launcher(name: str) -> bool:
-    """It uses up the variables that it finds: they do not describe its children."""
-    return re.fullmatch(_LAUNCHERS, name) is not None
+    """Whether this program gives its children ranks of their own, whatever rank variables it inherited."""
+    return re.fullmatch("|".join(row.programs for row in LAUNCHERS if row.programs), name) is not None
 
 
 def is_tool(name: str) -> bool:
-    """It may run the rank as its child."""
+    """Whether this program is no rank itself, but may run one as its child, as `poetry run` does."""
     return re.fullmatch(_TOOLS, name) is not None
 
 
-def identity(environ: Mapping[str, str]) -> tuple[int | None, int | None]:
+def rank_and_size(environ: Mapping[str, str]) -> tuple[int | None, int | None]:
+    """As `launcher_identity`, but stricter, since nobody has said that this process is a rank."""
     if "SLURM_STEP_NUM_TASKS" not in environ:  # An sbatch script has SLURM_PROCID=0, and is no rank.
         environ = {name: value for name, value in environ.items() if name != "SLURM_PROCID"}
     rank, size = launcher_identity(environ)
@@ -56,12 +50,12 @@ def identity(environ: Mapping[str, str]) -> tuple[int | None, int | None]:
 
 
 def signature(environ: Mapping[str, str], rank: int | None, size: int | None) -> str:
-    """The same in a rank and its helpers, and different once another launcher has come between.
+    """A hash that a rank and its helpers share, and that changes once another launcher runs between them.
 
-    Which variables give the rank does not count, since a rank may copy Slurm's or MPI's into torch's.
+    It does not depend on which variables give the rank, since a rank may copy Slurm's or MPI's into torch's.
     """
-    told = rank, size, [environ.get(name) for name in _LAUNCH_NAMES]
-    return f"{zlib.crc32(ascii(told).encode()):08x}"
+    launch = [environ.get(name) for row in LAUNCHERS for name in row.launch_ids.split()]
+    return f"{zlib.crc32(ascii((rank, size, launch)).encode()):08x}"
 
 
 def _master(environ: Mapping[str, str]) -> str:
@@ -69,17 +63,17 @@ def _master(environ: Mapping[str, str]) -> str:
 
 
 def origin(environ: Mapping[str, str], starter: str) -> Origin:
-    """Of a rank that has variables. `starter` names the process that started it."""
+    """Which launch a rank with launcher's variables belongs to. `starter` names the process that started it."""
     spawned = environ.get("PMI_SPAWNED") == "1"
     if "RANK" in environ and not spawned:
         run, restarts = environ.get("TORCHELASTIC_RUN_ID"), environ.get("TORCHELASTIC_RESTART_COUNT", "")
         attempt = int(restarts[:9]) if restarts.isdecimal() else 0
-        # Not the run's id, which each host's torchrun may choose for itself.
+        # The run's id cannot identify the launch, since each host's torchrun may choose its own.
         return Origin("torchrun" if run else "", _master(environ) or starter, attempt)
     if "PMIX_NAMESPACE" in environ:
         return Origin(f"pmix {environ['PMIX_NAMESPACE']}", "-")
     if "SLURM_STEP_ID" in environ and environ.get("PMI_RANK") in (None, environ.get("SLURM_PROCID")):
-        if "MPI_LOCALRANKID" not in environ:  # MPICH's mpiexec, which may itself run as a step.
+        if "MPI_LOCALRANKID" not in environ:  # If set, MPICH's mpiexec started the rank, inside a Slurm step.
             return Origin(f"slurm {environ.get('SLURM_JOB_ID')}.{environ['SLURM_STEP_ID']}", "-")
     return Origin("mpi spawn" if spawned else "mpi", starter)
 
@@ -87,10 +81,10 @@ def origin(environ: Mapping[str, str], starter: str) -> Origin:
 def group_call(
     arguments: Mapping[str, object], environ: Mapping[str, str]
 ) -> tuple[int | None, int | None, str]:
-    """The rank, world size and meeting place of an `init_process_group` call, found as torch finds them."""
+    """The rank, world size and rendezvous address of an `init_process_group` call, found as torch finds them."""
     method, store = arguments.get("init_method"), arguments.get("store")
-    place, _, query = (method if isinstance(method, str) else "env://").partition("?")
-    from_environ = store is None and place.startswith("env:")
+    address, _, query = (method if isinstance(method, str) else "env://").partition("?")
+    from_environ = store is None and address.startswith("env:")
 
     def number(name: str) -> int | None:
         given = arguments.get(name)
@@ -102,7 +96,6 @@ def group_call(
 
     if store is not None:
         store = getattr(store, "underlying_store", store)
-        place = f"{getattr(store, 'host', '')}:{getattr(store, 'port', getattr(store, 'path', ''))}".strip(
-            ":"
-        )
-    return number("rank"), number("world_size"), _master(environ) if from_environ else place
+        port_or_path = getattr(store, "port", getattr(store, "path", ""))
+        address = f"{getattr(store, 'host', '')}:{port_or_path}".strip(":")
+    return number("rank"), number("world_size"), _master(environ) if from_environ else address

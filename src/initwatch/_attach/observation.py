@@ -1,0 +1,141 @@
+"""Watches an unarmed job for one period, and makes a report for each of its worlds.
+
+The first look covers every Python process under the given pids, to find out which are ranks. From then
+on only the ranks are sampled, eight times a period, as a witness would do it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import time
+from collections.abc import Collection, Sequence
+
+from .._base.background import BackgroundQueue
+from .._base.errors import UsageError
+from .._base.launchers import local_size
+from .._base.pids import ancestors
+from .._base.threads import accept_signals
+from .._model.evidence import Exit
+from .._model.report import Report
+from .._probes.exits import exit_of_zombie
+from .._probes.limit import Limiter
+from . import roles, search
+from .conclusion import Scene, conclude
+from .process import AttachedProcess
+
+_LOOKS_PER_PERIOD = 8
+_THREADS = 16
+
+
+def attach(pids: Sequence[int], period: float) -> list[Report]:
+    """Raises UsageError if no rank can be read at or under `pids`."""
+    named, tree = search.tree(pids)
+    with contextlib.ExitStack() as stack:
+        limit = stack.enter_context(contextlib.closing(Limiter(1.0)))
+        pythons, refused = search.python_processes(tree, pids, limit)
+        watched = {pid: stack.enter_context(contextlib.closing(AttachedProcess(pid))) for pid in pythons}
+        _look_at_all(watched.values())
+        refused += [pid for pid in pythons if isinstance(watched[pid].error, PermissionError)]
+        readable = {_executable(pid) for pid in pythons if watched[pid].stacks}
+        if refused and not readable:
+            raise search.permission_error(refused[0], pids)
+        candidates = {pid: watched[pid].candidate(pid in named) for pid in pythons}
+        worlds = roles.worlds(list(candidates.values()))
+        watched = {member.process.pid: watched[member.process.pid] for world in worlds for member in world}
+        if not watched:
+            raise UsageError("none of the Python processes there is a rank: name the job's launcher")
+
+        def report(world: list[roles.Member]) -> Report:
+            ranks = [watched[member.process.pid] for member in world]
+            environ = ranks[0].environ
+            scene = Scene(
+                [rank.snapshot(member, period) for rank, member in zip(ranks, world, strict=True)],
+                max(rank.age for rank in ranks),
+                local_size(environ),
+                dict(search.siblings_left_out([rank.pid for rank in ranks], tree, environ, limit)),
+                _failed_siblings(world, tree),
+                # If py-spy reads the same executable in another process, then Python has shut down in this one.
+                [rank.pid for rank in ranks if rank.has_no_interpreter and _executable(rank.pid) in readable],
+                [member.rank for member in world if member.guessed],
+                refused,
+            )
+            return conclude(scene)
+
+        _watch(watched.values(), period, until=period)
+        if any(_needs_longer(report(world), period) for world in worlds):
+            _watch(watched.values(), period, until=2 * period)
+        return [report(world) for world in _renumbered(candidates, watched) or worlds]
+
+
+def _look(process: AttachedProcess) -> None:
+    accept_signals()  # py-spy inherits this thread's signal mask, and Ctrl-C must end it too.
+    process.look()
+
+
+def _look_at_all(processes: Collection[AttachedProcess]) -> None:
+    """On several threads, since each look mostly waits for py-spy."""
+    errors: list[BaseException] = []
+    queues = [BackgroundQueue("attach", errors.append, len(processes)) for _ in range(_THREADS)]
+    for queue, process in zip(itertools.cycle(queues), processes):
+        queue.add(functools.partial(_look, process))
+    for queue in queues:
+        queue.flush(float("inf"))  # Every step of a look has a time limit of its own.
+    if errors:
+        raise errors[0]
+
+
+def _watch(ranks: Collection[AttachedProcess], period: float, until: float) -> None:
+    """Samples the ranks until each has been watched for `until` seconds in all."""
+    while min(rank.watched_sec for rank in ranks) < until:
+        due = time.monotonic() + min(period / _LOOKS_PER_PERIOD, 2.0)
+        _look_at_all(ranks)
+        time.sleep(max(due - time.monotonic(), 0.0))
+
+
+def _needs_longer(report: Report, period: float) -> bool:
+    """Whether the only progress may be that ranks reached their waits. A second period shows if they are stuck."""
+    is_working = any(
+        progress.age < period / 2 and progress.kind not in ("moved", "collective")
+        for snapshot in report.snapshots
+        for progress in snapshot.progress
+    )
+    main_threads = [snapshot.threads[0] for snapshot in report.snapshots if snapshot.threads]
+    has_arrived = any(thread.arrived_sec is not None for thread in main_threads)
+    return report.state == "progressing" and (has_arrived or not is_working)
+
+
+def _renumbered(
+    candidates: dict[int, roles.Candidate], watched: dict[int, AttachedProcess]
+) -> list[list[roles.Member]]:
+    """The worlds anew, if a worker has reached init_process_group, and so shown its rank, since the first look.
+
+    Empty if none has, or if the new worlds would include a process that was not watched.
+    """
+    latest = (process.candidate(candidates[pid].named) for pid, process in watched.items())
+    changed = {
+        now.pid: now
+        for now in latest
+        if now.waits_for_peers
+        and now.ancestors
+        and now.claimed[1]
+        and now.claimed != candidates[now.pid].claimed
+    }
+    worlds = roles.worlds(list((candidates | changed).values())) if changed else []
+    return worlds if all(member.process.pid in watched for world in worlds for member in world) else []
+
+
+def _failed_siblings(world: list[roles.Member], tree: Sequence[int]) -> dict[int, Exit]:
+    """By pid, the zombies that share a parent with a rank and ended badly. They may have been ranks."""
+    parents = {member.process.ancestors[:1] for member in world}
+    exits = {pid: exit_of_zombie(pid) for pid in tree if ancestors(pid)[:1] in parents}
+    return {pid: end for pid, end in exits.items() if not end.is_clean}
+
+
+def _executable(pid: int) -> str:
+    try:
+        return os.readlink(f"/proc/{pid}/exe")
+    except OSError:
+        return str(pid)  # Equal to no other process's.

@@ -1,7 +1,8 @@
-"""Shows long imports as phases, and calls back around chosen modules.
+"""Shows long imports as phases, and calls hooks before and after each import.
 
-It extends the lock that importlib holds around each first import. Unlike a wrapped `__import__` or
-loader, that adds no frame to a traceback or a warning, and costs nothing once a module is loaded.
+It subclasses the private lock manager that importlib enters around each first import. Unlike a wrapper of
+`__import__` or of a loader, that adds no frame to tracebacks and warnings, and costs nothing once a module is
+loaded.
 """
 
 from __future__ import annotations
@@ -32,31 +33,31 @@ class _ImportPhase(marks.phase):
         self.package, self.began = package, monotonic()
 
     def drop(self) -> None:
-        """Ends it without a trace on the timeline."""
+        """Ends the phase without recording it on the timeline."""
         entry = self._entered.pop() if self._entered else None
         if entry is not None:
-            board, slot, _ = entry
+            state, slot, _ = entry
             try:
-                board.cells[FIRST_SLOT + slot] = 0.0
-                board.free.append(slot)
+                state.cells[FIRST_SLOT + slot] = 0.0
+                state.free.append(slot)
             except ValueError:
                 pass  # The rank has disarmed meanwhile.
 
 
-class Imports(threading.local):
-    """`before(name)` may return a phase name of its own for an import. `after(module)` gets each new module."""
+class ImportHooks(threading.local):
+    """`before(name)` may return a name for the import's phase. `after(name, module)` gets each new module."""
 
     def __init__(self, before: Callable[[str], str | None], after: Callable[[str, ModuleType], None]) -> None:
         self._before, self._after = before, after
         self._open: list[_ImportPhase] = []
-        self._missing: set[str] = set()  # A loop that tries one of these again makes no progress.
+        self._missing: set[str] = set()  # Failed imports. A loop that retries one is not progress.
 
     def install(self) -> None:
         machinery: Any = sys.modules["_frozen_importlib"]
         imports = self
 
         class ModuleLock(machinery._ModuleLockManager):  # type: ignore[misc]
-            # Whatever goes wrong here, as at the recursion limit or late in shutdown, the import goes on.
+            # The import must go on whatever fails here, as at the recursion limit or late in shutdown.
             is_first, phase = False, None
 
             def __enter__(self) -> None:
@@ -83,7 +84,7 @@ class Imports(threading.local):
         machinery._ModuleLockManager = ModuleLock
 
     def leave_phases(self) -> None:
-        """For a program that does its whole work inside an import."""
+        """Ends all open import phases, for a program that does all its work inside an import."""
         while self._open:
             self._open.pop().__exit__(None, None, None)
 
@@ -92,7 +93,7 @@ class Imports(threading.local):
         if title is None and (
             len(self._open) >= _MOST_NESTED
             or name in self._missing
-            or any(each.package == package for each in self._open)
+            or any(outer.package == package for outer in self._open)
         ):
             return None
         phase = _ImportPhase(title or f"import {name}", "" if title else package)

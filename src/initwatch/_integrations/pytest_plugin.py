@@ -1,4 +1,4 @@
-"""The pytest plugin's entry point. Every pytest run loads it, so until it is asked for it only adds its options."""
+"""The pytest plugin's entry point. Every pytest run loads it, so it only adds options until it is switched on."""
 
 from __future__ import annotations
 
@@ -18,6 +18,6 @@ def pytest_configure(config: pytest.Config) -> None:
     except (TypeError, ValueError) as error:
         raise pytest.UsageError(f"the ini option initwatch takes true or false: {error}") from None
     if wanted:
-        from .pytest_watch import Watch
+        from .pytest_watch import WatchPlugin
 
-        config.pluginmanager.register(Watch(), "initwatch-watch")
+        config.pluginmanager.register(WatchPlugin(), "initwatch-watch")

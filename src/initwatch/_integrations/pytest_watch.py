@@ -1,7 +1,7 @@
-"""The pytest plugin once it is asked for: one session for each process that runs tests, and a timer for each test.
+"""The pytest plugin, once switched on: a session for each process that runs tests, and a timer for each test.
 
-pytest-timeout has no hook for the moment that it fires, and its thread method leaves by os._exit. So the
-timer here runs a little ahead of it, and writes past pytest's capture.
+pytest-timeout has no hook for the moment that it fires, and its thread method ends the run with os._exit. So
+the timer here fires a little earlier, and writes straight to the terminal, bypassing pytest's capture.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from msgspec import structs
 from .._base.formatting import clean, seconds
 from .._base.settings import Settings
 from .._base.threads import Event, OwnThread, wait_for_end
-from .._model.evidence import Thread
+from .._model.evidence import Snapshot
 from .._model.report import Report
 from .._render import text
 from . import auto
@@ -27,7 +27,7 @@ from .session import Session
 
 _LOOK_SEC = 2.2  # The ranks are looked at for this long before the report.
 _LEAST_MARGIN_SEC, _MOST_MARGIN_SEC = 0.5, 3.0
-_OLDER = "these ranks were started before this test"
+_OLDER_RANKS_NOTE = "these ranks were started before this test"
 _NO_RANK = (
     "initwatch: no rank was seen. A rank has a launcher's rank variable or calls init_process_group, "
     "and must inherit os.environ from this process"
@@ -35,9 +35,11 @@ _NO_RANK = (
 
 
 class _Countdown:
-    def __init__(self, timeout: float, look: Callable[[], object], speak: Callable[[], None]) -> None:
+    """Calls `look` and, _LOOK_SEC later, `report`, so that the report comes just before `timeout`."""
+
+    def __init__(self, timeout: float, look: Callable[[], object], report: Callable[[], None]) -> None:
         margin = min(max(timeout / 30, _LEAST_MARGIN_SEC), _MOST_MARGIN_SEC, timeout / 4)
-        self._due, self._look, self._speak = monotonic() + timeout - margin, look, speak
+        self._due, self._look, self._report = monotonic() + timeout - margin, look, report
         self._cancelled = Event()
         self._thread = OwnThread("countdown", self._run)
         self._thread.start()
@@ -47,11 +49,11 @@ class _Countdown:
 
     def _run(self) -> None:
         if self._wait(self._due - _LOOK_SEC):
-            # Apart, so that a look that takes long cannot make the report late.
+            # On a thread of its own, so that a slow look cannot make the report late.
             OwnThread("look", self._look).start()
             self._wait(self._due)
             if monotonic() >= self._due:
-                self._speak()
+                self._report()
 
     def cancel(self) -> None:
         self._cancelled.set()
@@ -59,35 +61,40 @@ class _Countdown:
 
 
 def _sessions(*reports: Report) -> set[str]:
-    return {seen.session for report in reports for seen in report.snapshots if seen.session}
+    """The ids of the arm() calls in these reports."""
+    return {snapshot.session for report in reports for snapshot in report.snapshots if snapshot.session}
 
 
-def _without_pytest(thread: Thread) -> Thread:
-    """A forked rank has some forty of pytest's frames around its own."""
-    last = max((at for at, frame in enumerate(thread.frames[:-1]) if "/_pytest/" in frame.file), default=-1)
-    return structs.replace(thread, frames=thread.frames[last + 1 :])
+def _without_pytest(snapshot: Snapshot) -> Snapshot:
+    """A rank forked from a test has some forty of pytest's frames outside its own. Drops them."""
+    threads = []
+    for thread in snapshot.threads:
+        last = max(
+            (at for at, frame in enumerate(thread.frames[:-1]) if "/_pytest/" in frame.file), default=-1
+        )
+        threads.append(structs.replace(thread, frames=thread.frames[last + 1 :]))
+    return structs.replace(snapshot, threads=tuple(threads))
 
 
 def _as_text(report: Report) -> str:
-    snapshots = [
-        structs.replace(seen, threads=tuple(map(_without_pytest, seen.threads))) for seen in report.snapshots
-    ]
+    snapshots = list(map(_without_pytest, report.snapshots))
     return text.render(structs.replace(report, snapshots=snapshots), every_stack=True)
 
 
-class Watch:
+class WatchPlugin:
     def __init__(self) -> None:
         self._session: Session | None = None
         self._undo = contextlib.ExitStack()
         self._terminal: int | None = None
         self._countdown: _Countdown | None = None
-        # Armings from before this test: all, those whose startup had ended, and those that a failed test left.
+        # Ids of arm() calls from before this test: all of them, those whose startup had ended, and those that a
+        # failed test left running.
         self._earlier: set[str] = set()
         self._ended: set[str] = set()
         self._abandoned: set[str] = set()
         self._has_failed = False
-        self._logged: deque[str] = deque(maxlen=3)  # By the monitor, during this test.
-        self._last_words = ""
+        self._logged: deque[str] = deque(maxlen=3)  # The monitor's records during this test.
+        self._timeout_report = ""
 
     def pytest_report_header(self, config: pytest.Config) -> str:
         if hasattr(config.hook, "pytest_timeout_set_timer"):
@@ -100,7 +107,7 @@ class Watch:
         config = session.config
         if config.pluginmanager.has_plugin("dsession"):
             return  # xdist's controller runs no test, and each worker has a session of its own.
-        # Capture is suspended now. An xdist worker's stdout leads nowhere.
+        # Capture is suspended at this point, so this is the real terminal. An xdist worker's stdout is discarded.
         self._terminal = os.dup(2 if hasattr(config, "workerinput") else 1)
         try:
             if Settings().disabled():
@@ -114,7 +121,7 @@ class Watch:
         patch = self._undo.enter_context(pytest.MonkeyPatch.context())
         for name, value in self._session.env(os.environ).items():
             patch.setenv(name, value)
-        auto.install()  # Forked ranks start no interpreter, and a test may be a rank itself.
+        auto.install()  # A forked rank never loads sitecustomize, and a test may itself be a rank.
 
     def pytest_unconfigure(self) -> None:
         self.pytest_timeout_cancel_timer()
@@ -124,30 +131,30 @@ class Watch:
             os.close(terminal)
 
     def warning(self, record: str) -> None:
-        """The monitor's log. Not through `logging`, where it would turn up in a test's caplog."""
+        """The monitor's logger. It avoids `logging`, where the records would turn up in a test's caplog."""
         self._logged.append(record)
-        # Tests end their ranks as they please, so deaths can wait.
+        # Only a stall is shown at once. Tests often kill their ranks, so a death is shown only if the test fails.
         if "STALLED" in record.partition("\n")[0]:
             self._write(record)
 
-    def _write(self, words: str) -> None:
+    def _write(self, message: str) -> None:
         if self._terminal is not None:
             with contextlib.suppress(OSError), open(self._terminal, "wb", closefd=False) as terminal:
-                terminal.write(f"\n{words}\n".encode(errors="backslashreplace"))
+                terminal.write(f"\n{message}\n".encode(errors="backslashreplace"))
 
     def pytest_runtest_logstart(self) -> None:
         self._logged.clear()
-        self._last_words = ""
+        self._timeout_report = ""
         if self._session is not None:
             # A test that times out leaves its ranks running, and the next one starts the same numbers again.
             self._session.seal(incomplete_too=self._has_failed)
             reports = self._session.ask(fresh=False)
             present = _sessions(*reports)
-            self._abandoned = (self._abandoned & present) | (
-                present - self._earlier if self._has_failed else set()
-            )
+            self._abandoned &= present
+            if self._has_failed:
+                self._abandoned |= present - self._earlier
             self._earlier = present
-            self._ended = _sessions(*(each for each in reports if each.state in ("ready", "failed")))
+            self._ended = _sessions(*(report for report in reports if report.state in ("ready", "failed")))
         self._has_failed = False
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -158,7 +165,7 @@ class Watch:
             timeout = settings.timeout
             with contextlib.suppress(RuntimeError):  # No thread could start.
                 self._countdown = _Countdown(
-                    timeout, session.ask, lambda: self._speak(session, item, timeout)
+                    timeout, session.ask, lambda: self._report(session, item, timeout)
                 )
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -171,23 +178,23 @@ class Watch:
         self.pytest_timeout_cancel_timer()
 
     def _of_this_test(self, reports: list[Report]) -> list[Report]:
-        """Its own worlds, and then the older ones that it may be waiting for, such as a fixture's."""
-        own = [each for each in reports if _sessions(each) - self._earlier]
+        """The reports of this test's worlds, then of older ones that it may be waiting for, such as a fixture's."""
+        own = [report for report in reports if _sessions(report) - self._earlier]
         candidates = self._earlier - self._ended - (self._abandoned if own else set())
-        older = [each for each in reports if _sessions(each) and _sessions(each) <= candidates]
-        return own + [structs.replace(each, notes=[*each.notes, _OLDER]) for each in older]
+        older = [report for report in reports if _sessions(report) and _sessions(report) <= candidates]
+        return own + [structs.replace(report, notes=[*report.notes, _OLDER_RANKS_NOTE]) for report in older]
 
-    def _speak(self, session: Session, item: pytest.Item, timeout: float) -> None:
+    def _report(self, session: Session, item: pytest.Item, timeout: float) -> None:
         reports = self._of_this_test(session.ask(fresh=False))
-        self._last_words = "\n".join(map(_as_text, reports)) or _NO_RANK
+        self._timeout_report = "\n".join(map(_as_text, reports)) or _NO_RANK
         title = f" {clean(item.nodeid)} is about to time out ({seconds(timeout)}) "
-        self._write(f"{title:~^80}\n{self._last_words}")
+        self._write(f"{title:~^80}\n{self._timeout_report}")
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self) -> Generator[None, Any, None]:
         report = (yield).get_result()
         self._has_failed |= report.failed
-        if report.failed and (words := self._last_words or "\n".join(self._logged)):
-            report.sections.append(("initwatch", words))
-            self._last_words = ""
+        if report.failed and (message := self._timeout_report or "\n".join(self._logged)):
+            report.sections.append(("initwatch", message))
+            self._timeout_report = ""
             self._logged.clear()

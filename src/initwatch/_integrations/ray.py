@@ -10,7 +10,10 @@ from . import auto
 
 
 def _has_a_rank_of_its_own() -> bool:
-    """From its actor's runtime environment, and not from the node. Asking Ray this early crashes the worker."""
+    """Whether RANK comes from the actor's runtime environment, and is not inherited from the node.
+
+    This compares with the parent's environment, because asking Ray this early crashes the worker.
+    """
     try:
         with open(f"/proc/{os.getppid()}/environ", "rb") as file:
             return "RANK" in os.environ and b"\0RANK=" not in b"\0" + file.read()
@@ -26,7 +29,7 @@ def ray_setup_hook() -> None:
     """
     settings = Settings()
     if not settings.disabled():
-        # A wrong setting raises now, and not when the group forms.
+        # Read the settings, so that a wrong one raises now and not when the group forms.
         settings.period(), settings.monitor(), settings.witness(), settings.brief()
         auto.install()
         if _has_a_rank_of_its_own() and _api.current() is None:

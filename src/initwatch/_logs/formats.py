@@ -1,4 +1,4 @@
-"""The lines that stack dumps are made of, with their prefixes gone."""
+"""Recognises the lines of stack dumps, once their prefixes have been removed."""
 
 from __future__ import annotations
 
@@ -7,21 +7,22 @@ from typing import NamedTuple
 
 from .._model.evidence import Frame
 
-# How frames are written. The first two put the innermost first.
+# The styles of frame lines. The first two list the innermost frame first.
 PY_SPY, FAULTHANDLER, TRACEBACK = "py-spy", "faulthandler", "traceback"
-LONGEST_TEXT = 2000  # Of a dump's line, without its prefixes.
+LONGEST_TEXT = 2000  # Characters kept of a line, without its prefixes.
 
 _FILE = re.compile(
     r'File "(?P<file>[^"]*)", line (?P<line>\d{1,9}|\?\?\?|None|-1)(?P<comma>,?) in (?P<name>\S+)'
 )
 _PY_SPY = re.compile(r"(?<!\S)(?P<name>[\w<>.]+) \((?P<place>[^()]*(?:\([^()]*\)[^()]*)*)\)$")
 _PYTHON_FILES = (".py", ".pyw", ".pyx", ".pyc", ">")
-_SCRIPT = re.compile(r"/[\w-]+$")  # Such as bin/vllm.
+_SCRIPT = re.compile(r"/[\w-]+$")  # A script with no suffix, such as bin/vllm.
 _NATIVE_MPI = re.compile(r" *P?(MPI_\w+) \(")
-_DOING = r"\((?:idle|active|gil|active\+gil|idle\+gil)\)"
+_ACTIVITY = r"\((?:idle|active|gil|active\+gil|idle\+gil)\)"
 _RANKS = r"ranks? (?P<ranks>\d[\d,-]*)(?: and \d+ more)?"
+# The line above a thread's frames, by style. The thread's name is in group a or b.
 _HEADERS = (
-    (PY_SPY, rf'Thread (?P<id>0x[\dA-Fa-f]+|\d+)(?: {_DOING}(?:: "(?P<a>.*)")?|: "(?P<b>.*)")$'),
+    (PY_SPY, rf'Thread (?P<id>0x[\dA-Fa-f]+|\d+)(?: {_ACTIVITY}(?:: "(?P<a>.*)")?|: "(?P<b>.*)")$'),
     (FAULTHANDLER, r"(?:Current t|T)hread (?P<id>0x[\dA-Fa-f]+)(?: \[(?P<a>.*)\])? \(most recent call first\)"),
     (FAULTHANDLER, r"Stack \(most recent call first\)"),
     (TRACEBACK, r"(?<![~+])[~+]+ Stack of (?P<a>.*) \((?P<id>\d+)\) [~+]+$"),  # pytest-timeout
@@ -33,12 +34,12 @@ _COMPILED = [(style, re.compile(pattern)) for style, pattern in _HEADERS]
 PROCESS = re.compile(r"(?<!Parent )Process (?P<pid>\d{1,9}): (?P<command>.*)")  # py-spy
 RAISED = re.compile(r"Traceback \(most recent call last\)|Stack \(most recent call last\)")
 EXCEPTION = re.compile(r" {0,2}(?:[\w.]*(?:Error|Exception|Interrupt|Exit|Timeout))(?::.*)?$")
-# What stands before or after one whole dump.
+# Lines that come before or after a whole dump.
 BOUNDARY = re.compile(
     r"Timeout \(\d+:\d\d:[\d.]+\)!|Fatal Python error|\+ Timeout \+|Hang detected after|Pyspy dump for"
     r"|Stacks of all threads:"
 )
-# As a shell loop, or `tail FILE...`, writes above each dump.
+# The heading that a shell loop, or `tail FILE...`, writes above each dump.
 CAPTION = re.compile(
     r"(?i)==> (?P<file>.*) <==|(?:[=#*~-]+ ?|(?=.*:$))rank[ :=]{0,2}\d{1,9}(?: \([^()]*\))?[ =#*~:-]*"
 )
@@ -55,7 +56,7 @@ class Header(NamedTuple):
     ident: str = ""
     name: str = ""
     ranks: str = ""  # In a monitor's merged stacks: "0-1,3".
-    before: str = ""  # A prefix that is not in the table.
+    before: str = ""  # Text in front of the header: a prefix that `prefixes` does not know.
 
 
 def header(text: str) -> Header | None:
@@ -68,7 +69,7 @@ def header(text: str) -> Header | None:
 
 
 def frame(text: str) -> tuple[str, Frame, str] | None:
-    """Its style, the frame, and what stands before it."""
+    """For a frame's line: its style, the frame, and any text in front of it."""
     if match := _FILE.search(text):
         style, file, line = TRACEBACK if match["comma"] else FAULTHANDLER, match["file"], match["line"]
     elif text.endswith(")") and (match := _PY_SPY.search(text)):
@@ -85,13 +86,13 @@ def frame(text: str) -> tuple[str, Frame, str] | None:
 
 
 def native_mpi_call(text: str) -> str:
-    """From `py-spy dump --native`. Other native frames are passed over."""
+    """The MPI function on a line of `py-spy dump --native`, or "" for any other line."""
     match = _NATIVE_MPI.match(text)
     return match[1] if match else ""
 
 
 def rank_numbers(text: str, most: int) -> list[int]:
-    """Of "0-1,3", those under `most`."""
+    """The ranks below `most` in a list such as "0-1,3"."""
     runs = [(int(a), int(b or a)) for a, b in re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", text)[:400]]
     found: list[int] = []
     for first, last in runs:

@@ -1,4 +1,12 @@
-"""Gives each process in a log its rank, from the best of what its prefixes say."""
+"""Gives each process in a log its rank, from the best evidence that the log has.
+
+In order of preference:
+- a global rank in the prefix, or learned from another line with the same prefix;
+- a position in a parallel layout, a rank in a title, a local rank or a launcher's task number, from the prefix
+  or else the file's name. Numbers that start again on each host are counted on, host by host;
+- the rank that another line gave to the same pid;
+- if the log names no rank at all, the order of hosts and pids, with a note that says so.
+"""
 
 from __future__ import annotations
 
@@ -8,17 +16,18 @@ from collections import Counter, defaultdict
 from msgspec import Struct
 
 from .._base.launchers import is_helper_stack
-from .prefixes import Origin, named_in
-from .processes import Process, Trace
+from .prefixes import LineOrigin, named_in
+from .processes import LoggedProcess, Trace
 from .records import MOST_RANKS, Record
 
+_NUMBERING_KINDS = ("grid", "named", "local", "task")  # The best first.
 _TORCHRUN_LOG = re.compile(r"attempt_\d+[/\\](\d{1,6})[/\\]std\w+\.log$")
 
 
 class Dump(Struct, eq=False):
-    """The latest that one process said."""
+    """The latest dump, record and traceback of one process."""
 
-    origin: Origin
+    origin: LineOrigin
     order: int
     threads: list[Trace]
     record: Record | None = None
@@ -26,6 +35,7 @@ class Dump(Struct, eq=False):
     rank: int | None = None
 
     def told(self, *kinds: str) -> str:
+        """The innermost value of one of these kinds in its origin, or ""."""
         return next((value for kind, value in reversed(self.origin) if kind in kinds), "")
 
     @property
@@ -34,16 +44,18 @@ class Dump(Struct, eq=False):
 
     @property
     def main_id(self) -> str:
+        """The main thread's id, or ""."""
         return next((trace.ident for trace in self.threads if trace.is_main), "")
 
 
 def _is_part_of(trace: Trace, earlier: list[Trace]) -> bool:
-    """Its last frame may have lost its source line."""
-    frames = [(each.file, each.line) for each in trace.frames]
-    return any([(each.file, each.line) for each in old.frames[: len(frames)]] == frames for old in earlier)
+    """Whether `trace` repeats one of `earlier`, or its start. Source lines are ignored: the last may be cut off."""
+    frames = [(frame.file, frame.line) for frame in trace.frames]
+    return any([(frame.file, frame.line) for frame in old.frames[: len(frames)]] == frames for old in earlier)
 
 
-def dumps_of(process: Process) -> list[Dump]:
+def dumps_of(process: LoggedProcess) -> list[Dump]:
+    """One dump for the process, or several where lines with no prefix turn out to be from several processes."""
     parts = process.dumps()
     if process.is_nameless and len(parts) > 1 and all(trace.ident for trace in process.threads):
         # With no prefix, only the ids of their main threads tell processes apart.
@@ -53,11 +65,15 @@ def dumps_of(process: Process) -> list[Dump]:
     latest, earlier = parts[-1], parts[-2] if len(parts) > 1 else process.earlier
     if earlier and all(_is_part_of(trace, earlier) for trace in latest):  # The same again, or cut off.
         latest = earlier
-    threads = [trace for trace in latest if len(trace.frames) > (not trace.headed) and not trace.raised]
+    # One frame with no header is too little to go by.
+    threads = [
+        trace for trace in latest if len(trace.frames) >= (1 if trace.headed else 2) and not trace.raised
+    ]
     return [Dump(process.origin, process.order, threads, process.record, process.traceback)]
 
 
-def _natural(text: str) -> list[object]:
+def _natural_order(text: str) -> list[object]:
+    """A sort key that puts node9 before node10."""
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d{1,18})", text))]
 
 
@@ -69,7 +85,7 @@ def _is_helper(dump: Dump) -> bool:
     return is_helper_stack([(frame.file, frame.function) for frame in frames[start:]], or_spawner=True)
 
 
-def _from_the_file_name(dump: Dump) -> Origin:
+def _from_the_file_name(dump: Dump) -> LineOrigin:
     name = dump.told("file")
     if match := _TORCHRUN_LOG.search(name):
         return (("local", match[1]),)
@@ -79,6 +95,7 @@ def _from_the_file_name(dump: Dump) -> Origin:
 
 
 def _grid_numbers(dumps: list[Dump]) -> list[int]:
+    """The ranks, from positions in a parallel layout: TP alone if that is unique, else by DP, then PP, then TP."""
     grids = [{axis[:2]: int(axis[2:]) for axis in dump.told("grid").split()} for dump in dumps]
     distinct = {tuple(sorted(grid.items())) for grid in grids}
     if len({grid.get("TP") for grid in grids}) == len(distinct) and all("TP" in grid for grid in grids):
@@ -88,10 +105,12 @@ def _grid_numbers(dumps: list[Dump]) -> list[int]:
 
 
 def _number(kind: str, dumps: list[Dump], notes: list[str]) -> None:
+    """Sets the ranks from the values of one kind, adding an offset for each host where they start again on each."""
     numbers = _grid_numbers(dumps) if kind == "grid" else [int(dump.told(kind)) for dump in dumps]
     outer = ("place",) if kind == "task" else ("place", "task")
-    nodes = [" ".join(value for each, value in dump.origin if each in outer) for dump in dumps]
-    if kind == "local" and not any(nodes):  # Files from several hosts, unless the same threads are in them.
+    nodes = [" ".join(value for told_kind, value in dump.origin if told_kind in outer) for dump in dumps]
+    # With no host in the prefixes, each file counts as a host, unless it is a copy with the same threads.
+    if kind == "local" and not any(nodes):
         files: dict[object, str] = {}
         for at, dump in enumerate(dumps):
             name = re.sub(_TORCHRUN_LOG, "", dump.told("file"))
@@ -99,53 +118,49 @@ def _number(kind: str, dumps: list[Dump], notes: list[str]) -> None:
     clash = len(set(zip(numbers, nodes, strict=True))) > len(set(numbers))
     index = dict.fromkeys(nodes, 0)
     if clash or (kind == "local" and len(index) > 1 and any(dump.told(*outer) for dump in dumps)):
-        index = {node: at for at, node in enumerate(sorted(index, key=_natural))}
+        index = {node: at for at, node in enumerate(sorted(index, key=_natural_order))}
         if all(dump.told("task") for dump in dumps) and kind != "task":
             index = {node: int(dump.told("task")) for node, dump in zip(nodes, dumps, strict=True)}
-        first = ", ".join(list(index)[:3]) + ", ..." * (len(index) > 3)
+        first = ", ".join(list(index)[:3]) + (", ..." if len(index) > 3 else "")
         notes.append(f"the log has only ranks within a host, so they are counted on, host by host: {first}")
     width = max(numbers) + 1
     for dump, number, node in zip(dumps, numbers, nodes, strict=True):
         dump.rank = index[node] * width + number
 
 
-def _by_prefix(dumps: list[Dump], global_ranks: dict[Origin, str], notes: list[str]) -> None:
+def _by_prefix(dumps: list[Dump], global_ranks: dict[LineOrigin, str], notes: list[str]) -> None:
     by_kind: dict[str, list[Dump]] = defaultdict(list)
     for dump in dumps:
         known = (global_ranks.get(dump.origin[:length]) for length in range(len(dump.origin), 0, -1))
         if rank := dump.told("rank") or next(filter(None, known), ""):
             dump.rank = int(rank)
             continue
-        if not dump.told("grid", "named", "local", "task"):
+        if not dump.told(*_NUMBERING_KINDS):
             dump.origin += _from_the_file_name(dump)
-        by_kind[next((kind for kind in ("grid", "named", "local", "task") if dump.told(kind)), "")].append(
-            dump
-        )
-    by_kind.pop("", None)
+        if kind := next(filter(dump.told, _NUMBERING_KINDS), ""):
+            by_kind[kind].append(dump)
     if tasks := by_kind.pop("task", None):
-        # MPI_Comm_spawn starts a second job, whose ranks begin at 0 again. The first is then the proxy.
+        # MPI_Comm_spawn starts a second job, whose ranks begin at 0 again. The smaller job is the proxy.
         job = Counter(dump.told("job") for dump in tasks).most_common(1)[0][0]
         tasks = [dump for dump in tasks if dump.told("job") == job]
         pids = {(dump.told("task"), dump.pid) for dump in tasks if dump.pid}
-        if len(pids) == len({task for task, _ in pids}):  # Otherwise a task is a whole host.
+        # With several pids to a task, a task is a whole host and no rank.
+        if len(pids) == len({task for task, _ in pids}):
             _number("task", tasks, notes)
     for kind, group in by_kind.items():
         _number(kind, group, notes)
 
 
 def _by_pid(dumps: list[Dump]) -> None:
-    """py-spy names no rank, but another line may have named that pid's."""
+    """py-spy prints a pid but no rank. Another line may have given both."""
     ranked: dict[int, list[Dump]] = defaultdict(list)
     for dump in dumps:
         if dump.rank is not None and dump.pid and len(ranked[dump.pid]) < 64:
             ranked[dump.pid].append(dump)
     for dump in dumps:
         if dump.rank is None:
-            ranks = {
-                each.rank
-                for each in ranked.get(dump.pid, ())
-                if dump.told("place") in ("", each.told("place"))
-            }
+            place = dump.told("place")
+            ranks = {other.rank for other in ranked.get(dump.pid, ()) if place in ("", other.told("place"))}
             dump.rank = ranks.pop() if len(ranks) == 1 else None
 
 
@@ -153,24 +168,25 @@ def _in_order(dumps: list[Dump]) -> None:
     per_file = Counter(dump.told("file") for dump in dumps)
 
     def identity(dump: Dump) -> tuple[object, ...]:
-        # One process to a file may be pid 1 of many containers. Several to a file are rounds of the same.
+        # Files with one process each may all show pid 1, from different containers, so the file tells them apart.
+        # Files with several processes are repeated dumps of the same ones, so there the pid does.
         file = dump.told("file") if per_file[dump.told("file")] == 1 or not dump.pid else ""
         file = "" if dump.told("place") else file
         return tuple(map(repr, (dump.told("task"), dump.told("place"), dump.pid, file, dump.told("nth"))))
 
     numbers: dict[object, int] = {}
-    for dump in sorted(dumps, key=lambda each: _natural(" ".join(map(str, identity(each))))):
+    for dump in sorted(dumps, key=lambda dump: _natural_order(" ".join(map(str, identity(dump))))):
         dump.rank = numbers.setdefault(identity(dump), len(numbers))
 
 
-def number(dumps: list[Dump], global_ranks: dict[Origin, str]) -> list[str]:
-    """Sets `rank` where it can be told. Returns what the reader should know about how."""
+def number(dumps: list[Dump], global_ranks: dict[LineOrigin, str]) -> list[str]:
+    """Sets each dump's `rank` where the log allows. Returns notes for the user on how that was done."""
     notes: list[str] = []
-    telling = [dump for dump in dumps if dump.threads or dump.record]
-    ranks = [dump for dump in telling if dump.record or not _is_helper(dump)] or telling
+    with_content = [dump for dump in dumps if dump.threads or dump.record]
+    ranks = [dump for dump in with_content if dump.record or not _is_helper(dump)] or with_content
     _by_prefix(ranks, global_ranks, notes)
     _by_pid(ranks)
-    if not any(dump.rank is not None for dump in telling):
+    if not any(dump.rank is not None for dump in with_content):
         _in_order(ranks)
         if len(ranks) > 1:
             by = "host and pid" if any(dump.pid for dump in ranks) else "host, file name and place in the log"
@@ -180,10 +196,12 @@ def number(dumps: list[Dump], global_ranks: dict[Origin, str]) -> list[str]:
             dump.rank = int(dump.told("rank"))
         if dump.rank is not None and dump.rank >= MOST_RANKS:
             dump.rank = None
-    if left := [dump for dump in telling if dump.rank is None and (dump.record or dump.threads[0].headed)]:
-        names = ", ".join(f"pid {dump.pid}" if dump.pid else dump.told("place", "file") for dump in left[:4])
-        notes.append(
-            f"left out, as launchers, helpers or of no rank under {MOST_RANKS}: {names}"
-            + f" and {len(left) - 4} more" * (len(left) > 4)
+    if left_out := [
+        dump for dump in with_content if dump.rank is None and (dump.record or dump.threads[0].headed)
+    ]:
+        names = ", ".join(
+            f"pid {dump.pid}" if dump.pid else dump.told("place", "file") for dump in left_out[:4]
         )
+        more = f" and {len(left_out) - 4} more" if len(left_out) > 4 else ""
+        notes.append(f"left out, as launchers, helpers or of no rank under {MOST_RANKS}: {names}{more}")
     return notes

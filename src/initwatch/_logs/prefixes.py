@@ -1,16 +1,22 @@
-"""The table of line prefixes: who wrote a line, and what is left of it without them."""
+"""The prefixes that launchers and loggers put on lines, and what they say about who wrote a line."""
 
 from __future__ import annotations
 
 import functools
 import re
 
-# What a prefix tells, as (kind, value), from the outermost inwards. The kinds:
-#   rank: the rank itself            task: a launcher's number, the rank unless another launcher runs inside
-#   local: the rank on its host      place: a host, pod or container      job: one launch among several
-#   pid, logged pid                  grid: "DP0 TP3", coordinates in a parallel layout
-#   named: "rank=3" in a title       file: the log's name
-Origin = tuple[tuple[str, str], ...]
+# What a line's prefixes say, as (kind, value) pairs from the outermost prefix inwards. The kinds:
+#   rank        the global rank
+#   task        a launcher's number for the process: the rank, unless another launcher runs inside
+#   local       the rank within its host
+#   named       a number such as "rank=3" in a process title or a logger's prefix
+#   grid        coordinates in a parallel layout, such as "DP0 TP3"
+#   place       a host, pod or container
+#   job         one launch among several
+#   pid         from a known prefix, or from py-spy
+#   logged pid  from a prefix that is not in the table
+#   file        the log's name
+LineOrigin = tuple[tuple[str, str], ...]
 
 _N = r"\d{1,9}"
 _CLOCK = r"\d\d?:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
@@ -18,7 +24,8 @@ _TIME = rf"(?:\d{{2,4}}[-/]\d\d(?:[-/]\d{{2,4}})?[-T _]|[A-Z][a-z]{{2}} +\d\d? )
 _LEVEL = r"DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL"
 _NOT_A_HOST = rf"(?i:{_LEVEL}|initwatch|note|std(?:err|out))|[\w.]*(?:Error|Exception|Warning|Interrupt)"
 
-# A group's name is its kind; a digit only keeps the names apart. "title" is searched for more.
+# A group's name is the kind of its value, with a digit that only keeps the names distinct. A `title` group is
+# searched further, by `named_in`.
 _PREFIXES = (
     r" {0,3}>(?!>> )(?: |(?=\S)|$)",  # Quoting
     rf" *\[(?:rank ?|RANK )(?P<rank1>{_N})(?:/\d+)?\]:?",  # torch, TensorRT-LLM
@@ -39,7 +46,7 @@ _MOST_PREFIXES = 16
 _COLOUR = re.compile(
     r"(?:\x1b|\^\[|\\x1b|\\033|#033|\u241b|\ufffd)\[[\d;?]{0,30}[A-Za-z]|\x1b\(B|[\0\ufeff\u200b]"
 )
-_TYPESET = str.maketrans({"\xa0": " ", "\u202f": " ", "\u201c": '"', "\u201d": '"', "\t": "    "})
+_PLAIN_CHARACTERS = str.maketrans({"\xa0": " ", "\u202f": " ", "\u201c": '"', "\u201d": '"', "\t": "    "})
 _RANK = re.compile(
     rf"(?i)(?<![a-z])(?P<other>(?:local|node|[tpde]p)[-_ ]?)?rank[-_ =:.]{{0,2}}(?P<n>{_N})(?!\d)"
 )
@@ -48,33 +55,35 @@ _PID = re.compile(rf"\bpid[= :]({_N})|\w\[({_N})\]:")
 
 
 def plain(line: str) -> str:
-    """Without colours, and without what an editor or a web page puts into a paste."""
+    """The line without colour codes, and with what an editor or a web page did to spaces and quotes undone."""
     if not line.isascii() or not line.isprintable():
-        return _COLOUR.sub("", line).translate(_TYPESET)
+        return _COLOUR.sub("", line).translate(_PLAIN_CHARACTERS)
     return _COLOUR.sub("", line) if "^[" in line or "033[" in line or "1b[" in line else line
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def named_in(title: str) -> Origin:
-    """The rank that a process title, a file's name or a logger's own prefix holds."""
+def named_in(title: str) -> LineOrigin:
+    """Any rank or grid position in a process title, a file's name or a logger's own prefix."""
     found: list[tuple[str, str]] = []
     if axes := _AXIS.findall(title):
         found.append(("grid", " ".join(sorted(axis.replace("_", "") for axis in axes[:3]))))
     for match in _RANK.finditer(title):
         if not match["other"] or match["other"].lower().startswith("local"):
-            # vLLM counts `rank=` anew in each engine, so this says less than torch's prefix does.
+            # vLLM counts `rank=` from 0 in each engine, so "named" is weaker than torch's "rank".
             found.append(("local" if match["other"] else "named", str(int(match["n"]))))
     return tuple(found[:3])
 
 
-def in_unknown_prefix(text: str) -> Origin:
+def in_unknown_prefix(text: str) -> LineOrigin:
+    """Any pid or rank in a prefix that is not in the table."""
     text = text[-200:]
     pid = _PID.search(text)
     return ((("logged pid", pid[1] or pid[2]),) if pid else ()) + named_in(text)
 
 
-def peel(line: str) -> tuple[Origin, str]:
-    origin: Origin = ()
+def split_prefixes(line: str) -> tuple[LineOrigin, str]:
+    """What the line's known prefixes say, and the rest of the line."""
+    origin: LineOrigin = ()
     at = 0
     for _ in range(_MOST_PREFIXES):
         match = _PREFIX.match(line, at)
@@ -82,14 +91,15 @@ def peel(line: str) -> tuple[Origin, str]:
             break
         at = match.end()
         if match.lastgroup is not None:
-            origin += _told(match[0]) if match.lastgroup != "title1" else named_in(match["title1"])
+            # A prefix with a time in it differs on every line, so it would only flood the cache.
+            origin += _origin_of(match[0]) if match.lastgroup != "title1" else named_in(match["title1"])
     return origin, line[at:]
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _told(prefix: str) -> Origin:
+def _origin_of(prefix: str) -> LineOrigin:
     match = _PREFIX.match(prefix) or _PREFIX.match(prefix + " ")
-    found: Origin = ()
+    found: LineOrigin = ()
     for name, value in match.groupdict().items() if match else ():
         if value is not None:
             kind = name.rstrip("1234")

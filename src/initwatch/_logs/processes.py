@@ -1,4 +1,4 @@
-"""What is kept of a log: each process's latest dump, within a budget of memory."""
+"""What is kept of a log: each process's latest dump, within a memory budget."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from msgspec import Struct
 
 from .._model.evidence import Frame, Stack
 from .formats import FAULTHANDLER, TRACEBACK
-from .prefixes import Origin
+from .prefixes import LineOrigin
 from .records import Record
 
 MOST_THREADS, _MOST_NAMELESS_THREADS = 256, 4096
-_OUTERMOST_OR_INNERMOST = 128  # Frames kept at each end of a deeper stack.
+_FRAMES_AT_EACH_END = 128  # Kept of a stack that is deeper than twice this.
 _BUDGET, _AUDIT_EVERY = 64 << 20, 16 << 20
 PROCESS_BYTES, THREAD_BYTES, FRAME_BYTES = 1600, 400, 260
 
@@ -23,20 +23,20 @@ class Trace(Struct, eq=False):
     style: str
     ident: str = ""
     name: str = ""
-    frames: list[Frame] = []  # As they were written.
+    frames: list[Frame] = []  # In the order of the log, which depends on the style.
     headed: bool = True  # False: its header is not in the log.
-    raised: bool = False
-    fragile: bool = False  # The file ends with it, or other ranks' lines may come between its own.
-    words: int = 0  # In a prefix of its header that is not in the table.
-    prefixed: int = 0  # The same for its latest frame.
-    indent: int = -1  # That of the latest frame, while its source line may still come.
-    call: str = ""  # A native call that it is in.
+    raised: bool = False  # It is an exception's traceback.
+    fragile: bool = False  # It may be incomplete: the file ends with it, or its lines have a rank's prefix.
+    header_prefix_words: int = 0  # Words in front of its header that are no known prefix.
+    frame_prefix_words: int = 0  # The same, for its latest frame.
+    indent: int = -1  # Of the latest frame's line while a source line may follow, else -1.
+    call: str = ""  # The MPI call that a native frame shows.
     exception: str = ""
 
     def add(self, frame: Frame) -> None:
-        if len(self.frames) >= 2 * _OUTERMOST_OR_INNERMOST:
-            del self.frames[_OUTERMOST_OR_INNERMOST]
-            self.frames[_OUTERMOST_OR_INNERMOST] = Frame("...", 0, "(frames left out)")
+        if len(self.frames) >= 2 * _FRAMES_AT_EACH_END:
+            del self.frames[_FRAMES_AT_EACH_END]
+            self.frames[_FRAMES_AT_EACH_END] = Frame("...", 0, "(frames left out)")
         self.frames.append(frame)
 
     @property
@@ -51,38 +51,40 @@ class Trace(Struct, eq=False):
         return root.function in ("<module>", "_run_module_as_main")
 
 
-class Process(Struct, eq=False):
-    origin: Origin
+class LoggedProcess(Struct, eq=False):
+    origin: LineOrigin
     order: int  # Grows with each new dump in the log.
     threads: list[Trace] = []
     earlier: list[Trace] = []  # The dump before, in case the last is cut off.
-    whole: bool = False  # The next thread begins a new dump.
+    dump_is_complete: bool = False  # The next thread begins a new dump.
     record: Record | None = None
     traceback: Trace | None = None
 
     @property
     def is_nameless(self) -> bool:
-        """Its lines have no prefix, so it may really be many processes."""
+        """Whether its lines have no prefix, so that it may really be many processes."""
         return all(kind == "file" for kind, _ in self.origin)
 
     def add(self, trace: Trace) -> None:
-        near = self.threads[:MOST_THREADS] + self.threads[MOST_THREADS:][-16:]
-        repeated = bool(trace.ident) and any(each.ident == trace.ident for each in near)
-        if self.whole or repeated or (self.threads and self.threads[0].style != trace.style):
-            self.earlier, self.threads, self.whole = self.threads or self.earlier, [], False
+        """Adds a thread. A thread id that repeats, or a change of style, means that a new dump has begun."""
+        compared = self.threads[:MOST_THREADS] + self.threads[MOST_THREADS:][-16:]
+        repeated = bool(trace.ident) and any(thread.ident == trace.ident for thread in compared)
+        if self.dump_is_complete or repeated or (self.threads and self.threads[0].style != trace.style):
+            self.earlier, self.threads, self.dump_is_complete = self.threads or self.earlier, [], False
         if len(self.threads) >= (_MOST_NAMELESS_THREADS if self.is_nameless else MOST_THREADS):
-            self.threads.pop()  # faulthandler writes the main thread last.
+            # Drop the latest, so that the last one stays: faulthandler writes the main thread last.
+            self.threads.pop()
         self.threads.append(trace)
 
     def dumps(self) -> list[list[Trace]]:
-        """`threads`, parted where a second main thread shows that they are of several dumps."""
+        """`threads`, split into several dumps wherever another main thread appears."""
         found: list[list[Trace]] = [[]]
         last_main = -1
         for trace in self.threads:
             if trace.is_main and last_main >= 0:
-                # faulthandler's other threads come before the main one, unless the first dump shows otherwise.
-                ahead = trace.style == FAULTHANDLER and not (found[0][0].is_main and len(found[0]) > 1)
-                cut = last_main + 1 if ahead else len(found[-1])
+                # faulthandler writes the main thread last, unless the first dump shows otherwise.
+                main_is_last = trace.style == FAULTHANDLER and not (found[0][0].is_main and len(found[0]) > 1)
+                cut = last_main + 1 if main_is_last else len(found[-1])
                 found[-1:] = [found[-1][:cut], found[-1][cut:]]
             if trace.is_main:
                 last_main = len(found[-1])
@@ -96,30 +98,34 @@ class Process(Struct, eq=False):
             yield self.traceback
 
 
-class Processes:
+class LoggedProcesses:
     def __init__(self) -> None:
-        self.by_origin: dict[Origin, Process] = {}
+        self.by_origin: dict[LineOrigin, LoggedProcess] = {}
         self.spent = 0  # Roughly the bytes taken since the last audit. The reader adds to it.
         self.dropped = 0
         self.order = 0
 
-    def get(self, origin: Origin, *, dumping: bool = True) -> Process:
-        self.order += dumping
+    def get(self, origin: LineOrigin, *, dumping: bool = True) -> LoggedProcess:
+        """The process with this origin, created if need be. `dumping` marks it as the latest to write a dump."""
+        if dumping:
+            self.order += 1
         process = self.by_origin.get(origin)
         if process is None:
-            process = self.by_origin[origin] = Process(origin, self.order)
+            process = self.by_origin[origin] = LoggedProcess(origin, self.order)
             self.spent += PROCESS_BYTES + sum(len(value) + 120 for _, value in origin)
         if dumping:
             process.order = self.order
         return process
 
     def audit(self) -> bool:
-        """Forgets the processes that wrote longest ago, if need be. Returns whether it did."""
+        """If the budget is exceeded, forgets the processes that wrote longest ago. Returns whether it forgot
+        any.
+        """
         if self.spent < _AUDIT_EVERY:
             return False
         self.spent, weight, dropped = 0, 0, self.dropped
         counted: set[int] = set()
-        for process in sorted(self.by_origin.values(), key=lambda each: -each.order):
+        for process in sorted(self.by_origin.values(), key=lambda process: -process.order):
             weight += PROCESS_BYTES + sum(len(value) + 120 for _, value in process.origin)
             if process.record is not None:
                 weight += len(process.record.summary) + sum(len(t) + 160 for _, t in process.record.details)

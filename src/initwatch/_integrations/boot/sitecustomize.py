@@ -1,10 +1,10 @@
-"""First on PYTHONPATH under `initwatch run`. Any Python loads this, so its syntax suits them all."""
+"""The first entry of PYTHONPATH under `initwatch run`. Any Python may load it, so its syntax must suit even 2.7."""
 
 import os
 import sys
 
 
-def _step_aside():
+def _run_hidden_sitecustomize():
     # type: () -> None
     """Runs the sitecustomize that this one hides, if there is one."""
     here = os.path.dirname(os.path.abspath(__file__))
@@ -19,9 +19,11 @@ def _step_aside():
         sys.modules.setdefault(__name__, ours)
 
 
-def _say(line):
+def _write_stderr(line):
     # type: (str) -> None
-    """Only if stderr can take it at once, and past its buffer, where a refused line would fail again at exit."""
+    """Writes only if stderr has room now. It bypasses sys.stderr, where a line left in the buffer would fail at
+    exit.
+    """
     disable = os.environ.get("INITWATCH_DISABLE", "").strip().lower()
     try:
         import select
@@ -32,24 +34,24 @@ def _say(line):
         pass
 
 
-def _watch():
+def _start_initwatch():
     # type: () -> None
     try:
         if sys.hexversion < 0x030A0000:
             raise ImportError("it needs Python 3.10 or later")
         from initwatch._integrations.auto import start
     except Exception as error:
-        # Its children would only say the same, and a rank's helpers are not watched anyway.
+        # Say it once for each interpreter, and not in a rank's helpers, which are not watched anyway.
         if os.environ.get("INITWATCH_LACKING") != sys.executable and "INITWATCH_CLAIM" not in os.environ:
             os.environ["INITWATCH_LACKING"] = sys.executable
             words = ["initwatch:", sys.executable, "runs unwatched, because initwatch is not installed in it"]
-            _say(" ".join(words) + " (" + " ".join(str(error).split()) + ")")
+            _write_stderr(" ".join(words) + " (" + " ".join(str(error).split()) + ")")
     else:
         start()
 
 
 if __name__ == "sitecustomize":
     try:
-        _step_aside()
+        _run_hidden_sitecustomize()
     finally:
-        _watch()
+        _start_initwatch()

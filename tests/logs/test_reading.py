@@ -56,6 +56,11 @@ PASTES = {
     "CR": lambda log: log.replace("\n", "\r"),
     "UTF-16": lambda log: log.encode("utf-16"),
     "UTF-16 with no mark": lambda log: log.encode("utf-16-le"),
+    "UTF-16, big-endian, with no mark": lambda log: log.encode("utf-16-be"),
+    "UTF-32": lambda log: log.encode("utf-32"),
+    "cp1252": lambda log: log.replace(" ", "\xa0").encode("cp1252"),
+    "after the hole that logrotate leaves": lambda log: bytes(4096) + b"\n" + log.encode(),
+    "after a stray NUL": lambda log: b"\0" + log.encode(),
     "binary around it": lambda log: b"\x80\xfe\x81\x00junk\n" + log.encode() + b"\xc3",
     "fenced": lambda log: f"It hangs:\n```text\n{log}```\nAny idea?",
     "docker json": by_line(lambda line: json.dumps({"log": f"{line}\n", "stream": "stderr"})),
@@ -192,6 +197,24 @@ def test_launchers_and_helpers_are_not_ranks():
     assert "not the job's" in found.notes[0] and "pid 499" in found.notes[1]
     core = logs.in_turn(logs.faulthandler, {0: LOADING}, "(EngineCore pid=7) ")
     assert logs.verdict(core + logs.in_turn(logs.faulthandler, ONE_LATE, PREFIXES[11])) == RANK_2_IS_LATE
+
+
+@pytest.mark.parametrize(
+    ("frames", "is_rank"),
+    [
+        ([("/env/site-packages/initwatch/_witness/courier.py", "run")], False),  # A released version's path.
+        ([("api.py", "_invoke_run")], False),
+        ([("torch/multiprocessing/spawn.py", "join")], False),
+        ([("multiprocessing/forkserver.py", "main"), ("selectors.py", "select")], False),
+        ([("multiprocessing/forkserver.py", "main"), ("multiprocessing/spawn.py", "prepare")], True),
+        ([("launcher/api.py", "launch_agent"), ("multiprocessing/process.py", "_bootstrap")], True),
+        ([("/app/worker.py", "_worker_loop")], True),
+    ],
+)
+def test_a_helper_is_known_by_its_frames(frames, is_rank):
+    stack = [*logs.MAIN, *((file, 8, function, "") for file, function in frames)]
+    found = logs.read(logs.in_turn(logs.py_spy, {**ONE_LATE, 4: stack}))
+    assert len(found.snapshots) == (5 if is_rank else 4)
 
 
 def test_lines_that_ray_has_folded_are_read_and_remarked_on():

@@ -66,9 +66,8 @@ def dumps_of(process: LoggedProcess) -> list[Dump]:
     if earlier and all(_is_part_of(trace, earlier) for trace in latest):  # The same again, or cut off.
         latest = earlier
     # One frame with no header is too little to go by.
-    threads = [
-        trace for trace in latest if len(trace.frames) >= (1 if trace.headed else 2) and not trace.raised
-    ]
+    usable = [trace for trace in latest if len(trace.frames) >= (1 if trace.headed else 2)]
+    threads = [trace for trace in usable if not trace.raised]
     return [Dump(process.origin, process.order, threads, process.record, process.traceback)]
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from msgspec import Struct
 
 from .._model.evidence import Frame, Stack
@@ -91,11 +89,8 @@ class LoggedProcess(Struct, eq=False):
             found[-1].append(trace)
         return found
 
-    def traces(self) -> Iterator[Trace]:
-        yield from self.threads
-        yield from self.earlier
-        if self.traceback is not None:
-            yield self.traceback
+    def traces(self) -> list[Trace]:
+        return [*self.threads, *self.earlier, *([self.traceback] if self.traceback else [])]
 
 
 class LoggedProcesses:

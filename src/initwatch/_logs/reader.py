@@ -16,6 +16,8 @@ import json
 import re
 from typing import IO
 
+from msgspec import Struct
+
 from .._model.evidence import Frame
 from . import formats, records
 from .formats import FAULTHANDLER, PY_SPY, TRACEBACK
@@ -32,17 +34,15 @@ _ON_EVERY_LINE = ("local", "task", "job", "pid", "logged pid")
 _MESSAGE_KEYS = ("log", "message", "msg", "MESSAGE", "textPayload")
 
 
-class _Writer:
+class _Writer(Struct, eq=False):
     """Where the lines with one origin currently go."""
 
-    __slots__ = ("announced", "awaits_first_detail", "origin", "process", "record", "trace")
-
-    def __init__(self, origin: LineOrigin, process: LoggedProcess | None, announced: str = "") -> None:
-        self.origin, self.process = origin, process
-        self.announced = announced  # A landmark has said that the next threads of this style are `process`'s.
-        self.trace: Trace | None = None
-        self.record: Record | None = None  # A record of initwatch's whose detail lines may follow.
-        self.awaits_first_detail = True
+    origin: LineOrigin
+    process: LoggedProcess | None
+    announced: str = ""  # A landmark has said that the next threads of this style are `process`'s.
+    trace: Trace | None = None
+    record: Record | None = None  # A record of initwatch's whose detail lines may follow.
+    awaits_first_detail: bool = True
 
     def expects(self, style: str) -> bool:
         """Whether a new thread of this style belongs to this writer's process."""
@@ -184,9 +184,8 @@ class Reader:
                 self.merged.setdefault(header.ranks[:400], []).append(trace)
             self._activate(_Writer(origin, None)).trace = trace
             return
-        writer = self._writer_of(
-            origin, _OWN if header.style == TRACEBACK and not header.ident else header.style
-        )
+        is_own = header.style == TRACEBACK and not header.ident  # Only initwatch's headers have no thread id.
+        writer = self._writer_of(origin, _OWN if is_own else header.style)
         assert writer.process is not None
         writer.trace = trace
         writer.process.add(trace)

@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from initwatch._base.launchers import local_size
 from initwatch._integrations import identify
 from initwatch._monitor.origin import Origin
 
@@ -38,6 +39,19 @@ def test_the_program_is_found_behind_the_interpreters_options(command, name, lau
 )
 def test_a_call_is_read_as_torch_reads_it(arguments, expected):
     assert identify.group_call(arguments, ENVIRON) == expected
+
+
+@pytest.mark.parametrize(
+    ("environ", "expected"),
+    [
+        ({**ENVIRON, "LOCAL_WORLD_SIZE": "2", "MPI_LOCALNRANKS": "1"}, 2),
+        ({**ENVIRON, "MPI_LOCALNRANKS": "1", "SLURM_STEP_NUM_NODES": "2"}, None),
+        ({"PMI_RANK": "0", "MPI_LOCALNRANKS": "3"}, 3),
+        ({"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NUM_NODES": "2"}, 4),
+    ],
+)
+def test_the_local_size_is_the_innermost_launchers(environ, expected):
+    assert local_size(environ) == expected
 
 
 def test_only_another_launch_or_rank_changes_the_signature():

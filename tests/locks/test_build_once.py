@@ -14,7 +14,7 @@ import pytest
 
 from initwatch import build_once
 from initwatch._locks import building
-from initwatch._locks.locking import Hold
+from initwatch._locks.locking import Acquisition
 from tests.locks import stress
 from tests.locks.faults import failing
 
@@ -232,7 +232,7 @@ def test_a_host_of_the_same_name_with_its_own_tmp_keeps_its_running_build(cache,
     """Clones of one image have one name, and a fresh /tmp gives the local lock the same inode in each."""
 
     def build_as(machine, device, build):
-        hold = Hold(str(cache / "k.build.lock"))
+        hold = Acquisition(str(cache / "k.build.lock"))
         hold.taken.append(SimpleNamespace(path="/tmp/twin.lock", device=device, inode=3))
         monkeypatch.setattr(building, "boot_id", lambda: machine)
         building._build_under(hold, str(cache / "k"), build)

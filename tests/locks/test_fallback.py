@@ -165,7 +165,7 @@ def test_a_struck_process_waits_for_a_plain_filelock_on_its_host(cache, peers, b
         with file_lock(cache / "a.lock", timeout=0.1):
             pytest.fail("the body ran beside the holder")
     # It goes on as soon as the holder has gone, with no grace for an error that was there from the start.
-    hold = locking.Hold(str(cache / "a.lock"), timeout=30)
+    hold = locking.Acquisition(str(cache / "a.lock"), timeout=30)
     assert hold.acquire(unless=holder.popen.kill)
     hold.release()
 

@@ -69,7 +69,7 @@ def test_the_first_warning_comes_after_ten_seconds_or_one_period(cache, monkeypa
     if period:
         monkeypatch.setenv("TRTLLM_WORKER_INIT_STALL_WARN_SEC", period)
     path = str(cache / "a.lock")
-    with waiting.Wait(path) as wait:
+    with waiting.LockWait(path) as wait:
         for now in range(first * 16):
             monkeypatch.setattr(wait, "waited", lambda now=now: now)
             wait.found_held(path)
@@ -257,14 +257,14 @@ def test_a_wrong_path_is_an_error_and_no_reason_to_fall_back(cache):
 
 
 def test_no_thread_is_left_and_none_starts_when_disabled(cache, monkeypatch):
-    def sentries():
-        return [thread for thread in threading.enumerate() if thread.name == "initwatch-lock-sentry"]
+    def watchdogs():
+        return [thread for thread in threading.enumerate() if thread.name == "initwatch-lock-watchdog"]
 
     with file_lock(cache / "a.lock"):
-        until(lambda: not sentries())
+        until(lambda: not watchdogs())
     monkeypatch.setenv("INITWATCH_DISABLE", "1")
     with file_lock(cache / "a.lock"):
-        assert not sentries()
+        assert not watchdogs()
 
 
 @pytest.mark.parametrize("spelling", ["a.lock", "./link/../a.lock"])
@@ -296,6 +296,17 @@ def test_a_wait_on_itself_that_may_yet_end_is_told_at_once(jobs, holds, timeout,
     """)
     job.expect(said)
     assert "has waited" not in job.output
+
+
+def test_under_gevent_a_hung_lock_call_is_still_reported(jobs):
+    job = jobs.python("""
+        import gevent.monkey; gevent.monkey.patch_all()
+        import ctypes, fcntl, initwatch
+        lock = initwatch.file_lock("a.lock")
+        fcntl.flock = lambda *_: ctypes.CDLL(None).pause()
+        with lock: pass
+    """, env={"INITWATCH_STALL_WARN_SEC": 0.1})  # fmt: skip
+    job.expect("the file system has not answered")
 
 
 def test_a_plain_file_lock_of_another_thread_is_waited_for(jobs):

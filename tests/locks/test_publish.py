@@ -52,7 +52,7 @@ def test_a_passing_error_is_retried_on_both_sides(entry, monkeypatch, error):
 
 @PASSING
 def test_a_lasting_error_is_raised_with_its_cause(entry, monkeypatch, error):
-    monkeypatch.setattr(retrying, "PATIENCE", 0.05)
+    monkeypatch.setattr(retrying, "RETRY_SEC", 0.05)
     for module, name, action in (
         (os, "replace", lambda: publish(entry, b"new")),
         (builtins, "open", lambda: read_published(entry)),
@@ -149,7 +149,7 @@ def test_sixteen_processes_publish_and_read(jobs, cache):
 @pytest.mark.parametrize("code", [errno.EACCES, errno.EBUSY], ids=errno.errorcode.get)
 def test_a_refusal_that_no_mode_explains_gets_the_patience_of_a_sharing_violation(entry, monkeypatch, code):
     error = OSError(code, os.strerror(code))
-    monkeypatch.setattr(retrying, "BRIEF_PATIENCE", 0)
+    monkeypatch.setattr(retrying, "SHORT_RETRY_SEC", 0)
     monkeypatch.setattr(os, "replace", failing(os.replace, error, times=3))
     publish(entry, b"newer")
     with monkeypatch.context() as patch:
@@ -168,7 +168,7 @@ def test_a_refusal_that_no_mode_explains_gets_the_patience_of_a_sharing_violatio
 def test_a_refusal_that_the_modes_explain_is_not_waited_out(entry, peers, mode, call):
     source = f"""
 from initwatch._locks import retrying
-retrying.PATIENCE = float("inf")
+retrying.RETRY_SEC = float("inf")
 faults.obey_permissions()
 path.parent.chmod({mode})
 initwatch.{call}

@@ -69,7 +69,7 @@ def test_a_loaded_dll_with_the_same_bytes_is_success_and_with_others_an_error(wi
         from pathlib import Path
         from initwatch._locks import retrying
 
-        retrying.PATIENCE = 0.2
+        retrying.RETRY_SEC = 0.2
         dll, data = Path("cache/kernel.dll").absolute(), Path(sys.prefix, "zlib.dll").read_bytes()
         initwatch.publish(dll, data)
         loaded = ctypes.CDLL(str(dll))

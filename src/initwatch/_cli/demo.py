@@ -28,9 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     name = (arguments.name or HANGS[0].name).strip().lower().replace("-", "_")
-    named = [hang for hang in HANGS if hang.name.replace("-", "_") == name] or [
-        h for h in HANGS if h.cause == name
-    ]
+    named = [hang for hang in HANGS if hang.name.replace("-", "_") == name]
+    named += [hang for hang in HANGS if hang.cause == name]  # A cause stands for its first hang.
     if not named:
         raise UsageError(f"there is no hang called {arguments.name!r}. Choose one of:\n{_catalogue()}")
     if sys.platform != "linux":
@@ -45,7 +44,6 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError(str(error)) from None
     print(text.render(outcome.reports[-1]))
     if arguments.name is None:
-        print(
-            f"\nOther hangs: initwatch demo {{{','.join(hang.name for hang in HANGS[1:])}}}", file=sys.stderr
-        )
+        others = ",".join(hang.name for hang in HANGS[1:])
+        print(f"\nOther hangs: initwatch demo {{{others}}}", file=sys.stderr)
     return 0

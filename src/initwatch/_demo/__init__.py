@@ -1,4 +1,4 @@
-"""Real hangs, made with real processes: what `initwatch demo` shows, and the start of the test corpus.
+"""Real hangs, made with real processes: what `initwatch demo` shows, and the first part of the test corpus.
 
-The only code in initwatch that signals a rank, and only ranks that it has started itself.
+This is the only code in initwatch that signals a rank, and it signals only ranks that it has started itself.
 """

@@ -1,11 +1,10 @@
-"""What a hang is made of."""
+"""How a hang is described: what the ranks do, what the proxy sets up, and the right verdict."""
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,7 +16,7 @@ class Job:
     folder: Path
     size: int
     culprit: int
-    rank: int = -1  # In the proxy.
+    rank: int = -1  # Stays -1 in the proxy.
     shared: dict[str, str] = field(default_factory=dict)  # What `Hang.around` tells the ranks.
 
     @property
@@ -31,16 +30,12 @@ class Job:
             time.sleep(0.05)
 
 
-def _nothing(job: Job) -> AbstractContextManager[object]:
-    return contextlib.nullcontext()
-
-
 @dataclass(frozen=True)
 class Hang:
     name: str
     about: str
     cause: str  # The right answer. It is for tests and the scoreboard: the diagnosis never sees it.
     play: Callable[[Job], object]  # In each armed rank, before the final barrier.
-    around: Callable[[Job], AbstractContextManager[object]] = _nothing  # In the proxy.
+    around: Callable[[Job], AbstractContextManager[object]] = nullcontext  # Runs in the proxy.
     culprits: Callable[[Job], list[int]] = lambda job: [job.culprit]
     launched: Callable[[Job, int], bool] = lambda job, rank: True

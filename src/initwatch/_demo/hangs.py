@@ -17,9 +17,10 @@ from typing import NoReturn
 
 import filelock
 
+from .._base.threads import Event, OwnThread, wait_for_end
 from .hang import Hang, Job
 
-_WEIGHTS_BYTES = 1 << 30  # Sparse, and more than any run gets through.
+_WEIGHTS_BYTES = 1 << 30  # A sparse file, too large for any run to finish reading.
 _AN_HOUR = 3600
 
 
@@ -130,7 +131,7 @@ def map_slowly(job: Job) -> None:
 
 @contextlib.contextmanager
 def a_throttled_server(job: Job) -> Iterator[None]:
-    closed = threading.Event()
+    closed = Event()
 
     def serve() -> None:
         with contextlib.suppress(OSError), server.accept()[0] as client:
@@ -139,14 +140,14 @@ def a_throttled_server(job: Job) -> Iterator[None]:
 
     with socket.create_server(("127.0.0.1", 0)) as server:
         job.shared["port"] = str(server.getsockname()[1])
-        thread = threading.Thread(target=serve)
+        thread = OwnThread("demo", serve)
         thread.start()
         try:
             yield
         finally:
             closed.set()
             server.shutdown(socket.SHUT_RDWR)
-            thread.join()
+            wait_for_end(thread, 5.0)
 
 
 def download(job: Job) -> None:

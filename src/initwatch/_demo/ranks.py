@@ -1,4 +1,4 @@
-"""The launcher of a hang: forks the ranks, each of which does no more than arm and disarm."""
+"""The launcher of a hang: forks the ranks, each of which arms, plays the hang and disarms."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import contextlib
 import json
 import os
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from .._api import arm
+from .._base.threads import OwnThread
 from .hang import Hang, Job
 
 
@@ -27,7 +27,7 @@ def play(hang: Hang, job: Job) -> None:
 
 
 def _end_with_the_proxy() -> None:
-    """The proxy holds our stdin, so that even a killed demo leaves no hung ranks behind."""
+    """Kills the ranks when the proxy closes our stdin, so that even a killed demo leaves none behind."""
     os.read(0, 1)
     if os.getpgid(0) == os.getpid():
         os.killpg(0, 9)
@@ -44,7 +44,7 @@ def fork_ranks(job: Job, ranks: Iterable[int], main: Callable[[Job], None]) -> N
                 traceback.print_exc()
                 sys.exit(1)
             sys.exit(0)
-    threading.Thread(target=_end_with_the_proxy, daemon=True).start()
+    OwnThread("demo", _end_with_the_proxy).start()
     with contextlib.suppress(ChildProcessError):
         while True:
             os.wait()
@@ -54,9 +54,8 @@ def _main(name: str, text: str) -> None:
     from .hangs import HANGS
 
     hang, job = next(hang for hang in HANGS if hang.name == name), job_from(text)
-    fork_ranks(
-        job, (rank for rank in range(job.size) if hang.launched(job, rank)), lambda job: play(hang, job)
-    )
+    launched = (rank for rank in range(job.size) if hang.launched(job, rank))
+    fork_ranks(job, launched, lambda job: play(hang, job))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs one hang under a real monitor until the verdict stands, and then ends the ranks that it started."""
+"""Runs one hang under a real monitor until the verdict is stable, and then ends the ranks that it started."""
 
 from __future__ import annotations
 
@@ -21,8 +21,9 @@ from .._monitor.announcer import verdict_of
 from .._monitor.monitor import Monitor
 from .hang import Hang, Job
 
+_LAUNCHER = (sys.executable, "-m", "initwatch._demo.ranks")
 _HEALTHY_PERIODS = 2.5
-_PATIENCE_SEC = 30.0
+_ARMING_SEC = 30.0
 
 
 @dataclasses.dataclass
@@ -40,12 +41,7 @@ class Outcome:
 def _launched(command: Sequence[str], environ: dict[str, str], log: Path) -> Iterator[None]:
     with open(log, "wb") as output:
         launcher = psutil.Popen(
-            command,
-            env=environ,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
+            command, env=environ, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
         )
     try:
         yield
@@ -64,12 +60,13 @@ def _watch(monitor: Monitor, hang: Hang, period: float, outcome: Outcome) -> Non
     job, began = outcome.job, time.monotonic()
     launched = sum(hang.launched(job, rank) for rank in range(job.size))
     playing_since = changed_at = None
-    while (now := time.monotonic()) < (playing_since or began + _PATIENCE_SEC) + 8 * period:
+    while (now := time.monotonic()) < (playing_since or began + _ARMING_SEC) + 8 * period:
         report = monitor.poll(0.03)
         if playing_since is None:
-            # Until the ranks have got as far as arm(), never_started is the truth, and no part of the hang.
+            # Until all ranks have armed, never_started is true but no part of the hang, so those reports are
+            # dropped.
             outcome.reports = [report]
-            if sum(seen.liveness != "unseen" for seen in report.snapshots) >= launched:
+            if sum(snapshot.liveness != "unseen" for snapshot in report.snapshots) >= launched:
                 playing_since = changed_at = now
         if verdict_of(report) != verdict_of(outcome.reports[-1]):
             outcome.reports.append(report)
@@ -78,7 +75,7 @@ def _watch(monitor: Monitor, hang: Hang, period: float, outcome: Outcome) -> Non
         if report.state in ("failed", "ready"):
             return
         if playing_since is not None and changed_at is not None:
-            all_stalled = {CAUSES[each.cause] for each in report.findings} == {"stalled"}
+            all_stalled = {CAUSES[finding.cause] for finding in report.findings} == {"stalled"}
             if all_stalled and now - max(changed_at, playing_since + period) > period / 2:
                 return
             if CAUSES[hang.cause] == "progressing" and now - playing_since > _HEALTHY_PERIODS * period:
@@ -93,16 +90,10 @@ def run(
         job = Job(Path(folder), size, culprit=random.Random(f"{hang.name} {seed}").randrange(size))
         outcome, log = Outcome(job), job.folder / "ranks.log"
         with hang.around(job), contextlib.ExitStack() as ranks:
+            described = json.dumps({**dataclasses.asdict(job), "folder": folder})
+            command, listen = [*(launcher or _LAUNCHER), hang.name, described], job.shared.get("listen")
             # The monitor closes first, so that ending the ranks is not reported as their death.
-            with Monitor(
-                size, stall_warn_sec=period, listen=job.shared.get("listen"), logger=outcome
-            ) as monitor:
-                described = json.dumps({**dataclasses.asdict(job), "folder": folder})
-                command = [
-                    *(launcher or (sys.executable, "-m", "initwatch._demo.ranks")),
-                    hang.name,
-                    described,
-                ]
+            with Monitor(size, stall_warn_sec=period, listen=listen, logger=outcome) as monitor:
                 ranks.enter_context(_launched(command, {**os.environ, **monitor.env()}, log))
                 _watch(monitor, hang, period, outcome)
         outcome.output = log.read_text(errors="replace")

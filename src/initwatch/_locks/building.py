@@ -1,8 +1,12 @@
-"""build_once(): one process builds in a scratch folder, and the result gets its name in one step.
+"""build_once(): one process builds in a scratch folder, and the result gets its final name in one step.
 
-A scratch folder's name records the locks that its builder held, each as a digest of where and on which file.
-Whoever holds one of those same locks knows that the builder is gone, with no guess from pids or ages. For
-another machine's lock that is proof only if we have waited for it: some mounts keep their locks to each host.
+A killed builder leaves its scratch folder behind, and the next builder may remove that only if the first has
+really ended. Pids and ages cannot show that across hosts. So a scratch folder's name holds a mark for each lock
+that its builder held: a digest of the host or kernel, and of the lock file's inode. Whoever now holds one of
+the same locks knows that the builder is gone.
+
+A mark made on another host counts only if we have waited for that host's lock. Some mounts keep locks
+separately on each host, and there both builders may be running.
 """
 
 from __future__ import annotations
@@ -19,7 +23,7 @@ from typing import TypeVar, cast
 
 from . import paths
 from .evidence import boot_id, kernel_holders
-from .locking import Hold
+from .locking import Acquisition
 from .publishing import flush_to_disk
 from .retrying import retried
 
@@ -40,21 +44,23 @@ def build_once(path: _Path, build: Callable[[Path], object]) -> _Path:
             os.stat(text)
             return path
     except (OSError, TypeError, ValueError):
-        pass  # Not finished, or a bad path, of which the long way gives the better account.
+        pass  # Not built yet, or a bad path, for which the code below raises a clearer error.
     shown = paths.absolute(path)
     target = paths.real(shown)
     if not _is_finished(target):
-        hold = Hold(paths.beside(target, "", ".build.lock"))
-        if hold.acquire(unless=lambda: os.path.exists(target)):
+        acquisition = Acquisition(paths.beside(target, "", ".build.lock"))
+        if acquisition.acquire(unless=lambda: os.path.exists(target)):
             try:
-                _build_under(hold, target, build)
+                _build_under(acquisition, target, build)
             finally:
-                hold.release()
+                acquisition.release()
     return _usable(path, target)
 
 
 def _usable(path: _Path, target: str) -> _Path:
-    """`path` itself, unless open() would trip over its `~`, or over a slash after a file's name."""
+    """`path` as it was given, unless open() could not use it: `~` is expanded, and a slash after a file's name
+    dropped.
+    """
     given = os.fsdecode(path)
     text = os.path.expanduser(given)
     if text != paths.without_slash(text) and not os.path.isdir(target):
@@ -74,25 +80,31 @@ def _is_finished(target: str) -> bool:
     return True
 
 
-def _build_under(hold: Hold, target: str, build: Callable[[Path], object]) -> None:
+def _build_under(acquisition: Acquisition, target: str, build: Callable[[Path], object]) -> None:
     prefix = paths.beside(target, ".", ".building-")
-    ours = _marks_of(hold)
-    inodes = {lock.inode for lock in hold.taken if lock.inode and lock.path == hold.wait.real_path}
-    ended = {*ours, *(_mark(host, inode) for host, inode in hold.wait.seen if inode in inodes)}
-    stubborn = _sweep(prefix, ended)
+    own_marks = _marks_of(acquisition)
+    inodes = {
+        lock.inode for lock in acquisition.taken if lock.inode and lock.path == acquisition.wait.real_path
+    }
+    ended_marks = {
+        *own_marks,
+        *(_mark(host, inode) for host, inode in acquisition.wait.past_holders if inode in inodes),
+    }
+    undeleted = _remove_leftovers(prefix, ended_marks)
     if _is_finished(target):
         return
-    scratch = prefix + "-".join([*ours, os.urandom(6).hex()])
+    scratch = prefix + "-".join([*own_marks, os.urandom(6).hex()])
     try:
         os.makedirs(scratch)
     except OSError as error:
         raise paths.explained(error, target, "it is not built yet, and cannot be built here") from error
     pid = os.getpid()
     try:
-        result, seal = Path(scratch, os.path.basename(target)), Path(scratch, f".{os.urandom(6).hex()}")
-        seal.touch()
+        result, canary = Path(scratch, os.path.basename(target)), Path(scratch, f".{os.urandom(6).hex()}")
+        canary.touch()
         build(result)
-        if not seal.exists():  # A builder that made the folder again would have only part of its result.
+        # Someone removed the scratch folder. If build() made it again, the result is incomplete.
+        if not canary.exists():
             raise FileNotFoundError(errno.ENOENT, "the scratch folder was emptied during the build", scratch)
         if not result.exists():
             raise FileNotFoundError(
@@ -100,24 +112,25 @@ def _build_under(hold: Hold, target: str, build: Callable[[Path], object]) -> No
             )
         result = _movable(result)
         _flush_tree(result)
-        retried(lambda: _give_name(result, target), target, writing=True)
+        retried(lambda: _move_into_place(result, target), target, writing=True)
     finally:
-        if os.getpid() == pid:  # Not in a child that the builder forked, on its way out.
-            for folder in (scratch, *stubborn):
+        if os.getpid() == pid:  # A child that build() forked may unwind through here too.
+            for folder in (scratch, *undeleted):
                 _remove(folder)
 
 
-def _marks_of(hold: Hold) -> list[str]:
+def _marks_of(acquisition: Acquisition) -> list[str]:
+    """The marks for the locks that are held, as the module's docstring describes them."""
     marks = []
-    for lock in hold.taken:
+    for lock in acquisition.taken:
         if not lock.inode:
             continue
-        shared = lock.path == hold.wait.real_path
+        shared = lock.path == acquisition.wait.real_path
         if shared:
-            marks.append(_mark(hold.host, lock.inode))
-        # A lock that this kernel keeps binds all its containers, whatever they call their host.
+            marks.append(_mark(acquisition.host, lock.inode))
+        # A lock in this kernel excludes all its containers, whatever their host names, so mark it by the boot id.
         if not shared or os.getpid() in kernel_holders(lock.path):
-            marks.append(_mark(boot_id() or hold.host, lock.device, lock.inode))
+            marks.append(_mark(boot_id() or acquisition.host, lock.device, lock.inode))
     return marks
 
 
@@ -126,7 +139,9 @@ def _mark(*where: object) -> str:
 
 
 def _movable(result: Path) -> Path:
-    """A link, as from libk.so to libk.so.1, must not dangle once it has left the scratch folder."""
+    """If the result is a symbolic link, as from libk.so to libk.so.1, makes sure that moving it leaves none
+    dangling.
+    """
     if result.is_symlink():
         real = result.resolve()
         if result.parent in real.parents:
@@ -137,8 +152,8 @@ def _movable(result: Path) -> Path:
     return result
 
 
-def _sweep(prefix: str, ended: set[str]) -> list[str]:
-    """Removes the scratch folders of builds that have ended. Returns those that would not go."""
+def _remove_leftovers(prefix: str, ended_marks: set[str]) -> list[str]:
+    """Removes the scratch folders of builds that have ended. Returns those that could not be removed."""
     parent, start = os.path.split(prefix)
     try:
         names = os.listdir(parent)
@@ -147,7 +162,7 @@ def _sweep(prefix: str, ended: set[str]) -> list[str]:
     leftovers = [
         os.path.join(parent, name)
         for name in names
-        if name.startswith(start) and not ended.isdisjoint(name[len(start) :].split("-"))
+        if name.startswith(start) and not ended_marks.isdisjoint(name[len(start) :].split("-"))
     ]
     # A killed builder's compiler can outlive it and go on writing there for a while.
     return [folder for folder in leftovers if not _remove(folder)]
@@ -156,7 +171,8 @@ def _sweep(prefix: str, ended: set[str]) -> list[str]:
 def _remove(folder: str) -> bool:
     shutil.rmtree(folder, ignore_errors=True)
     if os.path.isdir(folder) and not os.path.islink(folder):
-        # Builders make read-only things. On POSIX only a folder's mode is in the way, on Windows a file's.
+        # The build may have made read-only entries. On POSIX only a folder's mode prevents removal, and on
+        # Windows a file's does too.
         for parent, folders, files in os.walk(folder):
             for name in folders + files if sys.platform == "win32" else folders:
                 with suppress(OSError):
@@ -174,15 +190,15 @@ def _flush_tree(result: Path) -> None:
                 continue
             descriptor = os.open(file, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
         except OSError:
-            continue  # The builder's choice of mode is no reason to lose its work.
+            continue  # An unreadable file is no reason to lose the build.
         try:
             flush_to_disk(descriptor)
         finally:
             os.close(descriptor)
 
 
-def _give_name(result: Path, target: str) -> None:
-    """The first result stays. Under the fallback another host may have finished, and have readers."""
+def _move_into_place(result: Path, target: str) -> None:
+    """Never replaces an existing result: under the local fallback, another host may have finished first."""
     try:
         mode = result.lstat().st_mode
         if stat.S_ISREG(mode) and sys.platform != "win32":
@@ -198,9 +214,9 @@ def _give_name(result: Path, target: str) -> None:
 
 def _rename(result: Path, target: str, mode: int) -> None:
     # Moving a folder rewrites its "..", which needs write permission.
-    sealed = stat.S_ISDIR(mode) and not mode & stat.S_IWUSR
-    if sealed:
+    is_read_only = stat.S_ISDIR(mode) and not mode & stat.S_IWUSR
+    if is_read_only:
         result.chmod(mode | stat.S_IWUSR)
     os.rename(result, target)
-    if sealed:
+    if is_read_only:
         os.chmod(target, mode)

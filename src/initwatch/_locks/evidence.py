@@ -1,4 +1,4 @@
-"""What the kernel says of a lock. Only Linux says anything, and missing evidence is never an error."""
+"""What the kernel says about a lock. Only Linux is asked, and a missing answer is never an error."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ if sys.platform == "linux":
 
 
 def file_system(real_path: str) -> str:
-    """Its type, or "". Found by the path's text alone, since the mount may be hung."""
+    """The type of the path's file system, or "". Found by the path's text alone, since the mount may be hung."""
     if sys.platform == "linux":
         with suppress(OSError):
             return mounts.lookup(mounts.table(), real_path)
@@ -38,14 +38,16 @@ def lists_holders() -> bool:
 
 
 def boot_id() -> str:
-    """Names the running kernel, or "". Host names do not: containers have their own, and clones share one."""
+    """Identifies the running kernel, or "". A host name does not: containers have their own, and clones share
+    one.
+    """
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
         return file.read()
     return ""
 
 
 def aliases(pid: int) -> list[int]:
-    """A process in a container has another pid there."""
+    """The process's pid in each pid namespace, since a holder in a container writes its inner pid in its note."""
     with suppress(OSError, ValueError), open(f"/proc/{pid}/status", "rb") as status:
         for line in status:
             if line.startswith(b"NSpid:"):

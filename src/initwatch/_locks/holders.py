@@ -1,7 +1,8 @@
 """Who holds a lock: the note that a holder leaves beside it, checked against what this host can see.
 
-The note is not in the lock file, which old filelock waiters truncate and soft locks use for their own ends.
-It is evidence only. Exclusion never depends on it, and failing to write or read it is no error.
+The note is a separate file, because old versions of filelock truncate the lock file while they wait, and soft
+locks keep their own data in it. The note is only evidence. Exclusion never depends on it, and failing to write
+or read it is no error.
 """
 
 from __future__ import annotations
@@ -19,12 +20,12 @@ from .._base.launchers import launcher_identity
 from .evidence import aliases, kernel_holders, may_be_running
 from .paths import beside
 
-_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+# Anyone who shares the folder may have put a pipe or a link under the note's name.
 _READ = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0)
 _YEAR_3000 = 32503680000
 
 
-class Holder(NamedTuple):
+class LockHolder(NamedTuple):
     host: str
     pid: int
     rank: int | None = None
@@ -50,14 +51,12 @@ def leave_note(lock_path: str, host: str) -> None:
     note = _note_of(lock_path)
     with suppress(OSError):
         try:
-            descriptor = os.open(note, _CREATE, 0o666)
-        except FileExistsError:  # A killed holder's, perhaps another user's.
+            file = open(note, "xb", buffering=0)
+        except FileExistsError:  # A killed holder left it. It may be another user's, so do not write into it.
             os.unlink(note)
-            descriptor = os.open(note, _CREATE, 0o666)
-        try:
-            os.write(descriptor, text.encode())
-        finally:
-            os.close(descriptor)
+            file = open(note, "xb", buffering=0)
+        with file:
+            file.write(text.encode())
 
 
 def remove_note(lock_path: str) -> None:
@@ -65,29 +64,30 @@ def remove_note(lock_path: str) -> None:
         os.unlink(_note_of(lock_path))
 
 
-def _read_note(lock_path: str) -> Holder | None:
+def _read_note(lock_path: str) -> LockHolder | None:
     try:
-        descriptor = os.open(_note_of(lock_path), _READ)
-        try:
-            fields = json.loads(os.read(descriptor, 4096))
-        finally:
-            os.close(descriptor)
+        with open(
+            _note_of(lock_path), "rb", buffering=0, opener=lambda path, _: os.open(path, _READ)
+        ) as file:
+            fields = json.loads(os.read(file.fileno(), 4096))
     except (OSError, ValueError, RecursionError):
         return None
     match fields:
         case {"host": str(host), "pid": int(pid), "rank": int() | None as rank, "since": float(since)}:
             if 0 < pid < 2**32 and 0 < since < _YEAR_3000:
-                return Holder(host, pid, rank, since)
+                return LockHolder(host, pid, rank, since)
     return None
 
 
-def find_holder(lock_path: str, *other_notes: str) -> Holder | None:
-    """The holder of `lock_path`. One that holds the locks in `other_notes` too leaves its note there."""
+def find_holder(lock_path: str, *other_notes: str) -> LockHolder | None:
+    """The holder of `lock_path`. A process that also holds a lock in `other_notes` has left its note beside
+    that one.
+    """
     here = socket.gethostname()
     notes = [note for note in map(_read_note, (lock_path, *other_notes)) if note]
     pids = kernel_holders(lock_path)
-    # A note outlives a killed holder, and a plain filelock writes none. So the kernel has the last word.
+    # A note outlives a killed holder, and a plain filelock writes none. So trust the kernel over the notes.
     if pids:
         known_as = {alias for pid in pids for alias in aliases(pid)}
-        return next((note for note in notes if note.pid in known_as), Holder(here, pids[0]))
+        return next((note for note in notes if note.pid in known_as), LockHolder(here, pids[0]))
     return next((note for note in notes if note.host != here or may_be_running(note.pid)), None)

@@ -1,4 +1,4 @@
-"""Where this host keeps the twin of each lock: the one that still excludes when the shared one is broken."""
+"""Where this host keeps each lock's twin: a lock on local storage, which works when the shared lock is broken."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from contextlib import suppress
 from .evidence import may_be_local
 from .paths import digest
 
-# These come before TMPDIR, which schedulers set for each job: two jobs on one host must meet in one folder.
+# These are tried before TMPDIR, which schedulers set for each job: two jobs on one host must use the same folder.
 _BASES = ("/tmp", "/var/tmp", "/dev/shm")
 
 
 def twin_of(real_path: str, host: str) -> str:
-    """The host's name is in the key for clusters whose nodes share even /tmp."""
+    """The path of a lock's twin. It depends on the host's name, for clusters whose nodes share even /tmp."""
     return os.path.join(_private_folder(), f"{digest(host, os.path.normcase(real_path))}.lock")
 
 
@@ -36,7 +36,7 @@ else:
         for base in _bases():
             folder = os.path.join(base, f"initwatch-locks-{user}")
             with suppress(OSError):
-                if _claim(folder, user):
+                if _make_private(folder, user):
                     return folder
         raise OSError(errno.EACCES, f"no private folder can be made in {', '.join(_BASES)} or TMPDIR")
 
@@ -48,8 +48,10 @@ else:
     def _may_be_local(base: str) -> bool:
         return may_be_local(os.path.realpath(base))
 
-    def _claim(folder: str, user: int) -> bool:
-        """Checked at each use, since cleaners empty /tmp and anyone may then take the name."""
+    def _make_private(folder: str, user: int) -> bool:
+        """Makes the folder, or checks that it is ours. Done at each use: after /tmp is cleaned, anyone may take
+        the name.
+        """
         try:
             found = os.lstat(folder)
         except FileNotFoundError:

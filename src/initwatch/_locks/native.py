@@ -1,4 +1,4 @@
-"""One lock file through filelock, with the same behaviour from version 3.13 on.
+"""One lock file, taken through filelock, with the same behaviour for every version of it from 3.13 on.
 
 An attempt never waits. It has one of three outcomes: taken, held by another, or an OSError.
 """
@@ -14,7 +14,7 @@ from contextlib import suppress
 
 import filelock
 
-# Older versions take every error of flock, and on Windows of open, for contention.
+# Older versions report every error of flock (on Windows, of open) as "held by another", and so retry it for ever.
 _HIDES_ERRORS = not hasattr(filelock, "lock_descriptor")
 FORBIDDEN = {errno.EROFS, errno.EACCES, errno.EPERM}
 _BROKEN = {errno.ENOLCK, errno.ESTALE, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS, *FORBIDDEN}
@@ -29,16 +29,18 @@ def is_broken(error: OSError) -> bool:
 
 
 def is_held_by_this_thread(real_path: str) -> bool:
-    """By a plain filelock.FileLock, which by default counts as locked only on the thread that took it.
+    """Whether this thread holds the lock through a plain filelock.FileLock.
 
-    filelock offers no list of its locks, so the collector looks through every object. Ask only when it is likely.
+    By default such a lock counts as locked only on the thread that took it. filelock keeps no list of its
+    locks, so the garbage collector has to search every object. That is slow: call this only when the answer may
+    be yes.
     """
     kinds: list[type] = [filelock.BaseFileLock]
     for kind in kinds:
         kinds += kind.__subclasses__()
     for lock in gc.get_referrers(*kinds):
         if type(lock) in kinds:
-            with suppress(AttributeError, OSError):  # Another thread is in the middle of making it.
+            with suppress(AttributeError, OSError):  # Another thread may still be constructing it.
                 if lock.is_thread_local() and lock.is_locked and os.path.samefile(lock.lock_file, real_path):
                     return True
     return False
@@ -81,21 +83,21 @@ class NativeLock:
         except OSError:
             # filelock keeps the file open after a failed unlock, and so would hold it until we exit.
             if self._lock.is_locked:
-                self._let_go()
+                self._close_without_unlocking()
             elif _HIDES_ERRORS and descriptor is not None:
                 self._close_if_left_open(descriptor)
             raise
 
-    def _let_go(self) -> None:
-        """Closes our copy of the file without unlocking it. filelock is left a harmless descriptor."""
+    def _close_without_unlocking(self) -> None:
+        """Closes the file by putting /dev/null at its descriptor, which filelock can then release."""
         descriptor = self._descriptor()
         if descriptor is not None:
-            with suppress(OSError), open(os.devnull, "rb") as nothing:
-                os.dup2(nothing.fileno(), descriptor, inheritable=False)
+            with suppress(OSError), open(os.devnull, "rb") as null:
+                os.dup2(null.fileno(), descriptor, inheritable=False)
                 self._lock.release(force=True)
 
     def disown(self) -> None:
-        """In a forked child. No release(), which would unlock, and in some versions delete, the file."""
+        """Closes the file in a forked child. release() would unlock, or even delete, the parent's lock."""
         descriptor = self._descriptor()
         if descriptor is not None:
             self._lock._context.lock_file_fd = None
@@ -112,14 +114,14 @@ class NativeLock:
                 os.close(descriptor)
 
     def _descriptor(self) -> int | None:
-        # The public way to it, on_acquired, is new and would turn off filelock's soft lock for ENOSYS.
+        # This is private. The public way, on_acquired, is new and turns off filelock's soft lock for ENOSYS.
         return getattr(getattr(self._lock, "_context", None), "lock_file_fd", None)
 
 
 if sys.platform == "win32":
 
     def _raise_hidden_error(path: str) -> None:
-        # A lock file that its last holder is just deleting is "forbidden" too, but not for long.
+        # Windows also refuses to open a lock file while its last holder deletes it, so try for a second.
         for tries_left in reversed(range(50)):
             try:
                 return os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
@@ -135,6 +137,7 @@ else:
     import fcntl
 
     def _raise_hidden_error(path: str) -> None:
+        """Repeats the system call that an old filelock made, to raise the error that it hid."""
         try:
             _probe(path, os.O_RDWR, fcntl.LOCK_EX)
         except OSError as error:
@@ -157,7 +160,8 @@ else:
             os.close(descriptor)
 
     def _leave_locks_to_the_parent() -> None:
-        # Under an old filelock a forked child would unlock for its parent, or hold on after its death.
+        # With an old filelock, a forked child would unlock for its parent, or keep the lock after the parent's
+        # death.
         while _held:
             lock = _held.pop()
             if _HIDES_ERRORS:

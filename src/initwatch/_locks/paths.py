@@ -1,4 +1,4 @@
-"""Paths as people give them, and names for the files that we keep beside theirs."""
+"""Normalises the paths that users give, and names the files that we keep beside theirs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _LONGEST_STEM = 180
 
 
 def absolute(path: AnyPath) -> str:
-    """The path as its owner would recognise it in a log. It touches no file system, so it cannot hang."""
+    """An absolute path that the user will recognise in a log. It touches no file system, so it cannot hang."""
     try:
         text = os.fsdecode(path)
     except TypeError:
@@ -34,12 +34,12 @@ def real(path: str) -> str:
     folder, name = os.path.split(without_slash(path))
     if name in ("", os.curdir, os.pardir):
         return os.path.realpath(path)
-    # The file itself is resolved only if it is a link: on Windows that opens it, and races with a replace.
+    # Resolve the file itself only if it is a link: on Windows, resolving opens it, which makes a replace fail.
     found = os.path.join(os.path.realpath(folder), name)
     if not os.path.islink(found):
         return found
     try:
-        os.stat(found)  # Lets the kernel refuse a loop, or a link that a stranger planted in /tmp.
+        os.stat(found)  # The kernel refuses a loop, or another user's link in /tmp.
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ESTALE):
             raise
@@ -51,7 +51,7 @@ def digest(*parts: object, size: int = 16) -> str:
 
 
 def beside(path: str, prefix: str, suffix: str) -> str:
-    """A sibling named after `path`. A long name is cut, and stays distinct."""
+    """The path of a sibling named after `path`. A long name is shortened, with a digest to keep it distinct."""
     folder, name = os.path.split(path)
     if len(os.fsencode(name)) > _LONGEST_STEM:
         name = f"{name[:32]}-{digest(name)}"

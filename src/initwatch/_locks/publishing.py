@@ -6,7 +6,8 @@ import errno
 import os
 import stat
 import sys
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 from . import paths, right_of_way
 from .retrying import in_use, retried
@@ -38,7 +39,7 @@ def publish(path: paths.AnyPath, data: bytes | bytearray | memoryview) -> None:
 def read_published(path: paths.AnyPath) -> bytes:
     """The bytes of `path`, as one publish() left them. Retries what publish() retries."""
     shown = paths.without_slash(paths.absolute(path))
-    right_of_way.give_way(shown)
+    right_of_way.wait_for_publisher(shown)
     return retried(lambda: _read(shown), shown)
 
 
@@ -53,7 +54,9 @@ def _read(path: str) -> bytes:
 
 
 def flush_to_disk(descriptor: int) -> None:
-    """Without it a crash can leave an empty file under the final name, and NFS can hide a full disk."""
+    """fsync, where supported. Without it a crash can leave an empty file under the final name, and NFS can hide
+    a full disk.
+    """
     try:
         os.fsync(descriptor)
     except OSError as error:
@@ -62,14 +65,14 @@ def flush_to_disk(descriptor: int) -> None:
 
 
 class _Draft:
-    """The new content on its way, kept from one try to the next."""
+    """The new content in a temporary file, which is kept between attempts to rename it."""
 
     def __init__(self, shown: str, content: bytes) -> None:
         self._shown = shown
         self._content = content
         self._target = shown
         self._file: str | None = None
-        self._claim: ExitStack | None = None
+        self._release_readers: Callable[[], object] | None = None
         self._compared: tuple[int, int] | None = None
 
     def put_in_place(self) -> None:
@@ -83,10 +86,8 @@ class _Draft:
                 # After ESTALE the draft may be gone, or already renamed, so the next try starts afresh.
                 self.discard()
                 raise
-            if self._claim is None:
-                self._claim = ExitStack()
-                self._claim.enter_context(right_of_way.claim(self._shown))
-            if not self._is_already_in(target):
+            self._release_readers = self._release_readers or right_of_way.hold_back_readers(self._shown)
+            if not self._has_same_content(target):
                 raise
         else:
             self._file = None
@@ -96,7 +97,7 @@ class _Draft:
         name = paths.beside(target, ".", f".{os.urandom(8).hex()}.tmp")
         if old is None:
             os.makedirs(os.path.dirname(target), exist_ok=True)
-        # What replaces a private file is never open to others, not even for a moment.
+        # The old file may be private, so keep the new one private until it has the old one's mode.
         mode = 0o666 if old is None else 0o600
         self._file = name
         try:
@@ -107,12 +108,12 @@ class _Draft:
                     _inherit_access(file.fileno(), old)
                 flush_to_disk(file.fileno())
         except BaseException:
-            self.discard()
+            self.discard()  # The next attempt must not rename half a file.
             raise
         return name
 
-    def _is_already_in(self, target: str) -> bool:
-        # Reading it blocks other publishers on Windows, so each version is read once at most.
+    def _has_same_content(self, target: str) -> bool:
+        # On Windows, reading the file blocks other publishers, so each version of it is read at most once.
         try:
             found = os.stat(target)
             version = found.st_ino, found.st_mtime_ns
@@ -125,9 +126,9 @@ class _Draft:
         return same
 
     def discard(self) -> None:
-        if self._claim is not None:
-            self._claim.close()
-            self._claim = None
+        if self._release_readers is not None:
+            self._release_readers()
+            self._release_readers = None
         if self._file is not None:
             with suppress(OSError):
                 os.unlink(self._file)

@@ -1,4 +1,4 @@
-"""Which file errors pass by themselves, and how long to give them."""
+"""Which file errors are transient, and for how long to retry them."""
 
 from __future__ import annotations
 
@@ -12,17 +12,18 @@ from typing import TypeVar
 from .._base.formatting import seconds
 from .paths import explained
 
-PATIENCE = 10.0
-# Off Windows, a refusal that the modes explain is final, as is EPERM. Others are sharing violations on SMB.
-BRIEF_PATIENCE = 0.5
-_LONGEST_NAP = 0.02
+RETRY_SEC = 10.0
+# Outside Windows, EPERM and a refusal that the file's permissions explain are almost surely final, and get this
+# shorter time. Any other refusal may be a sharing violation on an SMB mount.
+SHORT_RETRY_SEC = 0.5
+_LONGEST_SLEEP = 0.02
 _IN_USE_ON_WINDOWS = (5, 32, 33)  # Access denied, sharing violation, lock violation.
 
 _Result = TypeVar("_Result")
 
 
 def in_use(error: OSError) -> bool:
-    """Whether it may come from another process that has the file open."""
+    """Whether the error may be caused by another process that has the file open."""
     return (
         isinstance(error, PermissionError)
         or error.errno in (errno.EBUSY, errno.ETXTBSY)
@@ -39,30 +40,31 @@ def _modes_forbid(path: str, writing: bool) -> bool:
     return not os.access(folder, os.X_OK | (os.W_OK if writing else 0), effective_ids=True)
 
 
-def _patience(error: OSError, path: str, writing: bool) -> float:
+def _retry_time(error: OSError, path: str, writing: bool) -> float:
     if error.errno == errno.ESTALE:
-        return PATIENCE
+        return RETRY_SEC
     if not in_use(error):
         return 0.0
     if sys.platform == "win32" or getattr(error, "winerror", None):
-        return PATIENCE
-    return BRIEF_PATIENCE if error.errno == errno.EPERM or _modes_forbid(path, writing) else PATIENCE
+        return RETRY_SEC
+    return SHORT_RETRY_SEC if error.errno == errno.EPERM or _modes_forbid(path, writing) else RETRY_SEC
 
 
 def retried(action: Callable[[], _Result], path: str, *, writing: bool = False) -> _Result:
-    """Calls `action` until it stops raising errors that pass, or they have lasted too long."""
-    began, nap = None, 0.001
+    """Calls `action` until it stops raising transient errors, or they have lasted too long."""
+    began, sleep = None, 0.001
     while True:
         try:
             return action()
         except OSError as error:
-            patience = _patience(error, path, writing)
-            if not patience:
+            retry_time = _retry_time(error, path, writing)
+            if not retry_time:
                 raise
             began = time.monotonic() if began is None else began
-            if time.monotonic() - began >= patience:
+            if time.monotonic() - began >= retry_time:
                 cause = "in use by another process, or forbidden" if in_use(error) else "stale"
-                raise explained(error, path, f"still {cause} after {seconds(patience)}") from error
-        # Jitter keeps ranks from colliding in step. It is not from `random`, whose seed is the job's.
-        time.sleep(nap * (0.5 + os.urandom(1)[0] / 256))
-        nap = min(nap * 1.5, _LONGEST_NAP)
+                raise explained(error, path, f"still {cause} after {seconds(retry_time)}") from error
+        # Jitter keeps ranks from colliding again and again. It avoids `random`, which would disturb the job's
+        # seeded sequence.
+        time.sleep(sleep * (0.5 + os.urandom(1)[0] / 256))
+        sleep = min(sleep * 1.5, _LONGEST_SLEEP)

@@ -1,8 +1,9 @@
-"""On Windows an open file cannot be replaced, so busy readers would starve a publisher however it retried.
+"""Lets a publisher go ahead of readers on Windows.
 
-A publisher that has been refused raises a flag, and this host's readers let it pass before they open the
-file. The flag is a named kernel object, which goes when its process does. It is a courtesy and no lock:
-readers wait only briefly, and nothing is torn if it fails.
+There an open file cannot be replaced, so busy readers would starve a publisher however often it retried. A
+publisher that has been refused therefore raises a flag, and this host's readers wait for it before they open
+the file. The flag is a named kernel object, which disappears with its process. It is not a lock: readers wait
+only briefly, and the file stays whole if the flag fails.
 """
 
 from __future__ import annotations
@@ -10,8 +11,7 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from .paths import digest, without_slash
 
@@ -29,34 +29,30 @@ if sys.platform == "win32":
     _kernel.CloseHandle.argtypes = (wintypes.HANDLE,)
 
     def _flag_for(path: str) -> str:
-        # By the last name alone: resolving the path at each read costs more than the odd needless wait.
+        # Only the file's name is used: resolving the path on each read costs more than an occasional needless
+        # wait.
         return f"Global\\initwatch-publish-{digest(os.path.basename(without_slash(path)).lower())}"
 
     def _is_raised(flag: str) -> bool:
         if handle := _kernel.OpenEventW(_SYNCHRONIZE, False, flag):
             _kernel.CloseHandle(handle)
             return True
-        return ctypes.get_last_error() == _ACCESS_DENIED  # Another user's.
+        return ctypes.get_last_error() == _ACCESS_DENIED  # It exists, but is another user's.
 
-    @contextmanager
-    def claim(path: str) -> Iterator[None]:
+    def hold_back_readers(path: str) -> Callable[[], object]:
+        """Raises the flag. Returns the function that lowers it."""
         handle = _kernel.CreateEventW(None, True, False, _flag_for(path))
-        try:
-            yield
-        finally:
-            if handle:
-                _kernel.CloseHandle(handle)
+        return lambda: handle and _kernel.CloseHandle(handle)
 
-    def give_way(path: str) -> None:
+    def wait_for_publisher(path: str) -> None:
         flag, give_up = _flag_for(path), time.monotonic() + _LONGEST_WAIT
         while _is_raised(flag) and time.monotonic() < give_up:
             time.sleep(0.005)
 
 else:
 
-    @contextmanager
-    def claim(path: str) -> Iterator[None]:
-        yield
+    def hold_back_readers(path: str) -> Callable[[], object]:
+        return lambda: None
 
-    def give_way(path: str) -> None:
+    def wait_for_publisher(path: str) -> None:
         """Here readers are never in a publisher's way."""

@@ -1,7 +1,8 @@
-"""What a wait for a lock says, when, and to whom: the log, and through `declared` the monitor.
+"""Reports a wait for a lock: to the log, and through `_rank.declared` to the monitor.
 
-The waiting thread speaks for itself. It cannot while it is inside a call to a hung file system, so one
-sentry thread, which lives only while some thread is acquiring, speaks for it then.
+The waiting thread normally logs its own warnings, between attempts. It cannot do so while it is stuck in a call
+to a hung file system. For that case one watchdog thread logs them, which runs only while some thread is
+acquiring a lock.
 """
 
 from __future__ import annotations
@@ -13,18 +14,20 @@ import time
 from contextlib import suppress
 
 from .. import _api
+from .._base import native
 from .._base.formatting import clean, seconds
 from .._base.safe_log import handle_past, has_lost_a_stream
 from .._base.settings import Settings
+from .._base.threads import Event, OwnThread, wait_for_end
 from .._rank import declared
 from .evidence import file_system
-from .holders import Holder, find_holder
+from .holders import LockHolder, find_holder
 
 FIRST_WARNING = 10.0
 _LONGEST_INTERVAL = 3600.0
 _LOOK_INTERVAL = 1.0
-_SENTRY_TICK = 0.05
-_STUCK_AFTER_TICKS = 20  # Not by the clock, which also runs while the whole process is stopped.
+_TICK_SEC = 0.05
+_STUCK_AFTER_TICKS = 20  # Counted in ticks, because the clock also runs while the whole process is stopped.
 
 
 def warn(text: str, **fields: object) -> None:
@@ -55,27 +58,33 @@ def _first_interval() -> float:
     return min(period, FIRST_WARNING) if period > 0 else FIRST_WARNING
 
 
-class Wait:
-    """One acquisition, as a context manager. The sentry reads its fields and may move the next warning."""
+class LockWait:
+    """The reporting for one acquisition, as a context manager.
+
+    The waiting thread writes its fields. The watchdog reads them, counts ticks, and may reschedule the next
+    warning.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = self.real_path = path
         self.contended: str | None = None  # The lock file that was last found held.
-        self.holder: Holder | None = None
-        self.seen: set[tuple[str, int]] = set()  # The host and the lock's inode, for each holder so far.
-        self._began = self._last_heard = time.monotonic()
+        self.holder: LockHolder | None = None
+        self.past_holders: set[tuple[str, int]] = (
+            set()
+        )  # The host and the lock's inode, for each holder so far.
+        self._began = self._last_attempt = time.monotonic()
         self._silent_ticks = 0
-        self._sighting: tuple[str, int] | None = None
+        self._last_holder: tuple[str, int] | None = None
         self._next_look = 0.0
         self._interval = self._due = 0.0  # Set on first need, since most acquisitions never wait.
-        self._schedule = threading.Lock()
+        self._schedule_lock = native.Lock()
 
-    def __enter__(self) -> Wait:
-        _sentry.watch(self)
+    def __enter__(self) -> LockWait:
+        _watchdog.watch(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        _sentry.waits.discard(self)
+        _watchdog.waits.discard(self)
         if self.contended:
             declared.waits.pop(threading.get_ident(), None)
 
@@ -84,26 +93,27 @@ class Wait:
 
     def found_held(self, lock_path: str) -> None:
         """Called after each attempt that met a holder."""
-        now = self._last_heard = time.monotonic()
+        now = self._last_attempt = time.monotonic()
         self._silent_ticks = 0
-        if self._sighting:  # It counts only now that the lock has been found held on both sides of it.
-            self.seen.add(self._sighting)
+        # The last holder's note is trusted only now that the lock was held both before and after it was read.
+        if self._last_holder:
+            self.past_holders.add(self._last_holder)
         due = self._warning_is_due()
         if due or now >= self._next_look or lock_path != self.contended:
-            self.look(lock_path)
+            self.look_up_holder(lock_path)
         if due:
             self._warn(self.describe_holder())
 
-    def look(self, lock_path: str) -> None:
+    def look_up_holder(self, lock_path: str) -> None:
         self.contended = lock_path
-        # Soon at first: a holder writes its note just after it takes the lock.
+        # Look again soon at first, because a holder writes its note just after it takes the lock.
         self._next_look = time.monotonic() + min(_LOOK_INTERVAL, self._interval, 0.05 + self.waited())
         self.holder = find_holder(lock_path, *{self.real_path} - {lock_path})
         facts = {"path": lock_path}
         if holder := self.holder:
             facts.update(holder=str(holder), holder_host=holder.host, holder_pid=str(holder.pid))
             with suppress(OSError):
-                self._sighting = holder.host, os.stat(lock_path).st_ino
+                self._last_holder = holder.host, os.stat(lock_path).st_ino
         if lock_path != self.real_path:
             facts["stands_for"] = self.real_path
         declared.waits[threading.get_ident()] = facts
@@ -117,16 +127,17 @@ class Wait:
         unknown = "an unknown process, which left no note and is not visible from this host"
         return f"{what} is held by {self.holder or unknown}"
 
-    def speak_if_stuck(self) -> None:
-        """Called on the sentry's thread, which must not touch the lock's file system."""
+    def warn_if_stuck(self) -> None:
+        """Called on the watchdog's thread at each tick. It must not touch the lock's file system."""
         self._silent_ticks += 1
         if self._silent_ticks >= _STUCK_AFTER_TICKS and self._warning_is_due():
-            silent = seconds(time.monotonic() - self._last_heard)
+            silent = seconds(time.monotonic() - self._last_attempt)
             last_seen = f"; when last seen, {self.describe_holder()}" if self.contended else ""
             self._warn(f"the file system has not answered for {silent}{last_seen}")
 
     def _warning_is_due(self) -> bool:
-        with self._schedule:
+        """If so, also schedules the next warning, after twice the interval."""
+        with self._schedule_lock:
             if not self._interval:
                 self._interval = self._due = _first_interval()
             waited = self.waited()
@@ -146,47 +157,49 @@ class Wait:
         )
 
 
-class _Sentry:
+class _Watchdog:
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self.waits: set[Wait] = set()
-        self._thread: threading.Thread | None = None
-        self._guard = threading.RLock()  # Reentrant, for a signal handler that takes a lock.
-        self._wake = threading.Event()
+        self.waits: set[LockWait] = set()
+        self._thread: OwnThread | None = None
+        self._lock = native.RLock()  # Reentrant, for a signal handler that takes a lock.
+        self._wake = Event()
 
-    def watch(self, wait: Wait) -> None:
-        # With no thread to be had, or none allowed, the waiting thread still speaks for itself.
-        with self._guard:
+    def watch(self, wait: LockWait) -> None:
+        # If no thread can start, or initwatch is disabled, the waiting thread still logs its own warnings.
+        with self._lock:
             with suppress(RuntimeError, ValueError):
                 if self._thread is None and not Settings().disabled():
-                    thread = threading.Thread(target=self._run, name="initwatch-lock-sentry", daemon=True)
+                    thread = OwnThread("lock-watchdog", self._run)
                     thread.start()
                     self._thread = thread
             self.waits.add(wait)  # Last, so that a Ctrl-C during the start leaves no wait behind.
 
-    def dismiss_if_idle(self) -> None:
-        """Python warns of a fork beside another thread, and ours should not be the reason."""
+    def stop_if_idle(self) -> None:
+        """Called before a fork. Python warns of a fork in a process with threads, and ours should not be the
+        cause.
+        """
         thread = self._thread
         if thread and not self.waits:
             self._wake.set()
-            thread.join(1.0)
+            wait_for_end(thread, 1.0)
 
     def _run(self) -> None:
         while True:
-            self._wake.wait(_SENTRY_TICK)
+            self._wake.wait(_TICK_SEC)
             self._wake.clear()
-            with self._guard:
+            with self._lock:
                 waits = self.waits.copy()
                 if not waits:
                     self._thread = None
                     return
             for wait in waits:
-                wait.speak_if_stuck()
+                wait.warn_if_stuck()
 
 
-_sentry = _Sentry()
+_watchdog = _Watchdog()
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_sentry.dismiss_if_idle, after_in_child=_sentry.reset)
+    os.register_at_fork(before=_watchdog.stop_if_idle, after_in_child=_watchdog.reset)

@@ -24,12 +24,8 @@ def table() -> list[tuple[str, str]]:
 
 def lookup(mounts: list[tuple[str, str]], path: str) -> str:
     """The type of the deepest, latest mount over `path`. It compares text only, so it cannot hang."""
-    matches = [
-        (len(point), order, kind)
-        for order, (point, kind) in enumerate(mounts)
-        if f"{path}/".startswith(point)
-    ]
-    return max(matches)[2] if matches else ""
+    covering = {point: kind for point, kind in mounts if f"{path}/".startswith(point)}
+    return covering[max(covering, key=len)] if covering else ""
 
 
 def filesystem_of(path: str) -> str:

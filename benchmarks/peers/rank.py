@@ -11,7 +11,7 @@ from datetime import timedelta
 
 from benchmarks.peers.watching import TOOLS, Startup
 from initwatch._demo import ranks
-from initwatch._demo.hang import Job
+from initwatch._demo.hang import HangRun
 from tests.corpus.hangs import ROWS, GlooJob, MpiJob, make_noise
 
 tool, name, period = sys.argv[1], sys.argv[2], float(sys.argv[3])
@@ -29,11 +29,11 @@ class TimedGlooJob(GlooJob):
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2 * period))
 
 
-def note(job: Job, what: str) -> None:
+def note(job: HangRun, what: str) -> None:
     (job.folder / f"{what}-{job.rank}.note").write_text(str(os.getpid()))
 
 
-def play(job: Job) -> None:
+def play(job: HangRun) -> None:
     def work() -> None:
         note(job, "watched")
         make_noise(job)

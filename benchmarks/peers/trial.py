@@ -19,7 +19,7 @@ import psutil
 import pytest
 
 import initwatch
-from initwatch._demo.hang import Job
+from initwatch._demo.hang import HangRun
 from initwatch._model.report import CAUSES
 from tests.corpus.hangs import ROWS, Row, free_ports
 from tests.jobs import BIN, PATIENCE, ROOT, clean_environ, running
@@ -37,7 +37,7 @@ class _Log(list[str]):
     warning = list.append
 
 
-def _command(tool: str, row: Row, period: float, job: Job) -> list[str]:
+def _command(tool: str, row: Row, period: float, job: HangRun) -> list[str]:
     described = json.dumps({**dataclasses.asdict(job), "folder": str(job.folder)})
     script = [str(Path(__file__).with_name("rank.py")), tool, row.name, str(period), described]
     if row.group == "mpi":
@@ -62,7 +62,7 @@ def _command(tool: str, row: Row, period: float, job: Job) -> list[str]:
     ]
 
 
-def _why_not(tool: str, row: Row, job: Job) -> str:
+def _why_not(tool: str, row: Row, job: HangRun) -> str:
     if TOOLS[tool].needs_gloo and row.group != "gloo":
         return "it is for torch.distributed jobs"
     if tool == "nvrx-launcher" and not all(row.hang.launched(job, rank) for rank in range(SIZE)):
@@ -81,11 +81,11 @@ def _within(seconds: float, condition: Callable[[], bool]) -> bool:
     return met
 
 
-def _pids(job: Job, note: str) -> list[int]:
+def _pids(job: HangRun, note: str) -> list[int]:
     return [int(pid) for path in job.folder.glob(f"{note}-*.note") if (pid := path.read_text())]
 
 
-def _launch(tool: str, row: Row, period: float, job: Job) -> subprocess.Popen[bytes]:
+def _launch(tool: str, row: Row, period: float, job: HangRun) -> subprocess.Popen[bytes]:
     environ = {**clean_environ(), "TMPDIR": str(job.folder), "OMP_NUM_THREADS": "1"}
     environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
     if tool == "nvrx-inprocess":
@@ -97,7 +97,7 @@ def _launch(tool: str, row: Row, period: float, job: Job) -> subprocess.Popen[by
         )
 
 
-def _play(row: Row, period: float, job: Job, trial: Trial, stack: contextlib.ExitStack) -> None:
+def _play(row: Row, period: float, job: HangRun, trial: Trial, stack: contextlib.ExitStack) -> None:
     launcher, job_log = _launch(trial.tool, row, period, job), job.folder / "job.log"
     count = sum(row.hang.launched(job, rank) for rank in range(SIZE))
 
@@ -134,7 +134,7 @@ def _play(row: Row, period: float, job: Job, trial: Trial, stack: contextlib.Exi
 def run(tool: str, name: str, period: float, seed: int) -> Trial:
     row = FIELD_ROWS[name]
     with tempfile.TemporaryDirectory(prefix="peers-") as folder, contextlib.ExitStack() as stack:
-        job = Job(Path(folder), SIZE, culprit=random.Random(f"{row.hang.name} {seed}").randrange(SIZE))
+        job = HangRun(Path(folder), SIZE, culprit=random.Random(f"{row.hang.name} {seed}").randrange(SIZE))
         healthy = CAUSES[row.hang.cause] == "progressing"
         trial = Trial(tool, name, row.hang.cause, healthy, row.hang.culprits(job), _guilty_function(row))
         if why := _why_not(tool, row, job):

@@ -19,7 +19,7 @@ import initwatch
 from initwatch._base.formatting import rank_list
 from initwatch._demo import hangs as own
 from initwatch._demo import ranks, runner
-from initwatch._demo.hang import Hang, Job
+from initwatch._demo.hang import Hang, HangRun
 from initwatch._demo.hangs import in_culprit
 from initwatch._model.report import CAUSES
 from initwatch._render import text
@@ -28,7 +28,7 @@ from tests.jobs import BIN, ROOT, until
 OLD_FILELOCK = Path(sys.prefix) / "old-filelock"
 
 
-class GlooJob(Job):
+class GlooJob(HangRun):
     def join(self):
         import torch.distributed as dist
 
@@ -40,7 +40,7 @@ class GlooJob(Job):
         dist.barrier()
 
 
-class MpiJob(Job):
+class MpiJob(HangRun):
     def join(self):
         from mpi4py import MPI
 
@@ -479,7 +479,7 @@ def free_ports(count):
 def launch(variant, name, described):
     group, *options = variant.split(",")
     hang = next(row.hang for row in ROWS if row.hang.name == name)
-    kind = {"gloo": GlooJob, "mpi": MpiJob, "none": Job}[group]
+    kind = {"gloo": GlooJob, "mpi": MpiJob, "none": HangRun}[group]
     if "majority" in options:
         kind = type("Inverted", (kind,), {"guilty": property(lambda job: job.rank != job.culprit)})
     job = kind(**vars(ranks.job_from(described)))

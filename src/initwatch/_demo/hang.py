@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 @dataclass
-class Job:
+class HangRun:
     """One run of a hang, as the proxy and each rank see it."""
 
     folder: Path
@@ -35,7 +35,7 @@ class Hang:
     name: str
     about: str
     cause: str  # The right answer. It is for tests and the scoreboard: the diagnosis never sees it.
-    play: Callable[[Job], object]  # In each armed rank, before the final barrier.
-    around: Callable[[Job], AbstractContextManager[object]] = nullcontext  # Runs in the proxy.
-    culprits: Callable[[Job], list[int]] = lambda job: [job.culprit]
-    launched: Callable[[Job, int], bool] = lambda job, rank: True
+    play: Callable[[HangRun], object]  # In each armed rank, before the final barrier.
+    around: Callable[[HangRun], AbstractContextManager[object]] = nullcontext  # Runs in the proxy.
+    culprits: Callable[[HangRun], list[int]] = lambda job: [job.culprit]
+    launched: Callable[[HangRun, int], bool] = lambda job, rank: True

@@ -18,43 +18,43 @@ from typing import NoReturn
 import filelock
 
 from .._base.threads import Event, OwnThread, wait_for_end
-from .hang import Hang, Job
+from .hang import Hang, HangRun
 
 _WEIGHTS_BYTES = 1 << 30  # A sparse file, too large for any run to finish reading.
 _AN_HOUR = 3600
 
 
-def in_culprit(fault: Callable[[Job], object]) -> Callable[[Job], object]:
+def in_culprit(fault: Callable[[HangRun], object]) -> Callable[[HangRun], object]:
     return lambda job: fault(job) if job.guilty else None
 
 
-def load_weights(job: Job) -> None:
+def load_weights(job: HangRun) -> None:
     time.sleep(_AN_HOUR)
 
 
-def get_stopped(job: Job) -> None:
+def get_stopped(job: HangRun) -> None:
     signal.raise_signal(signal.SIGSTOP)
 
 
-def call_native_code(job: Job) -> None:
+def call_native_code(job: HangRun) -> None:
     ctypes.PyDLL(None).sleep(_AN_HOUR)
 
 
-def get_killed(job: Job) -> None:
+def get_killed(job: HangRun) -> None:
     signal.raise_signal(signal.SIGKILL)
 
 
-def read_config(job: Job) -> NoReturn:
+def read_config(job: HangRun) -> NoReturn:
     raise FileNotFoundError("config.json is not in the model folder")
 
 
-def take_cache_lock(job: Job) -> None:
+def take_cache_lock(job: HangRun) -> None:
     with filelock.FileLock(job.folder / "norm.lock"):
         pass
 
 
 @contextlib.contextmanager
-def another_job_holds_the_lock(job: Job) -> Iterator[None]:
+def another_job_holds_the_lock(job: HangRun) -> Iterator[None]:
     script = job.folder / "old_job.py"
     script.write_text("import filelock\nwith filelock.FileLock('norm.lock'):\n    input('held\\n')\n")
     pipes = subprocess.PIPE
@@ -68,7 +68,7 @@ def another_job_holds_the_lock(job: Job) -> Iterator[None]:
             holder.kill()
 
 
-def take_two_locks(job: Job) -> None:
+def take_two_locks(job: HangRun) -> None:
     registry, cache, both_hold_one = threading.Lock(), threading.Lock(), threading.Barrier(2)
 
     def evict() -> None:
@@ -85,23 +85,23 @@ def take_two_locks(job: Job) -> None:
 
 
 @contextlib.contextmanager
-def a_server_with_a_full_backlog(job: Job) -> Iterator[None]:
+def a_server_with_a_full_backlog(job: HangRun) -> Iterator[None]:
     with socket.create_server(("127.0.0.1", 0), backlog=0) as server:
         job.shared["port"] = str(server.getsockname()[1])
         with socket.create_connection(server.getsockname()):
             yield
 
 
-def connect_to_hub(job: Job) -> None:
+def connect_to_hub(job: HangRun) -> None:
     socket.create_connection(("127.0.0.1", int(job.shared["port"])))
 
 
-def log_to_a_full_pipe(job: Job) -> None:
+def log_to_a_full_pipe(job: HangRun) -> None:
     _never_read, log = os.pipe()
     os.write(log, bytes(1 << 20))
 
 
-def wait_for_status(job: Job) -> None:
+def wait_for_status(job: HangRun) -> None:
     status = job.folder / "status.json"
     status.write_text('{"ready": false}' + " " * 100_000)
     while "true" not in status.read_text():
@@ -109,19 +109,19 @@ def wait_for_status(job: Job) -> None:
 
 
 @contextlib.contextmanager
-def a_weights_file(job: Job) -> Iterator[None]:
+def a_weights_file(job: HangRun) -> Iterator[None]:
     with open(job.folder / "model.safetensors", "wb") as weights:
         weights.truncate(_WEIGHTS_BYTES)
     yield
 
 
-def read_slowly(job: Job) -> None:
+def read_slowly(job: HangRun) -> None:
     with open(job.folder / "model.safetensors", "rb") as weights:
         while weights.read(1 << 17):
             time.sleep(0.1)
 
 
-def map_slowly(job: Job) -> None:
+def map_slowly(job: HangRun) -> None:
     with open(job.folder / "model.safetensors", "rb") as file:
         weights = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     for offset in range(0, len(weights), 1 << 19):
@@ -130,7 +130,7 @@ def map_slowly(job: Job) -> None:
 
 
 @contextlib.contextmanager
-def a_throttled_server(job: Job) -> Iterator[None]:
+def a_throttled_server(job: HangRun) -> Iterator[None]:
     closed = Event()
 
     def serve() -> None:
@@ -150,13 +150,13 @@ def a_throttled_server(job: Job) -> Iterator[None]:
             wait_for_end(thread, 5.0)
 
 
-def download(job: Job) -> None:
+def download(job: HangRun) -> None:
     with socket.create_connection(("127.0.0.1", int(job.shared["port"])), timeout=60) as hub:
         while hub.recv(1 << 16):
             pass
 
 
-def build_kernels(job: Job) -> None:
+def build_kernels(job: HangRun) -> None:
     started = job.folder / "building"
     while not job.guilty and not started.exists():
         time.sleep(0.02)
@@ -165,7 +165,7 @@ def build_kernels(job: Job) -> None:
         subprocess.run([sys.executable, "-S", "-c", "while True: pass  # a compiler"], check=True)
 
 
-def autotune(job: Job) -> None:
+def autotune(job: HangRun) -> None:
     best = 0
     for candidate in range(10**12):
         best = max(best, candidate * candidate % 1009)

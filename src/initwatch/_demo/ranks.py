@@ -12,15 +12,15 @@ from pathlib import Path
 
 from .._api import arm
 from .._base.threads import OwnThread
-from .hang import Hang, Job
+from .hang import Hang, HangRun
 
 
-def job_from(text: str) -> Job:
+def job_from(text: str) -> HangRun:
     fields = json.loads(text)
-    return Job(**{**fields, "folder": Path(fields["folder"])})
+    return HangRun(**{**fields, "folder": Path(fields["folder"])})
 
 
-def play(hang: Hang, job: Job) -> None:
+def play(hang: Hang, job: HangRun) -> None:
     with arm(job.rank):
         hang.play(job)
         job.barrier()
@@ -33,7 +33,7 @@ def _end_with_the_proxy() -> None:
         os.killpg(0, 9)
 
 
-def fork_ranks(job: Job, ranks: Iterable[int], main: Callable[[Job], None]) -> None:
+def fork_ranks(job: HangRun, ranks: Iterable[int], main: Callable[[HangRun], None]) -> None:
     for rank in ranks:
         if os.fork() == 0:
             job.rank = rank

@@ -19,7 +19,7 @@ import psutil
 from .._model.report import CAUSES, Report
 from .._monitor.announcer import verdict_of
 from .._monitor.monitor import Monitor
-from .hang import Hang, Job
+from .hang import Hang, HangRun
 
 _LAUNCHER = (sys.executable, "-m", "initwatch._demo.ranks")
 _HEALTHY_PERIODS = 2.5
@@ -28,7 +28,7 @@ _ARMING_SEC = 30.0
 
 @dataclasses.dataclass
 class Outcome:
-    job: Job
+    job: HangRun
     reports: list[Report] = dataclasses.field(default_factory=list)  # Each new verdict, and the last.
     records: list[str] = dataclasses.field(default_factory=list)  # What the monitor logged.
     output: str = ""  # What the ranks printed.
@@ -87,7 +87,7 @@ def run(
 ) -> Outcome:
     """`launcher` is given the hang's name and the job. By default it is `_demo.ranks`."""
     with tempfile.TemporaryDirectory(prefix="initwatch-demo-") as folder:
-        job = Job(Path(folder), size, culprit=random.Random(f"{hang.name} {seed}").randrange(size))
+        job = HangRun(Path(folder), size, culprit=random.Random(f"{hang.name} {seed}").randrange(size))
         outcome, log = Outcome(job), job.folder / "ranks.log"
         with hang.around(job), contextlib.ExitStack() as ranks:
             described = json.dumps({**dataclasses.asdict(job), "folder": folder})

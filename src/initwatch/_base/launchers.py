@@ -9,24 +9,38 @@ from __future__ import annotations
 
 import os
 import sys
-from collections import namedtuple
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
-# rank, size, local_size: the variables for the rank, the world size and the number of ranks on this host.
-# launch_ids: variables, separated by spaces, that tell one launch from another.
-# programs:   a pattern for its Python scripts and modules. They may find a rank's variables, and are no rank.
-#             One that is missing here is taken for a rank until its first worker appears.
-# helpers:    a pattern for a frame, as "file:function", that only the launcher or its helper processes run.
-#             py-spy may print a file's name without its folders, hence `(^|folder/)`.
-# spawner:    the same, for a process of the user's that waits for the ranks that it started.
-Launcher = namedtuple(
-    "Launcher",
-    "rank size local_size launch_ids programs helpers spawner",
-    defaults=("", "", "", "", "", "", ""),
-)
+
+class Launcher:
+    """One row of the table. Not a namedtuple, which would add half a millisecond to every rank's import.
+
+    rank, size, local_size: the variables for the rank, the world size and the number of ranks on this host.
+    launch_ids: variables, separated by spaces, that tell one launch from another.
+    programs:   a pattern for its Python scripts and modules, which may find a rank's variables but are no rank.
+                One that is missing here is taken for a rank until its first worker appears.
+    helpers:    a pattern for a frame, as "file:function", that only the launcher or its helper processes run.
+                py-spy may print a file's name without its folders, hence `(^|folder/)`.
+    spawner:    the same, for a process of the user's that waits for the ranks that it started.
+    """
+
+    def __init__(
+        self,
+        rank: str = "",
+        size: str = "",
+        local_size: str = "",
+        *,
+        launch_ids: str = "",
+        programs: str = "",
+        helpers: str = "",
+        spawner: str = "",
+    ) -> None:
+        self.rank, self.size, self.local_size, self.launch_ids = rank, size, local_size, launch_ids
+        self.programs, self.helpers, self.spawner = programs, helpers, spawner
+
 
 # The innermost launcher comes first, because the first rank variable that is set wins: under `srun torchrun`
 # all workers of a node share one SLURM_PROCID.

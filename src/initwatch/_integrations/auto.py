@@ -91,14 +91,12 @@ def _leave_claim(stage: str) -> None:
     identities = {identify.rank_and_size(os.environ)}
     if _armed.pid == os.getpid():
         identities |= {(_armed.rank, _armed.size), (_armed.rank, None)}
-    signatures = ",".join(identify.signature(os.environ, *each) for each in identities)
+    signatures = ",".join(identify.signature(os.environ, *identity) for identity in identities)
     os.environ[CLAIM] = f"{signatures} {os.getpid()} {stage}"
 
 
 def _starter() -> str:
-    """Names the process that started this rank: its parent, or under MPICH the launcher's proxy, even through
-    shells.
-    """
+    """Names this rank's parent, or under MPICH the launcher's proxy, even if shells lie between."""
     pid = os.getppid()
     try:
         with socket.fromfd(int(os.environ["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as link:
@@ -120,9 +118,7 @@ def _arm(rank: int, size: int | None, origin: Origin) -> None:
 
 
 def _report_worker_error() -> None:
-    """multiprocessing keeps a worker's exception from sys.excepthook, and torch's spawn turns it into
-    sys.exit(1).
-    """
+    """multiprocessing hides a worker's error from sys.excepthook, and torch's spawn makes it sys.exit(1)."""
     error = sys.exc_info()[1]
     if isinstance(error, SystemExit):
         error = error.__context__ if error.code else None
@@ -156,9 +152,8 @@ def _join(rank: int | None, size: int | None, meeting: str | None) -> None:
         as_launched = (rank, size) == identify.rank_and_size(os.environ)
         if is_armed:
             # Arm again if the task forms a larger group with workers of its own, as under `srun -n 1`.
-            should_arm = (
-                stage == _ARMED and size != _armed.size and (_armed.size == 1 or _api.current() is None)
-            )
+            may_change = _armed.size == 1 or _api.current() is None
+            should_arm = stage == _ARMED and size != _armed.size and may_change
         else:
             # Below an ancestor's claim, take over its rank if it never joined, or arm for a different group of
             # more than one. Otherwise this is a helper of that rank.
@@ -220,9 +215,7 @@ def _report_aborts(mpi: ModuleType) -> None:
 
 
 def _wrap(modules: list[Any], name: str, phase_name: str, before: Callable[..., None] | None) -> None:
-    """Makes the function `name` run in a phase, in each of the modules that export it. `before` gets its
-    arguments.
-    """
+    """Makes the function `name` run in a phase, in each module that has it. `before` gets its arguments."""
     function = getattr(modules[0], name)
 
     @functools.wraps(function)

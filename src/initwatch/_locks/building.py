@@ -58,9 +58,7 @@ def build_once(path: _Path, build: Callable[[Path], object]) -> _Path:
 
 
 def _usable(path: _Path, target: str) -> _Path:
-    """`path` as it was given, unless open() could not use it: `~` is expanded, and a slash after a file's name
-    dropped.
-    """
+    """`path` as given, but with `~` expanded and no slash after a file's name, so that open() takes it."""
     given = os.fsdecode(path)
     text = os.path.expanduser(given)
     if text != paths.without_slash(text) and not os.path.isdir(target):
@@ -82,15 +80,10 @@ def _is_finished(target: str) -> bool:
 
 def _build_under(acquisition: Acquisition, target: str, build: Callable[[Path], object]) -> None:
     prefix = paths.beside(target, ".", ".building-")
-    own_marks = _marks_of(acquisition)
-    inodes = {
-        lock.inode for lock in acquisition.taken if lock.inode and lock.path == acquisition.wait.real_path
-    }
-    ended_marks = {
-        *own_marks,
-        *(_mark(host, inode) for host, inode in acquisition.wait.past_holders if inode in inodes),
-    }
-    undeleted = _remove_leftovers(prefix, ended_marks)
+    own_marks, wait = _marks_of(acquisition), acquisition.wait
+    inodes = {lock.inode for lock in acquisition.taken if lock.inode and lock.path == wait.real_path}
+    awaited_marks = [_mark(host, inode) for host, inode in wait.past_holders if inode in inodes]
+    undeleted = _remove_leftovers(prefix, {*own_marks, *awaited_marks})
     if _is_finished(target):
         return
     scratch = prefix + "-".join([*own_marks, os.urandom(6).hex()])
@@ -139,9 +132,7 @@ def _mark(*where: object) -> str:
 
 
 def _movable(result: Path) -> Path:
-    """If the result is a symbolic link, as from libk.so to libk.so.1, makes sure that moving it leaves none
-    dangling.
-    """
+    """If the result is a symbolic link, as from libk.so to libk.so.1, keeps it from dangling once moved."""
     if result.is_symlink():
         real = result.resolve()
         if result.parent in real.parents:

@@ -195,12 +195,10 @@ def number(dumps: list[Dump], global_ranks: dict[LineOrigin, str]) -> list[str]:
             dump.rank = int(dump.told("rank"))
         if dump.rank is not None and dump.rank >= MOST_RANKS:
             dump.rank = None
-    if left_out := [
-        dump for dump in with_content if dump.rank is None and (dump.record or dump.threads[0].headed)
-    ]:
-        names = ", ".join(
-            f"pid {dump.pid}" if dump.pid else dump.told("place", "file") for dump in left_out[:4]
-        )
+    unranked = [dump for dump in with_content if dump.rank is None]
+    if left_out := [dump for dump in unranked if dump.record or dump.threads[0].headed]:
+        labels = [f"pid {dump.pid}" if dump.pid else dump.told("place", "file") for dump in left_out[:4]]
+        names = ", ".join(labels)
         more = f" and {len(left_out) - 4} more" if len(left_out) > 4 else ""
         notes.append(f"left out, as launchers, helpers or of no rank under {MOST_RANKS}: {names}{more}")
     return notes

@@ -8,7 +8,7 @@ from .._base.formatting import rank_list
 from .._model.evidence import Snapshot, Span, Stack, Thread
 from .._model.report import CAUSES, Finding
 from .formats import TRACEBACK, rank_numbers
-from .numbering import Dump, dumps_of, number
+from .numbering import ProcessDump, dumps_of, number
 from .processes import Trace
 from .reader import Reader
 from .records import ASKED_TO_END, MOST_RANKS, Record, culprit_in, ranks_in
@@ -108,7 +108,7 @@ def _keep_first_ending(witnessed: dict[int, Finding]) -> None:
         witnessed[gone[0]].evidence.append(f"{rank_list(gone[1:])} ended or raised too")
 
 
-def _monitor_stands(reader: Reader, dumps: list[Dump]) -> bool:
+def _monitor_stands(reader: Reader, dumps: list[ProcessDump]) -> bool:
     record = reader.monitor
     if record is None or not dumps:
         return record is not None

@@ -24,7 +24,7 @@ _NUMBERING_KINDS = ("grid", "named", "local", "task")  # The best first.
 _TORCHRUN_LOG = re.compile(r"attempt_\d+[/\\](\d{1,6})[/\\]std\w+\.log$")
 
 
-class Dump(Struct, eq=False):
+class ProcessDump(Struct, eq=False):
     """The latest dump, record and traceback of one process."""
 
     origin: LineOrigin
@@ -54,13 +54,14 @@ def _is_part_of(trace: Trace, earlier: list[Trace]) -> bool:
     return any([(frame.file, frame.line) for frame in old.frames[: len(frames)]] == frames for old in earlier)
 
 
-def dumps_of(process: LoggedProcess) -> list[Dump]:
+def dumps_of(process: LoggedProcess) -> list[ProcessDump]:
     """One dump for the process, or several where lines with no prefix turn out to be from several processes."""
     parts = process.dumps()
     if process.is_nameless and len(parts) > 1 and all(trace.ident for trace in process.threads):
         # With no prefix, only the ids of their main threads tell processes apart.
         return [
-            Dump((*process.origin, ("nth", str(at))), process.order, part) for at, part in enumerate(parts)
+            ProcessDump((*process.origin, ("nth", str(at))), process.order, part)
+            for at, part in enumerate(parts)
         ]
     latest, earlier = parts[-1], parts[-2] if len(parts) > 1 else process.earlier
     if earlier and all(_is_part_of(trace, earlier) for trace in latest):  # The same again, or cut off.
@@ -68,7 +69,7 @@ def dumps_of(process: LoggedProcess) -> list[Dump]:
     # One frame with no header is too little to go by.
     usable = [trace for trace in latest if len(trace.frames) >= (1 if trace.headed else 2)]
     threads = [trace for trace in usable if not trace.raised]
-    return [Dump(process.origin, process.order, threads, process.record, process.traceback)]
+    return [ProcessDump(process.origin, process.order, threads, process.record, process.traceback)]
 
 
 def _natural_order(text: str) -> list[object]:
@@ -76,7 +77,7 @@ def _natural_order(text: str) -> list[object]:
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d{1,18})", text))]
 
 
-def _is_helper(dump: Dump) -> bool:
+def _is_helper(dump: ProcessDump) -> bool:
     """`py-spy dump --subprocesses` shows launchers and helper processes beside the ranks."""
     frames = next((trace.stack for trace in dump.threads if trace.is_main), ())
     # A worker that multiprocessing forked still has its launcher's frames, outside the last `_bootstrap`.
@@ -84,7 +85,7 @@ def _is_helper(dump: Dump) -> bool:
     return is_helper_stack([(frame.file, frame.function) for frame in frames[start:]], or_spawner=True)
 
 
-def _from_the_file_name(dump: Dump) -> LineOrigin:
+def _from_the_file_name(dump: ProcessDump) -> LineOrigin:
     name = dump.told("file")
     if match := _TORCHRUN_LOG.search(name):
         return (("local", match[1]),)
@@ -93,7 +94,7 @@ def _from_the_file_name(dump: Dump) -> LineOrigin:
     return tuple(("task" if kind == "named" else kind, value) for kind, value in named)
 
 
-def _grid_numbers(dumps: list[Dump]) -> list[int]:
+def _grid_numbers(dumps: list[ProcessDump]) -> list[int]:
     """The ranks, from positions in a parallel layout: TP alone if that is unique, else by DP, then PP, then TP."""
     grids = [{axis[:2]: int(axis[2:]) for axis in dump.told("grid").split()} for dump in dumps]
     distinct = {tuple(sorted(grid.items())) for grid in grids}
@@ -103,7 +104,7 @@ def _grid_numbers(dumps: list[Dump]) -> list[int]:
     return [(grid.get("DP", 0) * stages + grid.get("PP", 0)) * width + grid.get("TP", 0) for grid in grids]
 
 
-def _number(kind: str, dumps: list[Dump], notes: list[str]) -> None:
+def _number(kind: str, dumps: list[ProcessDump], notes: list[str]) -> None:
     """Sets the ranks from the values of one kind, adding an offset for each host where they start again on each."""
     numbers = _grid_numbers(dumps) if kind == "grid" else [int(dump.told(kind)) for dump in dumps]
     outer = ("place",) if kind == "task" else ("place", "task")
@@ -127,8 +128,8 @@ def _number(kind: str, dumps: list[Dump], notes: list[str]) -> None:
         dump.rank = index[node] * width + number
 
 
-def _by_prefix(dumps: list[Dump], global_ranks: dict[LineOrigin, str], notes: list[str]) -> None:
-    by_kind: dict[str, list[Dump]] = defaultdict(list)
+def _by_prefix(dumps: list[ProcessDump], global_ranks: dict[LineOrigin, str], notes: list[str]) -> None:
+    by_kind: dict[str, list[ProcessDump]] = defaultdict(list)
     for dump in dumps:
         known = (global_ranks.get(dump.origin[:length]) for length in range(len(dump.origin), 0, -1))
         if rank := dump.told("rank") or next(filter(None, known), ""):
@@ -150,9 +151,9 @@ def _by_prefix(dumps: list[Dump], global_ranks: dict[LineOrigin, str], notes: li
         _number(kind, group, notes)
 
 
-def _by_pid(dumps: list[Dump]) -> None:
+def _by_pid(dumps: list[ProcessDump]) -> None:
     """py-spy prints a pid but no rank. Another line may have given both."""
-    ranked: dict[int, list[Dump]] = defaultdict(list)
+    ranked: dict[int, list[ProcessDump]] = defaultdict(list)
     for dump in dumps:
         if dump.rank is not None and dump.pid and len(ranked[dump.pid]) < 64:
             ranked[dump.pid].append(dump)
@@ -163,10 +164,10 @@ def _by_pid(dumps: list[Dump]) -> None:
             dump.rank = ranks.pop() if len(ranks) == 1 else None
 
 
-def _in_order(dumps: list[Dump]) -> None:
+def _in_order(dumps: list[ProcessDump]) -> None:
     per_file = Counter(dump.told("file") for dump in dumps)
 
-    def identity(dump: Dump) -> tuple[object, ...]:
+    def identity(dump: ProcessDump) -> tuple[object, ...]:
         # Files with one process each may all show pid 1, from different containers, so the file tells them apart.
         # Files with several processes are repeated dumps of the same ones, so there the pid does.
         file = dump.told("file") if per_file[dump.told("file")] == 1 or not dump.pid else ""
@@ -178,7 +179,7 @@ def _in_order(dumps: list[Dump]) -> None:
         dump.rank = numbers.setdefault(identity(dump), len(numbers))
 
 
-def number(dumps: list[Dump], global_ranks: dict[LineOrigin, str]) -> list[str]:
+def number(dumps: list[ProcessDump], global_ranks: dict[LineOrigin, str]) -> list[str]:
     """Sets each dump's `rank` where the log allows. Returns notes for the user on how that was done."""
     notes: list[str] = []
     with_content = [dump for dump in dumps if dump.threads or dump.record]

@@ -8,7 +8,7 @@ from .._base.formatting import rank_list
 from .._model.evidence import Liveness, Snapshot, Span, Stack, Thread
 from .._model.report import CAUSES, Finding, Quote
 from .formats import TRACEBACK, rank_numbers
-from .numbering import Dump, dumps_of, number
+from .numbering import ProcessDump, dumps_of, number
 from .partial import cut_off
 from .processes import Trace
 from .reader import Reader
@@ -126,7 +126,7 @@ def _keep_first_ending(quotes: dict[int, Quote]) -> None:
         quotes[gone[0]].finding.evidence.append(f"{rank_list(gone[1:])} ended or raised too")
 
 
-def _monitor_stands(reader: Reader, dumps: list[Dump]) -> bool:
+def _monitor_stands(reader: Reader, dumps: list[ProcessDump]) -> bool:
     record = reader.monitor
     if record is None or not dumps:
         return record is not None
@@ -138,7 +138,7 @@ def _monitor_stands(reader: Reader, dumps: list[Dump]) -> bool:
     return bool(record.details) or (bool(record.findings()) and not any(dump.threads for dump in dumps))
 
 
-def _take_dump(dump: Dump, snapshot: Snapshot, quotes: dict[int, Quote], threads: _Threads) -> None:
+def _take_dump(dump: ProcessDump, snapshot: Snapshot, quotes: dict[int, Quote], threads: _Threads) -> None:
     snapshot.host, snapshot.pid = dump.told("place") or snapshot.host, dump.pid or snapshot.pid
     if dump.threads and (dump.threads[0].headed or not snapshot.threads):
         before, snapshot.threads = snapshot.threads, threads.of(dump.threads)

@@ -119,7 +119,8 @@ def diverged(found: Diagnosis, job: JobState) -> Words:
 
 def odd_one_out(found: Diagnosis, job: JobState) -> Words:
     most, odd = found.parties
-    summary = f"{who(odd, 'is', 'are')} alone {in_wait(odd[0].wait)}, while {who(most, 'waits', 'wait')} in {name_of(most[0].wait)}"
+    others = f"{who(most, 'waits', 'wait')} in {name_of(most[0].wait)}"
+    summary = f"{who(odd, 'is', 'are')} alone {in_wait(odd[0].wait)}, while {others}"
     evidence = ["; ".join(_parties(found)), "the members of these collectives could not be seen"]
     return Words(summary, evidence, _FIND_THE_BRANCH)
 

@@ -4,7 +4,7 @@ from initwatch._diagnosis.verdict import diagnose
 from initwatch._model.evidence import Frame, Holder, Lock, Progress, Snapshot, Thread
 
 PERIOD = 10.0
-_C10D = "/v/site-packages/torch/distributed/distributed_c10d.py"
+C10D = "/v/site-packages/torch/distributed/distributed_c10d.py"
 
 
 def thread(code="", *library, line=7, name="MainThread", tid=1, **fields):
@@ -17,7 +17,7 @@ def sleeping(**fields):
 
 
 def collective(name="barrier", line=88, **facts):
-    return thread(f"dist.{name}()", (_C10D, name), line=line, blocked="futex", facts={"group": "", **facts})
+    return thread(f"dist.{name}()", (C10D, name), line=line, blocked="futex", facts={"group": "", **facts})
 
 
 def locking(path="/cache/a.lock", **fields):

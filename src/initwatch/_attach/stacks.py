@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from .._probes import procfs, pyspy
 from .._probes.limit import Limiter
-from .._waits.frame_facts import facts_to_read
+from .._waits.frame_facts import UNREAD_GROUP, WHOLE_WORLD, facts_to_read
 from .attributes import read_attributes, read_text
 
 if TYPE_CHECKING:
@@ -195,7 +195,7 @@ class StackReader:
                 if fact not in facts and (value := self._evaluate(frame, expression)) is not None:
                     facts[fact] = value
         if _passed_a_group(frames) is False:
-            facts.pop("group", None)
+            facts["group"] = WHOLE_WORLD
         return facts
 
     def _evaluate(self, frame: _SpyFrame, expression: str) -> str | None:
@@ -208,7 +208,7 @@ class StackReader:
         if attribute == "__class__.__name__":
             return (local.repr or "")[1:].partition(" ")[0]
         if name == "group":
-            return "?"  # Its members lie in torch's globals, which cannot be reached from here.
+            return UNREAD_GROUP  # Its members lie in torch's globals, which cannot be reached from here.
         return self._attributes(local, attribute).get(attribute) if attribute else None
 
     def _whole_string(self, local: _SpyLocal, shortened: str) -> str:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from itertools import groupby
 
-from .._model.claims import LOCK_KINDS, Basis
+from .._model.claims import LOCK_KINDS, PEER_KINDS, Basis
 from .._model.report import CAUSES
 from . import cycles, rendezvous, suspects
 from .causes import own_cause, thread_cycle
@@ -123,6 +123,20 @@ def _is_seen_behind(graph: Graph, state: ProcessState) -> bool:
     )
 
 
+def _clear_waiters_of_unseen_holders(job: JobState, found: list[Diagnosis]) -> None:
+    """Where a lock's holder cannot be seen, another rank may be it. Those who wait for the lock are then innocent."""
+    blind = [each for each in found if each.reason in ("lock_unexamined", "no_holder")]
+    if blind and (
+        job.unobserved
+        or any(
+            state.wait.kind not in PEER_KINDS | LOCK_KINDS or state.snapshot.liveness == "stopped"
+            for state in job.processes
+        )
+    ):
+        for each in blind:
+            each.culprits = []
+
+
 def _only_awaited_workers(graph: Graph, found: list[Diagnosis]) -> list[Diagnosis]:
     """In a job that is stalled, a rank that advances is a cause only if somebody waits for it."""
     kept = [each for each in found if not _advances(each)]
@@ -152,7 +166,7 @@ def _add_waiters(graph: Graph, diagnosis: Diagnosis, presumed: Group) -> None:
     if (
         not graph.job.coverage.progress
     ):  # A stack alone shows a wait, but never that a rank has stopped working.
-        waiting = {state for state in waiting if state in graph.edges}
+        waiting = {state for state in waiting if state.wait.kind in PEER_KINDS | LOCK_KINDS}
     found = (state for state in waiting if state.rank not in culprits and not state.snapshot.role)
     diagnosis.waiting = sorted(
         (state for state in found if state.snapshot.liveness != "unseen"), key=lambda state: state.rank
@@ -191,6 +205,7 @@ def find_roots(job: JobState) -> list[Diagnosis]:
             if state in relevant and state not in graph.edges and state not in at_fault
         ],
     )
+    _clear_waiters_of_unseen_holders(job, found)
     found, presumed = _without_presumed_waiters(graph, found)
     found = _bounded(_only_awaited_workers(graph, found))
     if not found and advancing and not presumed:

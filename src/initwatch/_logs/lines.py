@@ -59,13 +59,6 @@ def _decompressed(blocks: Iterable[bytes], module: str, name: str, *arguments: i
                     break
 
 
-def _decoder(head: bytes) -> codecs.IncrementalDecoder:
-    encoding = encoding_of(head)
-    # A stray NUL at the start makes a UTF-8 log look like UTF-16. Read that way, it has no lines or words.
-    is_text = re.search("[ \n]", head.decode(encoding, "ignore"))
-    return codecs.getincrementaldecoder(encoding if is_text else "utf-8-sig")("initwatch-cp1252")
-
-
 def batches(stream: IO[bytes]) -> Iterator[list[str]]:
     """The lines, a block's worth at a time."""
     head = stream.read(_BLOCK)
@@ -75,7 +68,7 @@ def batches(stream: IO[bytes]) -> Iterator[list[str]]:
             blocks = _decompressed(blocks, *compression)
     decoder, rest = None, ""
     for block in filter(None, blocks):
-        decoder = decoder or _decoder(block)
+        decoder = decoder or codecs.getincrementaldecoder(encoding_of(block))("initwatch-cp1252")
         text = decoder.decode(block)
         if "\r" in text:  # A progress bar's carriage return ends a line too.
             text = text.replace("\r\n", "\n").replace("\r", "\n")

@@ -2,6 +2,8 @@
 
 import inspect
 import json
+import os
+import sys
 
 import initwatch
 
@@ -63,3 +65,10 @@ def test_a_rank_loads_only_the_standard_library(jobs):
         print(sorted(loaded - sys.stdlib_module_names))
     """)
     assert job.finish() == "['initwatch']\n"
+
+
+def test_a_rank_does_not_load_typing(jobs):
+    """It would take several milliseconds. -S keeps a .pth file from loading it first."""
+    source = "import initwatch, sys\nwith initwatch.arm(0): print('typing' in sys.modules)"
+    environ = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert jobs.start(sys.executable, "-S", "-c", source, env=environ).finish() == "False\n"

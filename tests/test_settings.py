@@ -26,6 +26,7 @@ def test_periods_as_people_type_them(name):
 )
 @pytest.mark.parametrize("name", PERIOD_NAMES)
 def test_a_bad_period_raises_in_rank_and_proxy_and_names_its_variable(monkeypatch, name, text):
+    """TensorRT-LLM PR 16973: with `nan` as the period, every rank dumped its stacks without sleeping."""
     monkeypatch.setenv(name, text)
     for start in (lambda: initwatch.arm(0), lambda: initwatch.Monitor(1)):
         with pytest.raises(ValueError, match=f"^{name}="):

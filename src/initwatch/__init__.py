@@ -1,6 +1,6 @@
 """initwatch names the rank that holds up a many-rank startup, and why. It never kills anything.
 
-A rank's names load now, from the standard library alone. The rest load on first use.
+The names that a rank needs are imported now, and need only the standard library. The rest load on first use.
 """
 
 from ._api import add_status_provider, arm, disarm, fail

@@ -1,4 +1,8 @@
-"""arm() and its kin: puts a watcher and a witness together, and takes them apart at fork and exit."""
+"""arm(), disarm() and fail(): sets up a watcher and a witness, and takes them down at the end, a fork or exit.
+
+A process has at most one `Arming` at a time. A second arm() with the same rank and monitor keeps it. Any
+other replaces it, and the `with` block of the first then ends the replacement.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,10 @@ import functools
 import os
 import socket
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
+from types import TracebackType
 
 from ._base import native
 from ._base.launchers import group_settings, launcher_identity
@@ -20,70 +27,69 @@ from ._rank.providers import check_provider
 from ._rank.shared_state import BEAT, EXIT_AT, STAMP
 from ._rank.watcher import Watcher
 from ._rank.witness_handle import WitnessHandle
-from ._witness.loading import start_thread
+from ._witness.inside import start_thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from types import TracebackType
     from typing import Any
 
+    from ._rank.protocol import RankConfig
 
-# Both under `_switching`. `_latest` outlives disarm(), while its witness waits for the other ranks.
+# Both are written under `_switching`. disarm() clears `_current`, but `_latest` stays, because its witness
+# goes on reporting until the other ranks are ready too.
 _current: Arming | None = None
 _latest: Arming | None = None
 _switching = native.RLock()
-_hooked_pid = 0
-_INTRODUCTION_SEC = 0.3
+_hooked_pid = 0  # The process in which the exit hooks were registered.
+_FIRST_RECEIPT_SEC = 0.3
 _FORK_WAIT_SEC = 30.0
 
 
 class Arming:
-    """One stretch from arm() to disarm()."""
+    """The watcher and the witness of one arm(), until disarm()."""
 
     def __init__(
-        self, brief: dict[str, Any], as_process: bool, logger: object, given: dict[str, Any]
+        self, config: RankConfig, as_process: bool, arguments: dict[str, Any], logger: object
     ) -> None:
-        self.given = given  # The arguments of arm().
-        self.lineage = object()  # Shared with any arming that takes over from this one.
-        self.rank: int = brief["rank"]
-        self.period: float = brief["period"]
-        self.monitor: tuple[str, str] | None = brief["monitor"]
-        self.world: str = brief["world"]
-        self.automatic: bool = brief["automatic"]
-        self.voice = SafeLog(logger)
-        self.logger = self.voice.logger
-        self.tether = WitnessHandle(brief, as_process, start_thread, self.voice)
-        self.watcher = Watcher(brief, self.tether, self.voice, lambda: _finish(None, only=self.lineage))
-        cells = self.tether.board.cells
-        cells[STAMP] = cells[BEAT] = brief["armed_at"]
+        self.config, self.rank, self.period = config, config["rank"], config["period"]
+        self.arguments = arguments  # Those of arm(), for a second call that leaves some out.
+        self.key = (
+            object()
+        )  # Passed on to an Arming that replaces this one, so that `Armed` can end that too.
+        self.log = SafeLog(logger)
+        self.logger = self.log.logger
+        self.witness = WitnessHandle(config, as_process, start_thread, self.log)
+        self.watcher = Watcher(config, self.witness, self.log, lambda: _finish(None, key=self.key))
+        cells = self.witness.state.cells
+        cells[STAMP] = cells[BEAT] = config["armed_at"]
 
     def start(self) -> bool:
-        self.tether.start()
+        """False if neither a watcher nor a witness could start."""
+        self.witness.start()
         try:
             self.watcher.start()
         except RuntimeError as error:
-            if not self.tether.connected:
-                self.tether.close()
-                self.voice.fault("no thread could start, so this rank is not watched", error)
+            if not self.witness.connected:
+                self.witness.close()
+                self.log.fault("no thread could start, so this rank is not watched", error)
                 return False
-            self.voice.fault("no thread could start, so only the witness watches this rank", error)
-        self.tether.complain()
+            self.log.fault("no thread could start, so only the witness watches this rank", error)
+        self.witness.warn_if_missing()
         return True
 
 
 class Armed:
     """What arm() returns. As a context manager it disarms on success and reports an exception."""
 
-    def __init__(self, lineage: object) -> None:
-        self._lineage = lineage
+    def __init__(self, key: object) -> None:
+        self._key = key  # None if nothing was armed.
 
     def __enter__(self) -> Armed:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        if self._lineage is not None:
-            _finish(error, only=self._lineage)
+        if self._key is not None:
+            _finish(error, key=self._key)
 
 
 def current() -> Arming | None:
@@ -94,11 +100,23 @@ def _identify(rank: int | None, world_size: int | None) -> tuple[int, int | None
     found_rank, found_size = launcher_identity(os.environ)
     rank = (found_rank or 0) if rank is None else whole_number(rank, "rank", 0)
     if world_size is None:
-        # A launcher that gave another rank is describing another world.
+        # If the launcher gave another rank than the caller, its size is that of another world.
         return rank, found_size if rank == found_rank else None
     if rank >= whole_number(world_size, "world_size", 1):
         raise ValueError(f"rank {rank} is outside a world of size {world_size}: ranks count from 0")
     return rank, int(world_size)
+
+
+def _find_monitor(
+    ticket: str | None, old: Arming | None, settings: Settings
+) -> tuple[tuple[str, str] | None, float]:
+    """The monitor's address and token, and the default period: from the ticket, the last arm() or variables."""
+    if ticket is not None:
+        address, period, token = parse_ticket(ticket)
+        return (address, token) if address else None, period
+    if old is not None and not old.config["automatic"]:
+        return old.config["monitor"], old.period
+    return settings.monitor(), DEFAULT_PERIOD
 
 
 def arm(
@@ -129,13 +147,16 @@ def arm_as(
     automatic: bool = False,
     world: str = "",
 ) -> Armed:
-    """arm(), with what hooks add. A rank armed by a hook logs only inside phases, and is ready at a clean exit."""
-    global _current, _latest
+    """arm(), with two more arguments for the hooks that arm automatically.
+
+    An `automatic` rank logs only inside phases, counts as ready at a clean exit, and gives way to the job's
+    own arm(). `world` tells the worlds and attempts under one command apart.
+    """
     settings = Settings()
     if settings.disabled() or ticket == DISABLED_TICKET:
         return Armed(None)
     check_logger(logger)
-    given = {
+    arguments = {
         "rank": rank,
         "world_size": world_size,
         "stall_warn_sec": stall_warn_sec,
@@ -144,32 +165,27 @@ def arm_as(
     }
     old = _current
     if old is not None and not automatic:  # A second call keeps what it does not change.
-        given = {name: old.given[name] if value is None else value for name, value in given.items()}
-        rank, world_size, stall_warn_sec, witness, logger = given.values()  # type: ignore[assignment]
+        arguments = {
+            name: old.arguments[name] if value is None else value for name, value in arguments.items()
+        }
+        rank, world_size, stall_warn_sec, witness, logger = arguments.values()  # type: ignore[assignment]
     rank, world_size = _identify(rank, world_size)
-    if ticket is None:
-        monitor, default_period = (
-            (old.monitor, old.period) if old and not old.automatic else (settings.monitor(), DEFAULT_PERIOD)
-        )
-    else:
-        address, default_period, token = parse_ticket(ticket)
-        monitor = (address, token) if address else None
+    monitor, default_period = _find_monitor(ticket, old, settings)
     if monitor is not None:
         conceal(monitor[1])
     period = settings.period(stall_warn_sec, default_period)
     as_process, first_line_only = settings.witness(witness) == "process", settings.brief()
     with _switching:
         if (old := _current) is not None:
-            if not old.automatic and (automatic or (rank, monitor) == (old.rank, old.monitor)):
-                return Armed(old.lineage)
-            world = world or old.world
-        marks.point_at(None)
-        if _latest is not None:
-            _latest.watcher.withdraw()
-        _current = _latest = None
+            is_same = (rank, monitor) == (old.rank, old.config["monitor"])
+            if not old.config["automatic"] and (automatic or is_same):
+                return Armed(old.key)
+            world = world or old.config["world"]
+        if (latest := _take_latest()) is not None:
+            latest.watcher.stop()
         if not period and monitor is None:
             return Armed(None)
-        brief = {
+        config: RankConfig = {
             "rank": rank,
             "world_size": world_size,
             "world": world,
@@ -184,23 +200,39 @@ def arm_as(
             "settings": group_settings(),
             "first_line_only": first_line_only,
         }
-        arming = Arming(brief, as_process, logger, dict.fromkeys(given) if automatic else given)
-        if old is not None:
-            arming.lineage = old.lineage
-            arming.watcher.providers.adopt(old.watcher.providers)
-        try:
-            if not arming.start():
-                return Armed(None)
-        except BaseException:  # Ctrl-C.
-            arming.watcher.withdraw()
-            raise
-        _current = _latest = arming
-        marks.point_at(arming.tether.board)
-        _install_hooks()
-    if monitor is not None and not arming.tether.as_process:
-        # A thread cannot tell of a rank that freezes on its next line.
-        wait_until(arming.watcher.heard.is_set, _INTRODUCTION_SEC)
-    return Armed(arming.lineage)
+        arming = Arming(config, as_process, dict.fromkeys(arguments) if automatic else arguments, logger)
+        if not _activate(arming, old):
+            return Armed(None)
+    if monitor is not None and not arming.witness.as_process:
+        # A witness thread freezes with its rank, which may happen on the next line. So let the monitor
+        # hear of this rank first.
+        wait_until(arming.watcher.heard.is_set, _FIRST_RECEIPT_SEC)
+    return Armed(arming.key)
+
+
+def _activate(arming: Arming, replaced: Arming | None) -> bool:
+    """Starts it and makes it current. False if nothing could start."""
+    global _current, _latest
+    if replaced is not None:
+        arming.key, arming.watcher.providers = replaced.key, replaced.watcher.providers
+    try:
+        if not arming.start():
+            return False
+    except BaseException:  # Such as Ctrl-C.
+        arming.watcher.stop()
+        raise
+    _current = _latest = arming
+    marks.point_at(arming.witness.state)
+    _install_hooks()
+    return True
+
+
+def _take_latest() -> Arming | None:
+    """Leaves the process unarmed, and returns the Arming that the caller must now end."""
+    global _current, _latest
+    arming, _current, _latest = _latest, None, None
+    marks.point_at(None)
+    return arming
 
 
 def disarm() -> None:
@@ -222,11 +254,12 @@ def add_status_provider(fn: Callable[[], str]) -> None:
         arming.watcher.providers.add(fn)
 
 
-def _finish(error: BaseException | None, only: object = None) -> None:
+def _finish(error: BaseException | None, key: object = None) -> None:
+    """Ends the current Arming. With a `key`, only if it has that key."""
     global _current
     with _switching:
         arming = _current
-        if arming is None or only not in (None, arming.lineage):
+        if arming is None or key not in (None, arming.key):
             return
         _current = None
         marks.point_at(None)
@@ -235,11 +268,11 @@ def _finish(error: BaseException | None, only: object = None) -> None:
     try:
         arming.watcher.finish(error)
     except Exception as fault:
-        arming.voice.fault("disarming met a fault", fault)
+        arming.log.fault("disarming met a fault", fault)
 
 
 class _ExceptHook:
-    """Reports an exception that reaches the top of the program, which may then linger for ever."""
+    """Reports an uncaught exception at once. The exit may hang afterwards, as it does in MPI_Finalize."""
 
     def __init__(self, previous: Callable[..., object]) -> None:
         self.previous = previous
@@ -248,7 +281,9 @@ class _ExceptHook:
         self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
         try:
-            self.previous(kind, error, traceback)  # First, since a monitor may have the job ended at once.
+            self.previous(
+                kind, error, traceback
+            )  # First, because the job may be killed once the monitor knows.
         finally:
             if not hasattr(sys, "ps1"):  # At an interactive prompt the program goes on.
                 _finish(error)
@@ -261,7 +296,8 @@ def _install_hooks() -> None:
     if _hooked_pid == os.getpid():
         return
     _hooked_pid = os.getpid()
-    # Registered now and not at import, to run before mpi4py's and torch's, which can hang.
+    # Exit hooks run last in, first out. Registering ours now, and not at import, makes it run before
+    # mpi4py's and torch's, which can hang.
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
     process, util = sys.modules.get("multiprocessing.process"), sys.modules.get("multiprocessing.util")
@@ -270,41 +306,34 @@ def _install_hooks() -> None:
 
 
 def _at_exit() -> None:
-    global _current, _latest
     error = getattr(sys, "last_value", None)
     if isinstance(error, BaseException) and not hasattr(sys, "ps1") and _reached_the_top(error):
         _finish(error)  # Somebody replaced our excepthook.
-    if _current is not None and _current.automatic and os.getpid() == 1:
-        _finish(None)  # Its witness goes with it, and cannot tell of a clean exit.
-    arming, _current, _latest = _latest, None, None
-    marks.point_at(None)
-    if arming is not None:
-        try:
-            arming.tether.board.cells[EXIT_AT] = monotonic()
-        except ValueError:
-            pass  # All is over already.
+    if _current is not None and _current.config["automatic"] and os.getpid() == 1:
+        _finish(
+            None
+        )  # A container's first process takes its witness along, which then cannot report the exit.
+    if (arming := _take_latest()) is not None:
+        with suppress(ValueError):  # The watcher has ended, and closed the shared state.
+            arming.witness.state.cells[EXIT_AT] = monotonic()
         arming.watcher.at_exit()
 
 
 def _reached_the_top(error: BaseException) -> bool:
-    """pytest and debuggers set sys.last_value too."""
-    return error.__traceback__ is not None and error.__traceback__.tb_frame.f_code.co_name in (
-        "<module>",
-        "_run_module_as_main",
-    )
+    """Whether the exception ended the program. pytest and debuggers also set sys.last_value, for caught ones."""
+    outermost = error.__traceback__
+    return outermost is not None and outermost.tb_frame.f_code.co_name in ("<module>", "_run_module_as_main")
 
 
 def _after_fork() -> None:
-    global _current, _latest
-    arming, _current, _latest = _latest, None, None
     _switching._at_fork_reinit()  # type: ignore[attr-defined]
-    marks.point_at(None)
-    if arming is not None:
-        arming.tether.drop()
+    if (arming := _take_latest()) is not None:
+        arming.witness.drop()
 
 
 # A child forked in the middle of arm() would inherit import locks that nobody releases, so a fork waits.
-# The parent's hooks are native, since a Ctrl-C in one of Python would be swallowed and leave the lock held.
+# The parent's two hooks are native functions. In a Python function a Ctrl-C could land, which os.fork()
+# would swallow, and the lock would stay held.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=functools.partial(_switching.acquire, timeout=_FORK_WAIT_SEC),

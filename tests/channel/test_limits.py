@@ -73,11 +73,11 @@ def test_a_rank_past_every_limit_is_cut_to_fit_and_still_heard(jobs, log):
 
 @pytest.mark.parametrize(("size", "ranks", "a_second"), [(100, 1, 550), (100, 100, 5500), (9 << 16, 1, 55)])
 def test_the_rate_of_reading_follows_the_number_of_ranks_and_the_size_of_messages(size, ranks, a_second):
-    ration, read = TokenBucket(0.0), 0
+    bucket, read = TokenBucket(0.0), 0
     for tick in range(1, 2001):
-        ration.renew(3600 + tick / 20, ranks)
-        while ration.is_left:
-            ration.spend(size)
+        bucket.refill(3600 + tick / 20, ranks)
+        while bucket.has_tokens:
+            bucket.spend(size)
             read += 1
     assert read == pytest.approx(100 * a_second, rel=0.02)
 
@@ -158,9 +158,9 @@ def test_a_ticket_in_the_wrong_argument_does_not_show_its_token(argument):
 def test_of_more_phases_than_can_be_carried_the_longest_are():
     with contextlib.closing(
         MonitorClient(f"tcp://127.0.0.1:{free_ports(1)[0]}", "token", "s", 600, 0.0)
-    ) as courier:
-        courier.carry([Span("load", 0.0, 90.0), *(Span("layer", at, at + 0.5) for at in range(90, 5000))])
-        assert len(courier.spans) == 768 and Span("load", 0.0, 90.0) in courier.spans
+    ) as client:
+        client.add_spans([Span("load", 0.0, 90.0), *(Span("layer", at, at + 0.5) for at in range(90, 5000))])
+        assert len(client.spans) == 768 and Span("load", 0.0, 90.0) in client.spans
 
 
 def test_names_cannot_forge_lines_or_reach_the_terminal(jobs, log, tmp_path):

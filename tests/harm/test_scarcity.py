@@ -28,7 +28,7 @@ def test_with_descriptors_running_out_the_job_finishes(jobs, spare, witness):
 def test_ready_arrives_once_there_are_descriptors_again(jobs):
     source = """
         import initwatch, os, resource
-        import initwatch._witness.inside, initwatch._witness.monitor_client
+        import initwatch._witness.witness, initwatch._witness.monitor_client
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         taken = [open(os.devnull) for _ in range(50)]
         with initwatch.arm(0, witness="thread"):

@@ -1,3 +1,5 @@
+"""HangDetector. "PR 17531" marks a test for a finding in the review of that TensorRT-LLM pull request."""
+
 import logging
 import threading
 import time
@@ -73,6 +75,7 @@ def test_disarmed_it_detects_nothing_and_armed_again_it_does(disarm):
 
 
 def test_a_disarmed_detector_never_sleeps_past_a_deadline_that_could_be_set_meanwhile():
+    """PR 17531: a disarmed watcher slept through a whole timeout, so it noticed the next hang late."""
     waits = []
 
     class Stop:
@@ -84,7 +87,7 @@ def test_a_disarmed_detector_never_sleeps_past_a_deadline_that_could_be_set_mean
 
 
 def test_start_does_not_erase_a_concurrent_checkpoint(monkeypatch):
-    """PR 17531. The checkpoint is made in the middle of start()."""
+    """PR 17531: start() erased a checkpoint that another thread made in the middle of it."""
     detector, start = HangDetector(0.05), OwnThread.start
 
     def checkpoint_then_start(thread):

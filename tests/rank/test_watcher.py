@@ -1,4 +1,7 @@
-"""A rank on its own: what it logs, and what it leaves behind."""
+"""A rank on its own: what it logs, and what it leaves behind.
+
+"PR 16973" and "PR 17531" mark tests for findings in the reviews of those TensorRT-LLM pull requests.
+"""
 
 import logging
 import os

@@ -1,14 +1,18 @@
-"""The witness speaks for a rank that cannot, and stays out of its way."""
+"""The witness reports for a rank that cannot, and stays out of its way."""
 
 import fcntl
 import json
 import os
 import signal
 import sys
+import time
 
 import pytest
 
 import initwatch
+from initwatch._rank import stacks
+from initwatch._rank.shared_state import ENDED_AT, ENDED_BY, FAILED_AT, SharedState
+from initwatch._witness.snapshot_builder import SnapshotBuilder
 from tests.jobs import running, until, verdict
 
 FREEZES = {"gil_held": "ctypes.PyDLL(None).sleep(600)", "stopped": "signal.raise_signal(signal.SIGSTOP)"}
@@ -23,14 +27,14 @@ WAITS = "import initwatch\nwith initwatch.arm():\n    print('armed')\n    input(
 
 
 @pytest.mark.parametrize("cause", FREEZES)
-def test_a_frozen_rank_is_spoken_for_without_a_monitor(jobs, cause):
+def test_a_frozen_rank_is_reported_by_its_witness_without_a_monitor(jobs, cause):
     job = jobs.python(FROZEN.format(FREEZES[cause]))
     job.expect(rf"rank 0 \(.*, pid {job.pid}\) has not finished initialization .*phase weights.*STALLED")
     job.expect(rf"cause    {cause}(.|\n)*line 3, in wedge")
 
 
 @pytest.mark.parametrize("cause", FREEZES)
-def test_a_frozen_rank_is_spoken_for_to_the_monitor(jobs, log, cause):
+def test_a_frozen_rank_is_reported_by_its_witness_to_the_monitor(jobs, log, cause):
     with initwatch.Monitor(1, stall_warn_sec=0.5, logger=log) as monitor:
         job = jobs.python(FROZEN.format(FREEZES[cause]), env=monitor.env())
         (rank,) = verdict(monitor, cause, [0])["ranks"]
@@ -166,7 +170,7 @@ def test_it_reads_the_source_of_a_program_given_with_dash_c(jobs, log):
 
 
 @pytest.mark.parametrize(("period", "state"), [(600, "failed"), (0.5, "stalled")])
-def test_when_the_monitor_is_killed_too_the_first_witness_has_the_last_word(jobs, tmp_path, period, state):
+def test_when_the_monitor_is_killed_too_the_first_witness_reports_the_death(jobs, tmp_path, period, state):
     proxy = jobs.python(f"""
         import initwatch, json
         with initwatch.Monitor(2, stall_warn_sec={period}, report_dir="report") as monitor:
@@ -189,6 +193,26 @@ def test_when_the_monitor_is_killed_too_the_first_witness_has_the_last_word(jobs
     second.popen.kill()
     assert "FAILED: rank 1 died: killed by SIGKILL" in second.finish(None)
     assert written()["state"] == state and first.popen.poll() is None
+
+
+@pytest.mark.parametrize(
+    ("error", "follows_the_signal"),
+    [
+        (KeyboardInterrupt(), True),
+        (SystemExit(1), True),
+        (type("Shutdown", (SystemExit,), {})(), True),
+        (type("SystemExitError", (Exception,), {})(), False),
+    ],
+)
+def test_only_an_interrupt_is_put_down_to_a_signal_that_came_seconds_before(error, follows_the_signal):
+    """The exception's type decides, whatever its name is."""
+    with initwatch.arm(0):
+        config = initwatch._api.current().config
+    state, now = SharedState(), time.monotonic()
+    state.cells[ENDED_AT], state.cells[ENDED_BY], state.cells[FAILED_AT] = now, os.getppid(), now + 10
+    builder = SnapshotBuilder(state, config, inside=False)
+    builder.note_failure(stacks.failure(error, []))
+    assert bool(builder.snapshot(now + 10, None).ended_by) == follows_the_signal
 
 
 def test_on_a_python_built_as_condas_are_it_is_still_a_process(jobs, log):

@@ -1,21 +1,19 @@
-"""Runs what may hang, such as a log handler or a write, away from the thread that must not."""
+"""Runs tasks that may hang, such as a log handler or a write, so that the calling thread never waits."""
 
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 
 from . import native
-from .threads import OwnThread, wait_for_end
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
+from .threads import OwnThread, try_thread, wait_for_end
 
 
 class BackgroundQueue:
     """Runs tasks in order, on a thread that exists only while there are some.
 
-    While one hangs, the newest `most` wait and older ones are dropped.
+    While a task hangs, the newest `most` tasks are kept and older ones are dropped. `on_fault` is called
+    with whatever a task raises.
     """
 
     def __init__(self, name: str, on_fault: Callable[[BaseException], None], most: int = 32) -> None:
@@ -23,28 +21,25 @@ class BackgroundQueue:
         self._on_fault = on_fault
         self._tasks: deque[Callable[[], object]] = deque(maxlen=most)
         self._lock = native.Lock()
-        self._runner: OwnThread | None = None  # Under the lock: the thread that takes tasks.
-        self._last: OwnThread | None = None
+        self._has_runner = False  # Under the lock: some thread is taking tasks.
+        self._thread: OwnThread | None = None  # The latest one.
 
     def add(self, task: Callable[[], object]) -> None:
         with self._lock:
             self._tasks.append(task)
-            if self._runner is not None:
+            if self._has_runner:
                 return
-            self._runner = OwnThread(self._name, self._run)
-            try:
-                self._runner.start()
-                self._last = self._runner
+            self._has_runner = True
+            if thread := try_thread(self._name, self._run):
+                self._thread = thread
                 return
-            except RuntimeError:
-                pass
-        self._run()  # Threads have run out. Better to risk the caller's than to say nothing.
+        self._run()  # No thread can start. Blocking the caller is a smaller risk than logging nothing.
 
     def _run(self) -> None:
         while True:
             with self._lock:
                 if not self._tasks:
-                    self._runner = None
+                    self._has_runner = False
                     return
                 task = self._tasks.popleft()
             try:
@@ -53,6 +48,6 @@ class BackgroundQueue:
                 self._on_fault(error)
 
     def flush(self, timeout: float) -> bool:
-        """Whether all tasks have been done."""
-        wait_for_end(self._last, timeout)
-        return self._runner is None
+        """Waits up to `timeout`, and returns whether all tasks are done."""
+        wait_for_end(self._thread, timeout)
+        return not self._has_runner

@@ -1,4 +1,4 @@
-"""Writing the files of a report folder: private to the user, and whole even if the writer is killed."""
+"""Writes the files of a report folder. They are private to the user, and stay whole if the writer is killed."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def replace(path: str, data: bytes) -> None:
 
 
 def append_lines(path: str, data: bytes) -> int:
-    """Returns the file's new size."""
+    """Appends all of `data` or none of it. Returns the file's new size."""
     flags = getattr(os, "O_NOFOLLOW", 0)
     with open(path, "a+b", 0, opener=lambda name, mode: os.open(name, mode | flags, 0o600)) as file:
         if size := file.tell():  # A run that was killed may have left half a line.

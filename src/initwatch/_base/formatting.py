@@ -1,10 +1,8 @@
-"""Words for numbers, ranks and frames. Standard library only: the rank's own report uses these."""
+"""Text for numbers, ranks and frames. The rank's own report uses these, so they need no other package."""
 
 from __future__ import annotations
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
+from collections.abc import Iterable
 
 
 def clean(text: str, limit: int = 2000) -> str:
@@ -30,7 +28,7 @@ def size(count: float) -> str:
 
 
 def rank_list(ranks: Iterable[int], most: int = 12) -> str:
-    """`rank 2`, or `ranks 0-1,3-7`; past `most` runs, the rest are counted."""
+    """`rank 2`, or `ranks 0-1,3-7`; after `most` ranges, the remaining ranks are only counted."""
     ordered = sorted(set(ranks))
     runs: list[list[int]] = []
     more = 0

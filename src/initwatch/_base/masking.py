@@ -1,12 +1,9 @@
-"""Keeps secrets out of reports: the monitor's token, and whatever looks like another."""
+"""Keeps secrets out of reports: the monitor's token, and anything else that looks like a credential."""
 
 from __future__ import annotations
 
 import re
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
+from collections.abc import Mapping
 
 _SECRET_NAME = r"TOKEN|SECRET|PASSW|PASS$|CRED|AUTH|(?<!_P)KEY"
 _SECRET_VALUE = (
@@ -14,12 +11,12 @@ _SECRET_VALUE = (
     r"|(?<![\w/.-])(?=[\w+-]*\d)(?=[\w+-]*[A-Za-z]{2})[A-Za-z0-9+_-]{32,}=*(?![\w/.-])"
 )
 _SECRET_OPTION = r"(?i)((?:token|secret|passw(?:or)?d|api[-_]?key)[= ])\S+"
-_SHORTEST_TOKEN = 6  # A shorter one would blot out ordinary words.
+_SHORTEST_TOKEN = 6  # Masking a shorter token would also mask ordinary words.
 _tokens: tuple[str, ...] = ()  # Replaced whole, so any thread may read it.
 
 
 def conceal(token: str) -> None:
-    """A host may put a ticket on a command line, or its environment into an error or a status."""
+    """Has `token` masked from now on. The job may put it on a command line, or in an error or a status."""
     global _tokens
     if len(token) >= _SHORTEST_TOKEN and token not in _tokens:
         _tokens = (*_tokens[-15:], token)
@@ -36,6 +33,7 @@ def mask(text: str) -> str:
 
 
 def masked(variables: Mapping[str, str]) -> dict[str, str]:
+    """Environment variables, with a value hidden whole if its name suggests a secret."""
     return {
         name: "***" if re.search(_SECRET_NAME, name) else mask(value) for name, value in variables.items()
     }

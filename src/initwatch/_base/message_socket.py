@@ -1,67 +1,60 @@
-"""The socket pair to a witness or a relay: whole messages, and never an unbounded wait.
+"""One end of the socket pair to a witness or a relay. It carries whole messages, and no wait is unbounded.
 
-Both ends run one interpreter and trust each other, so `marshal` serves, and costs no import.
+A message is a tuple that begins with a tag. `_rank.protocol` and `_relay.protocol` list them, and
+`MessageSocket[Sent, Received]` lets mypy check both ends. On the socket, a message is its length in four
+bytes and then its `marshal` form. That is safe because both ends run the same interpreter and trust each
+other, and `marshal` costs no import.
 """
 
 from __future__ import annotations
 
 import marshal
-import os
 import socket
 import time
 
 from . import native
+from .descriptors import OwnSocket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Generic, TypeVar
+
+    Sent = TypeVar("Sent", bound=tuple[Any, ...])
+    Received = TypeVar("Received")
+else:  # The base class `Generic[Sent, Received]` must evaluate to something without `typing`.
+    Sent = Received = None
+    Generic = {(Sent, Received): object}
 
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 _MOST_UNSENT = 1 << 20
 
 
-def identity(descriptor: int) -> tuple[int, int] | None:
-    """Tells our descriptor from one of the job's that took its number after a close-everything."""
-    try:
-        status = os.fstat(descriptor)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
-
-
-class MessageSocket:
+class MessageSocket(OwnSocket, Generic[Sent, Received]):
     """Any thread may send. One thread receives and closes."""
 
-    def __init__(self, end: socket.socket) -> None:
-        end.setblocking(False)
-        self._socket = end
-        self._identity = identity(end.fileno())
+    def __init__(self, sock: socket.socket) -> None:
+        super().__init__(sock)
         self._unread = bytearray()
-        self._unsent = bytearray()
+        self._unsent = bytearray()  # Under `_sending`.
         self._sending = native.RLock()
-        self.ended = False
-
-    def fileno(self) -> int:
-        return self._socket.fileno()
-
-    def is_ours(self) -> bool:
-        return self.fileno() >= 0 and identity(self.fileno()) == self._identity
+        self.ended = False  # Nothing more will arrive.
 
     @property
     def has_unsent(self) -> bool:
         return bool(self._unsent)
 
-    def send(self, kind: str, body: Any = None, *, patience: float = 0.0) -> None:
-        """What does not fit now goes out during later calls. Past a bound, messages are dropped."""
-        data = marshal.dumps((kind, body))
+    def send(self, message: Sent, *, timeout: float = 0.0) -> None:
+        """What does not fit within `timeout` goes out during later calls. Past 1 MB, messages are dropped."""
+        data = marshal.dumps(message)
         with self._sending:
             if len(self._unsent) < _MOST_UNSENT:
                 self._unsent += len(data).to_bytes(4, "big") + data
-        give_up = time.monotonic() + patience
+        give_up = time.monotonic() + timeout
         while self._push() and (left := give_up - time.monotonic()) > 0:
-            native.Poller([], self.fileno()).wait(left)
+            native.Selector([], self.fileno()).wait(left)
 
     def _push(self) -> bool:
+        """Sends what fits. Returns whether more is waiting for room."""
         with self._sending:
             try:
                 if self._unsent and self.is_ours():
@@ -73,41 +66,24 @@ class MessageSocket:
                 self._unsent.clear()
             return False
 
-    def receive(self, timeout: float) -> list[tuple[str, Any]]:
-        """The messages that have come, waiting up to `timeout` for a sign of one."""
+    def receive(self, timeout: float) -> list[Received]:
+        """The whole messages that have arrived, after waiting up to `timeout` for any bytes."""
         descriptor = self.fileno()
         blocked = self._push()
-        if not self.ended and native.Poller([descriptor], descriptor if blocked else None).wait(timeout):
+        if not self.ended and native.Selector([descriptor], descriptor if blocked else None).wait(timeout):
             try:
                 while data := self.is_ours() and self._socket.recv(1 << 16):
                     self._unread += data
                 self.ended = True
-            except BlockingIOError:
-                pass
-            except OSError:
-                self.ended = True
+            except OSError as error:
+                self.ended |= not isinstance(error, BlockingIOError)
         messages = []
         while len(self._unread) >= (end := 4 + int.from_bytes(self._unread[:4], "big")):
             messages.append(marshal.loads(self._unread[4:end]))
             del self._unread[:end]
         return messages
 
-    def hang_up(self) -> None:
-        """Ends the line at both ends, although a forked child may hold a copy, and wakes the receiver."""
-        try:
-            if self.is_ours():
-                self._socket.shutdown(socket.SHUT_RDWR)
-        except OSError:
-            pass
-
     def close(self) -> None:
         with self._sending:
+            self.ended = True
             self.drop()
-
-    def drop(self) -> None:
-        """Closes this process's copy, taking no lock: for a forked child."""
-        self.ended = True
-        if self.is_ours():
-            self._socket.close()
-        else:
-            self._socket.detach()

@@ -27,30 +27,25 @@ else:
         spec.loader.exec_module(copy)
         return copy
 
-    _thread, select, time = (
-        _unpatched("_thread", "get_ident"),
-        _unpatched("select", "select"),
-        _unpatched("time", "sleep"),
-    )
+    _thread = _unpatched("_thread", "get_ident")
+    select = _unpatched("select", "select")
+    time = _unpatched("time", "sleep")
 
 Lock, RLock = _thread.allocate_lock, _thread.RLock
-start_new_thread, get_ident, get_native_id = (
-    _thread.start_new_thread,
-    _thread.get_ident,
-    _thread.get_native_id,
-)
+start_new_thread = _thread.start_new_thread
+get_ident, get_native_id = _thread.get_ident, _thread.get_native_id
 sleep = time.sleep
 _poll, _select = getattr(select, "poll", None), select.select
 _POLLIN, _POLLOUT = 1, 4
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
-    """Windows has no native one."""
+    """On Windows `_socket` has no socketpair(), so the one that `socket` emulates is used."""
     return getattr(_socket, "socketpair", socket.socketpair)()
 
 
-class Poller:
-    """select() cannot take a descriptor above 1023, so poll() is used where there is one."""
+class Selector:
+    """Waits for descriptors. It uses poll() where there is one, since select() takes none above 1023."""
 
     def __init__(self, readable: list[int], writable: int | None = None) -> None:
         self._lists = readable, [] if writable is None else [writable]

@@ -1,4 +1,4 @@
-"""A thread's stack as plain data: what the rank sends to its witness, and what py-spy's output is turned into."""
+"""Stacks as plain data: the rank sends these to its witness, and py-spy's output is parsed into them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,20 @@ if TYPE_CHECKING:
 
 
 MOST_THREADS = 512
-_OUTERMOST, _INNERMOST = 40, 160  # Frames kept of a deeper stack.
+_OUTERMOST, _INNERMOST = 40, 160  # How many frames are kept at each end of a deeper stack.
+
+
+def raw_thread(name: str, ident: int, tid: int, frames: RawFrames, facts: dict[str, str]) -> RawThread:
+    """A thread that is no daemon, and whose CPU time is not known."""
+    return {
+        "name": name,
+        "ident": ident,
+        "tid": tid,
+        "daemon": False,
+        "cpu": None,
+        "frames": frames,
+        "facts": facts,
+    }
 
 
 def shortened(frames: RawFrames) -> RawFrames:

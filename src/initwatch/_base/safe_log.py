@@ -1,7 +1,9 @@
 """Logs without ever blocking the caller, or leaving the job a lock that it cannot get.
 
-Whoever logs to a full pipe blocks while holding the handler's lock and the stream's. The job's next
-log call would wait for those, and interpreter shutdown would abort on them.
+Records are logged on a background thread. That alone is not enough: a thread that logs to a full pipe
+blocks while it holds the handler's lock and the stream's. The job's next log call would wait for those
+locks, and the interpreter would abort on them at shutdown. So a handler is skipped while its pipe is full.
+It is also skipped once the job has closed its stream, whose number may now be one of the job's files.
 """
 
 from __future__ import annotations
@@ -12,6 +14,7 @@ import logging
 import os
 import sys
 import time
+from collections.abc import Callable, Sequence
 
 from . import native
 from .background import BackgroundQueue
@@ -20,19 +23,19 @@ from .streams import is_standard, room, write_stderr
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
     from typing import Any
 
-_DRAIN_SEC = 0.5
-_in_a_handler: dict[SafeLog, list[logging.Handler]] = {}  # Each entry is written by that voice's thread.
+_DRAIN_SEC = 0.5  # How long a full pipe is given to drain.
+# The handlers that each SafeLog may be inside now. Each entry is written by that SafeLog's thread.
+_handlers_in_use: dict[SafeLog, list[logging.Handler]] = {}
 
 
 @atexit.register  # After `logging` has registered its own, so this runs first.
 def _abandon_hung_handlers() -> None:
-    """logging.shutdown() would wait for ever for the lock of a handler that hangs on our thread."""
-    for voice in list(_in_a_handler):
-        voice.flush(0.2)
-        for handler in _in_a_handler.get(voice, ()):
+    """Gives new locks to handlers that hang on our thread. logging.shutdown() would wait for the old ones."""
+    for log in list(_handlers_in_use):
+        log.flush(0.2)
+        for handler in _handlers_in_use.get(log, ()):
             handler.createLock()
 
 
@@ -49,7 +52,7 @@ def _would_block(handler: logging.Handler, length: int) -> bool:
 
 
 def _has_lost_its_stream(handler: logging.Handler) -> bool:
-    """It writes to stdout or stderr, whose descriptor the job has closed, and may have opened as a file."""
+    """Whether it writes to stdout or stderr, and the job has closed that descriptor or reused it for a file."""
     try:
         stream = handler.stream  # type: ignore[attr-defined]
         descriptor, buffer = stream.fileno(), getattr(stream, "buffer", None)
@@ -64,7 +67,7 @@ def has_lost_a_stream(logger: logging.Logger) -> bool:
 
 
 def _is_plain(handler: logging.Handler) -> bool:
-    """It does no more than write a line to a descriptor."""
+    """Whether the handler only writes a line to a descriptor, so that `_write_unbuffered` can do it instead."""
     stream = getattr(handler, "stream", None)
     return (
         os.name == "posix"
@@ -81,28 +84,18 @@ def _filtered(filterer: logging.Filterer, record: logging.LogRecord) -> logging.
     return result if isinstance(result, logging.LogRecord) else record if result else None
 
 
-def _write_past_the_buffer(handler: Any, record: logging.LogRecord) -> None:
-    """What a full disk or a broken pipe refuses would stay in it, fail again at exit, and make the status 120."""
+def _write_unbuffered(handler: Any, record: logging.LogRecord) -> None:
+    """Bypasses the stream's buffer.
+
+    Bytes that a full disk or a broken pipe refuses would stay in the buffer. Python's flush at exit would
+    fail on them again, and change the job's exit status to 120.
+    """
     with handler.lock:
         stream = handler.stream
         data = (handler.format(record) + handler.terminator).encode(stream.encoding, "backslashreplace")
         stream.flush()
         while data:
             data = data[os.write(stream.fileno(), data) :]
-
-
-def _dispatch(handlers: list[logging.Handler], record: logging.LogRecord) -> None:
-    failure = None
-    for handler in handlers:
-        try:
-            if not _is_plain(handler):
-                handler.handle(record)
-            elif (kept := _filtered(handler, record)) is not None:
-                _write_past_the_buffer(handler, kept)
-        except Exception as error:
-            failure = error
-    if failure is not None:
-        raise failure
 
 
 def _handlers(logger: logging.Logger | None) -> list[logging.Handler]:
@@ -117,15 +110,29 @@ def handle_past(
     logger: logging.Logger, record: logging.LogRecord, full: Sequence[logging.Handler] = ()
 ) -> None:
     """As `logger.handle`, but leaves out the handlers that are `full` or have lost their stream."""
-    if (kept := _filtered(logger, record)) is not None:
-        usable = (each for each in _handlers(logger) if each not in full and not _has_lost_its_stream(each))
-        _dispatch([each for each in usable if record.levelno >= each.level], kept)
+    if (passed := _filtered(logger, record)) is None:
+        return
+    failure = None
+    for handler in _handlers(logger):
+        if handler in full or record.levelno < handler.level or _has_lost_its_stream(handler):
+            continue
+        try:
+            if not _is_plain(handler):
+                handler.handle(passed)
+            elif (kept := _filtered(handler, passed)) is not None:
+                _write_unbuffered(handler, kept)
+        except Exception as error:  # The remaining handlers still get the record.
+            failure = error
+    if failure is not None:
+        raise failure
 
 
 class SafeLog:
+    """`logger` is a `logging.Logger`, or any object with `warning(str)`."""
+
     def __init__(self, logger: Any = None) -> None:
         self.logger = logging.getLogger("initwatch") if logger is None else logger
-        self._errands = BackgroundQueue("log", self._broken)
+        self._queue = BackgroundQueue("log", self._broken)
         self._faults: set[str] = set()
         self.losses = 0  # Records that did not reach every handler. Written by the logging thread.
 
@@ -142,17 +149,17 @@ class SafeLog:
             if record is not None and not self._emit(record, fields or {}, level):
                 self.losses += 1
 
-        self._errands.add(task)
+        self._queue.add(task)
 
     def fault(self, what: str, error: object = None) -> None:
-        """A fault inside initwatch costs one line, however often it comes."""
+        """Logs a fault inside initwatch. The same `what` is logged only once."""
         if what not in self._faults:
             self._faults.add(what)
             detail = f" ({error})" if isinstance(error, str) else f" ({error!r})"
             self.say(clean(f"initwatch: {what}{detail if error else ''}"))
 
     def flush(self, timeout: float) -> None:
-        self._errands.flush(timeout)
+        self._queue.flush(timeout)
 
     def _broken(self, error: BaseException) -> None:
         self.losses += 1
@@ -161,34 +168,35 @@ class SafeLog:
             write_stderr(clean(f"initwatch: a report could not be logged ({error!r})"))
 
     def _emit(self, text: str, fields: dict[str, Any], level: int) -> bool:
+        """Returns whether the record reached every handler."""
         logger = self.logger
         is_stock = getattr(logger.warning, "__func__", None) is logging.Logger.warning
-        handlers = (
-            _handlers(logger) if is_stock or isinstance(getattr(logger, "handlers", None), list) else []
-        )
-        _in_a_handler[self] = handlers
+        has_handlers = is_stock or isinstance(getattr(logger, "handlers", None), list)
+        handlers = _handlers(logger) if has_handlers else []
+        _handlers_in_use[self] = handlers
         try:
             if is_stock or level != logging.WARNING:
                 return self._handle(logger, handlers, text, fields, level)
             logger.warning(text)
             return True
         finally:
-            del _in_a_handler[self]
+            del _handlers_in_use[self]
 
     @staticmethod
     def _handle(
         logger: logging.Logger, handlers: list[logging.Handler], text: str, fields: dict[str, Any], level: int
     ) -> bool:
-        # dictConfig() disables every logger that exists by then, unless told otherwise.
+        # With no handler, or with our logger disabled, write to stderr. By default dictConfig() disables
+        # every logger that already exists, which the job hardly meant for initwatch's.
         unconfigured = not handlers and sys.stderr is sys.__stderr__ and logger.isEnabledFor(level)
         if unconfigured or (logger.disabled and logger.name == "initwatch"):
             return sys.stderr is None or write_stderr(text)
         if not logger.isEnabledFor(level):
             return True
         give_up, length = time.monotonic() + _DRAIN_SEC, len(text.encode(errors="replace")) + 256
-        while (
-            full := [each for each in handlers if _would_block(each, length)]
-        ) and time.monotonic() < give_up:
+        while full := [handler for handler in handlers if _would_block(handler, length)]:
+            if time.monotonic() >= give_up:
+                break
             native.sleep(0.02)
         record = logger.makeRecord(logger.name, level, __file__, 0, text, (), None)
         for name, value in fields.items():

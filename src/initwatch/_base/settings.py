@@ -6,10 +6,10 @@ Standard library only: this module loads in the rank.
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
     from typing import Any
 
 DEFAULT_PERIOD = 600.0
@@ -17,21 +17,13 @@ SHORTEST_PERIOD = 0.05
 MOST_RANKS = 1 << 20
 _LEGACY_PERIOD = "TRTLLM_WORKER_INIT_STALL_WARN_SEC"
 _UNITS = {"s": 1.0, "m": 60.0, "h": 3600.0}
-_SWITCH = {
-    "1": True,
-    "true": True,
-    "yes": True,
-    "on": True,
-    "0": False,
-    "false": False,
-    "no": False,
-    "off": False,
-}
+_OFF, _ON = ("0", "false", "no", "off"), ("1", "true", "yes", "on")
+DISABLED_TICKET = "disabled"  # The ticket of a monitor that INITWATCH_DISABLE has switched off.
 _QUOTES = "\"'\u2018\u2019\u201c\u201d"
 
 
 def spellings(key: str) -> tuple[str, str]:
-    """TensorRT-LLM forwards only TRTLLM* and TLLM* to spawned ranks, hence the second."""
+    """A setting's two variables. TensorRT-LLM forwards only TRTLLM* and TLLM* variables to spawned ranks."""
     return f"INITWATCH_{key}", f"TRTLLM_INITWATCH_{key}"
 
 
@@ -41,7 +33,7 @@ def _tidy(text: str) -> str:
 
 
 def _shown(value: object) -> str:
-    """For an error. A ticket in the wrong place holds the token, after a "#"."""
+    """A value for an error message. If it is a misplaced ticket, the token after its "#" is left out."""
     text = repr(value)
     return (text.partition("#")[0] + "#..." if "#" in text and ":" in text.partition("#")[0] else text)[:80]
 
@@ -96,7 +88,8 @@ def parse_address(value: object, name: str, *, listening: bool = False) -> str:
     host_ok = (listening and host == "*") or (
         host.isascii() and bare.replace(".", "").replace("-", "").replace("_", "").isalnum()
     )
-    port_ok = port.isascii() and port.isdigit() and len(port) < 6 and (not listening) <= int(port) < 65536
+    lowest = 0 if listening else 1
+    port_ok = port.isascii() and port.isdigit() and len(port) < 6 and lowest <= int(port) < 65536
     if not ((host_ok or host == "[::]") and port_ok):
         raise ValueError(f"{name}={_shown(value)} is not an address: write it as tcp://HOST:PORT")
     return f"tcp://{host}:{int(port)}"
@@ -107,15 +100,13 @@ def make_ticket(address: str, period: float, token: str) -> str:
 
 
 def parse_ticket(ticket: object) -> tuple[str, float, str]:
+    """The monitor's address, period and token. Address and token are empty if the monitor could not start."""
     parts = _tidy(ticket).split("#", 2) if isinstance(ticket, str) else []
-    if len(parts) == 3 and not parts[0] and not parts[2]:  # Of a monitor that could not start.
+    if len(parts) == 3 and not parts[0] and not parts[2]:
         return "", parse_period(parts[1], "the ticket's period"), ""
     if len(parts) != 3 or not parts[2]:
         raise ValueError("monitor= takes the string in Monitor.ticket; this is not one, or it was cut short")
     return parse_address(parts[0], "monitor"), parse_period(parts[1], "the ticket's period"), parts[2]
-
-
-DISABLED_TICKET = "disabled"
 
 
 class Settings:
@@ -139,6 +130,7 @@ class Settings:
         return parse_period(found[1], found[0]) if found else default
 
     def _choice(self, key: str, choices: tuple[str, ...], argument: object = None) -> str:
+        """The argument, else the variable, else the first of `choices`."""
         name, value = (key.lower(), argument) if argument is not None else self.find(key) or ("", choices[0])
         choice = _tidy(value).lower() if isinstance(value, str) else None
         if choice is None or choice not in choices:
@@ -149,10 +141,11 @@ class Settings:
         return self._choice("WITNESS", ("process", "thread"), argument)
 
     def brief(self) -> bool:
+        """Whether a rank logs only the first line of each report."""
         return self._choice("RANK_LOG", ("full", "brief")) == "brief"
 
     def disabled(self) -> bool:
-        return _SWITCH[self._choice("DISABLE", tuple(sorted(_SWITCH)))]
+        return self._choice("DISABLE", tuple(sorted(_OFF + _ON))) in _ON
 
     def token(self) -> str | None:
         found = self.find("TOKEN")

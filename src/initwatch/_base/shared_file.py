@@ -1,4 +1,4 @@
-"""The nameless file behind a rank's board: making one, and knowing one among a process's descriptors."""
+"""The unnamed file behind a rank's `SharedState`: creates it, and recognises it among a process's descriptors."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ _NAME = "initwatch-board"
 
 
 def create() -> int:
-    """Conda's Pythons are built for an old C library, and lack memfd_create."""
+    """Returns its descriptor. Conda's Pythons lack memfd_create, so there it is a file that is deleted at once."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create(_NAME)
     path = f"{'/dev/shm' if os.access('/dev/shm', os.W_OK) else '/tmp'}/{_NAME}-{os.urandom(8).hex()}"
@@ -18,5 +18,5 @@ def create() -> int:
 
 
 def is_board(target: str) -> bool:
-    """For a link in /proc/PID/fd."""
+    """Whether a link in /proc/PID/fd with this target leads to such a file."""
     return _NAME in target and target.endswith(" (deleted)")

@@ -1,7 +1,8 @@
 """Writes to the job's standard streams without harm.
 
-Nobody may be reading a pipe, so the job is always left room for its own output. And once the job has
-closed a standard stream, its number goes to the next file that the job opens.
+Two things can go wrong. A stream may be a pipe that nobody reads, so we always leave room in it for the
+job's own output. And once the job has closed a stream, its number goes to the next file that the job
+opens, so we check what a descriptor is before writing to it.
 """
 
 from __future__ import annotations
@@ -10,32 +11,27 @@ import os
 import stat
 import sys
 import time
+from contextlib import suppress
 
 from . import native
-from .message_socket import identity
+from .descriptors import identity, open_descriptors
 
 if sys.platform == "linux":
     import fcntl
 
 _FIONREAD, _SETPIPE_SZ, _GETPIPE_SZ = 0x541B, 1031, 1032
-_RESERVE = 16384
+_RESERVE = 16384  # Bytes of a pipe that are left for the job.
 _PLENTY = 1 << 30
-_STDERR_PATIENCE_SEC = 2.0
+_STDERR_WAIT_SEC = 2.0
 _AT_IMPORT = {descriptor: identity(descriptor) for descriptor in (1, 2)}
 
 
-def open_descriptors() -> list[int]:
-    try:
-        return [int(name) for name in os.listdir("/proc/self/fd")]
-    except OSError:
-        return []
-
-
 def is_standard(descriptor: int) -> bool:
-    """Whether 1 or 2 is still an output stream, redirected or not, and no file that took its number.
+    """Whether 1 or 2 is still an output stream, perhaps redirected, and not a file that took its number.
 
-    A redirection, by dup2(), can be inherited, and nothing that Python opens can. What native code opens
-    can too. That is taken for data if it may also be read and no other descriptor leads to it.
+    A redirection with dup2() is inheritable, and a file that Python opens is not. A file that native code
+    opens may be inheritable too. It counts as the job's data if it is also open for reading and no other
+    descriptor leads to it.
     """
     try:
         if not os.get_inheritable(descriptor):
@@ -56,28 +52,26 @@ def room(descriptor: int, wanted: int = 0) -> int:
         return _PLENTY
     try:
         if not stat.S_ISFIFO(os.fstat(descriptor).st_mode):
-            return _PLENTY if native.Poller([], descriptor).wait(0) else 0
+            return _PLENTY if native.Selector([], descriptor).wait(0) else 0
         unread = int.from_bytes(fcntl.ioctl(descriptor, _FIONREAD, bytes(4)), sys.byteorder)
         size = fcntl.fcntl(descriptor, _GETPIPE_SZ)
         reserve = min(_RESERVE, size // 2)
         if not unread and wanted + reserve > size:
-            try:
+            with suppress(OSError):
                 size = fcntl.fcntl(descriptor, _SETPIPE_SZ, wanted + _RESERVE)
-            except OSError:
-                pass
         return max(size - unread - reserve, 0)
     except OSError:
         return _PLENTY  # Closed, so the write will fail at once.
 
 
-def write_stderr(text: str, patience: float = _STDERR_PATIENCE_SEC) -> bool:
-    """Straight to the descriptor, under no lock. False if it could not all be written.
+def write_stderr(text: str, patience: float = _STDERR_WAIT_SEC) -> bool:
+    """Writes a line straight to descriptor 2, taking no lock. False if it could not all be written.
 
-    `patience` is how long to wait for room. A thread of the job's own gives 0.
+    `patience` is how many seconds to wait for room. Pass 0 on one of the job's own threads.
     """
     data = f"{text}\n".encode(errors="backslashreplace")
     give_up = time.monotonic() + patience
-    try:
+    with suppress(OSError):  # With stderr broken, there is nowhere to report that.
         while data and is_standard(2):
             if (free := room(2)) >= min(len(data), 2048):
                 data = data[os.write(2, data[:free]) :]
@@ -86,6 +80,4 @@ def write_stderr(text: str, patience: float = _STDERR_PATIENCE_SEC) -> bool:
                 break
             else:
                 native.sleep(0.01)
-    except OSError:
-        pass  # There is nowhere else to say so.
     return not data

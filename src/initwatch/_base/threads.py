@@ -1,20 +1,18 @@
-"""initwatch's own threads, which the job's signals must never be delivered to, and waiting for them."""
+"""initwatch's own threads, and safe ways to wait for them. `_base/__init__.py` says when to use which."""
 
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` takes a millisecond to import.
 import os
 import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from time import monotonic
 
 from . import native
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-_NAMES_BEGIN = "initwatch-"
-_FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
+_NAME_PREFIX = "initwatch-"
+_FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")  # Never blocked, so that crash handlers work.
 _START_SEC = 30.0
 _LONGEST_WAIT_SEC = threading.TIMEOUT_MAX
 own_native_ids: set[int] = set()  # Each running thread adds and removes its own.
@@ -33,10 +31,8 @@ class Event:
 
     def set(self) -> None:
         self._is_set = True
-        try:
+        with suppress(RuntimeError):  # It was set already.
             self._lock.release()
-        except RuntimeError:
-            pass  # It was set already.
 
     def clear(self) -> None:
         self._is_set = False
@@ -49,8 +45,10 @@ class Event:
 
 
 class _Listing(threading.Thread):
-    """An OwnThread's entry in `threading.enumerate()`. Without one, any code of the job's that logs on
-    that thread would leave a dummy entry there, and joining a dummy raises.
+    """An OwnThread's entry in `threading.enumerate()`.
+
+    Without one, `threading` adds a dummy entry as soon as the job's code logs on that thread. A job that
+    joins all threads would then fail, because joining a dummy raises.
     """
 
     def __init__(self, name: str, thread: OwnThread) -> None:
@@ -73,15 +71,18 @@ class _Listing(threading.Thread):
 
 
 class OwnThread:
-    """A real thread, even under gevent, that does not keep the process alive and has signals blocked.
+    """A daemon thread that differs from `threading.Thread` in two ways.
 
-    Otherwise a signal that the job has blocked, to take it with sigwait(), would land here and kill
-    the process, and so would SIGPIPE from a log line where the job has restored its default.
+    It is a real thread even under gevent or eventlet, so it runs while the job's greenlets hang.
+
+    It has signals blocked. Otherwise a signal that the job blocks in order to take it with sigwait() would
+    be delivered here and kill the process. So would SIGPIPE from one of our log lines, if the job has
+    restored that signal's default action.
     """
 
     def __init__(self, name: str, target: Callable[[], object]) -> None:
-        self._name, self._target = _NAMES_BEGIN + name, target
-        self._running_in = 0  # The pid, since a forked child has none of its parent's threads.
+        self._name, self._target = _NAME_PREFIX + name, target
+        self._running_in = 0  # A pid and not a flag, because a forked child has none of its parent's threads.
         self.ident = self.native_id = 0  # Set once it has started.
 
     def is_alive(self) -> bool:
@@ -94,12 +95,11 @@ class OwnThread:
         """Raises RuntimeError when threads have run out."""
         if not hasattr(_signal, "pthread_sigmask"):
             return self._start()
+        blocked = _signal.valid_signals() - {getattr(_signal, name) for name in _FAULTS}
         before = _signal.pthread_sigmask(_signal.SIG_BLOCK, ())
         try:
-            _signal.pthread_sigmask(
-                _signal.SIG_BLOCK, _signal.valid_signals() - {getattr(_signal, n) for n in _FAULTS}
-            )
-            return self._start()  # It inherits the mask.
+            _signal.pthread_sigmask(_signal.SIG_BLOCK, blocked)
+            return self._start()  # The new thread inherits the mask.
         finally:
             _signal.pthread_sigmask(_signal.SIG_SETMASK, before)
 
@@ -128,14 +128,31 @@ class OwnThread:
             self._running_in = 0
 
 
+def try_thread(name: str, target: Callable[[], object]) -> OwnThread | None:
+    """Starts an OwnThread, or returns None when threads have run out."""
+    thread = OwnThread(name, target)
+    try:
+        thread.start()
+    except RuntimeError:
+        return None
+    return thread
+
+
 def is_own_thread(name: str, frames: Sequence[tuple[str, int, str]]) -> bool:
-    """For a stack, outermost frame first. Under gevent, a reader from outside finds no names."""
-    return name.startswith(_NAMES_BEGIN) or (bool(frames) and frames[0][2] == "_run_own_thread")
+    """Whether a stack, outermost frame first, is an OwnThread's. Under gevent py-spy shows no thread names."""
+    return name.startswith(_NAME_PREFIX) or (bool(frames) and frames[0][2] == "_run_own_thread")
+
+
+def kernel_has_thread(native_id: int | None) -> bool:
+    """Whether this process has a thread with that id. False where there is no /proc."""
+    return os.path.exists(f"/proc/self/task/{native_id}")
 
 
 def wait_until(condition: Callable[[], object], timeout: float) -> bool:
-    """For the job's own threads. On Python 3.10 and on conda's builds a timed wait on a lock, an event or
-    a thread follows the wall clock, so a step back of an hour would hold the job for that hour.
+    """Polls `condition` for up to `timeout` seconds. Use it for every timed wait on one of the job's threads.
+
+    On Python 3.10 and on conda's builds, a timed wait on a lock, an event or a thread follows the wall
+    clock. If that clock stepped back an hour, such a wait would hold the job for the hour.
     """
     give_up, pause = monotonic() + timeout, 0.0002
     while not condition():
@@ -152,6 +169,6 @@ def wait_for_end(thread: OwnThread | None, timeout: float) -> None:
 
 
 def accept_signals() -> None:
-    """Before running the job's code, whose child processes would inherit the mask."""
+    """Unblocks signals on this thread. Call it before the job's code, whose children would inherit the mask."""
     if hasattr(_signal, "pthread_sigmask"):
         _signal.pthread_sigmask(_signal.SIG_SETMASK, ())

@@ -17,7 +17,7 @@ class Keys(NamedTuple):
 
 
 def derive(token: str) -> Keys:
-    # Stretched, since a token that a person chose may be guessed at from a recorded handshake.
+    # PBKDF2 makes it slow to guess a weak token from a recorded handshake.
     seed = hashlib.pbkdf2_hmac("sha512", token.encode(errors="surrogateescape"), b"initwatch 1", 10_000)
     monitor, peer = z85.encode(seed[:32]), z85.encode(seed[32:])
     return Keys(zmq.curve_public(monitor), monitor, zmq.curve_public(peer), peer)

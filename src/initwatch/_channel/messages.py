@@ -1,4 +1,7 @@
-"""What crosses the network: typed MessagePack, checked as it is decoded."""
+"""What crosses the network: typed MessagePack, checked as it is decoded.
+
+A class's name is its tag on the wire, so renaming a class or a field breaks peers of another version.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ LARGEST = 1 << 22  # A peer that sends more in one message is disconnected.
 
 
 class Sighting(Struct, tag=True):
-    """From a witness."""
+    """From a witness: its rank's latest snapshot."""
 
     snapshot: Snapshot
     serial: int
@@ -31,12 +34,12 @@ class Goodbye(Struct, tag=True):
 
 
 class Receipt(Struct, tag=True, omit_defaults=True):
-    """To a witness: for each sighting, and unprompted with serial 0. Also at once for a question."""
+    """To a witness, in answer to each snapshot, or unprompted with serial 0. A Question gets one at once too."""
 
     serial: int = 0
     period: float = 0.0  # The monitor's own.
-    pace: float = 0.0  # The least time between sightings that only tell of a new phase.
-    report_dir: str = ""  # In the first receipts, for `_witness.last_word`.
+    pace: float = 0.0  # The least time between snapshots that only tell of a new phase.
+    report_dir: str = ""  # Only in the first receipts. A witness amends the report if the monitor is killed.
     curious: bool = False  # Something is stalled, so look at a ready rank too.
     look: bool = False  # Look now.
     over: bool = False  # The startup is ready or has failed.
@@ -51,5 +54,6 @@ class Answer(Struct, tag=True):
 
 Malformed = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 encode = msgspec.msgpack.encode
+# Upward is to the monitor, and downward is from it.
 decode_upward = msgspec.msgpack.Decoder(Sighting | Question | Goodbye).decode
 decode_downward = msgspec.msgpack.Decoder(Receipt | Answer).decode

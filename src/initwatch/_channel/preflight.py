@@ -1,52 +1,39 @@
-"""libzmq aborts the whole process when it finds no descriptor or no thread, so make sure of some first."""
+"""Checks that there are descriptors and threads to spare, because libzmq aborts the process when it gets none."""
 
 from __future__ import annotations
 
 import os
+from contextlib import ExitStack
 
-from .._base.threads import Event, OwnThread, wait_until
+from .._base.threads import Event, OwnThread, kernel_has_thread, try_thread, wait_until
 
 _DESCRIPTORS = 16
-_THREADS = 4  # It takes two, and its owner one.
+_THREADS = 4  # libzmq takes two, its owner one, and one is spare.
 
 
 class Exhausted(OSError):
-    pass
+    """Its text says what has run out."""
 
 
-def _try_descriptors() -> None:
-    spare: list[int] = []
-    try:
-        while len(spare) < _DESCRIPTORS:
-            spare.append(os.open(os.devnull, os.O_RDONLY))
-    except OSError as error:
-        raise Exhausted(f"too few file descriptors are left: {error.strerror}") from None
-    finally:
-        for descriptor in spare:
-            os.close(descriptor)
-
-
-def _try_threads() -> None:
-    spare: dict[OwnThread, Event] = {}
-    try:
-        while len(spare) < _THREADS:
+def check_resources() -> None:
+    """Takes as many descriptors and threads as libzmq will need, and gives them back."""
+    with ExitStack() as taken:
+        try:
+            for _ in range(_DESCRIPTORS):
+                taken.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        except OSError as error:
+            raise Exhausted(f"too few file descriptors are left: {error.strerror}") from None
+    threads: list[OwnThread] = []
+    with ExitStack() as taken:
+        taken.callback(wait_until, lambda: not any(map(_is_counted, threads)), 1.0)  # This runs last.
+        for _ in range(_THREADS):
             done = Event()
-            thread = OwnThread("headroom", done.wait)
-            thread.start()
-            spare[thread] = done
-    except RuntimeError:
-        raise Exhausted("too few threads can start") from None
-    finally:
-        for done in spare.values():
-            done.set()
-        wait_until(lambda: not any(map(_is_counted, spare)), 1.0)
+            taken.callback(done.set)
+            if (thread := try_thread("preflight", done.wait)) is None:
+                raise Exhausted("too few threads can start")
+            threads.append(thread)
 
 
 def _is_counted(thread: OwnThread) -> bool:
-    """The kernel counts a thread for a moment after its last line."""
-    return thread.is_alive() or os.path.exists(f"/proc/self/task/{thread.native_id}")
-
-
-def make_sure_of_headroom() -> None:
-    _try_descriptors()
-    _try_threads()
+    """A thread counts against the limit for a moment after its last line, so `wait_for_end` is not enough."""
+    return thread.is_alive() or kernel_has_thread(thread.native_id)

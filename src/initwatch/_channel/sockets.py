@@ -13,25 +13,25 @@ from zmq.utils import z85
 from . import messages
 from .keys import Keys, derive
 from .messages import Answer, Goodbye, Question, Receipt, Sighting
-from .preflight import make_sure_of_headroom
+from .preflight import check_resources
 from .token_bucket import TokenBucket
 
 
 def _context() -> zmq.Context[zmq.Socket[bytes]]:
-    make_sure_of_headroom()
+    check_resources()
     context = zmq.Context()
     context.linger = 0
     return context
 
 
 class Uplink:
-    """To a monitor that may not be there yet, or any more. It connects again by itself.
+    """A peer's end. The monitor may not be there yet, or any more: it connects and reconnects by itself.
 
-    It does so too when what it sent has gone unacknowledged for `patience` seconds. ZeroMQ's heartbeats
-    are not used for that: with them libzmq 4.3.5 aborts once a reader has paused and its queue is full.
+    It also reconnects when TCP has not acknowledged its data for `timeout` seconds. ZeroMQ's heartbeats
+    are not used for that, because with them libzmq 4.3.5 aborts once a paused reader's queue is full.
     """
 
-    def __init__(self, address: str, keys: Keys, *, patience: float = 30.0) -> None:
+    def __init__(self, address: str, keys: Keys, *, timeout: float = 30.0) -> None:
         self._context = _context()
         self.socket = link = self._context.socket(zmq.DEALER)
         link.curve_serverkey, link.curve_publickey = keys.monitor_public, keys.peer_public
@@ -40,13 +40,12 @@ class Uplink:
         link.sndhwm = 8
         link.ipv6 = "[" in address
         link.reconnect_ivl, link.reconnect_ivl_max, link.connect_timeout = 50, 400, 3000
-        if (
-            sys.platform == "linux"
-        ):  # Where the system lacks this option, as Wine does, no connection is made.
-            link.tcp_maxrt = int(patience * 1000)
+        if sys.platform == "linux":  # On a system without this option, such as Wine, it would never connect.
+            link.tcp_maxrt = int(timeout * 1000)
         link.connect(address)
 
     def send(self, message: Sighting | Question | Goodbye | bytes) -> bool:
+        """False if there is no connection, or no room."""
         try:
             self.socket.send(message if isinstance(message, bytes) else messages.encode(message), zmq.NOBLOCK)
         except zmq.Again:
@@ -78,6 +77,7 @@ class Listener:
             os.close(port)
             raise
         self._admitted = z85.decode(keys.peer_public)
+        # libzmq asks on this socket whether to admit each new peer, and `admit` answers.
         self.gate = self._context.socket(zmq.REP)
         self.gate.bind("inproc://zeromq.zap.01")
         self.socket = link = self._context.socket(zmq.ROUTER)
@@ -99,23 +99,24 @@ class Listener:
             known = request[5:6] == [b"CURVE"] and hmac.compare_digest(request[-1], self._admitted)
             self.gate.send_multipart([b"1.0", request[1], b"200" if known else b"400", b"", b"", b""])
 
-    def receive(self, most: int, most_bytes: int, ration: TokenBucket) -> list[tuple[bytes, bytes]]:
-        """Each message with its peer. Peers take turns. A message of several parts comes out empty."""
+    def receive(self, most: int, most_bytes: int, bucket: TokenBucket) -> list[tuple[bytes, bytes]]:
+        """Each message with its peer. Peers take turns. A multipart message is invalid, and comes out empty."""
         received: list[tuple[bytes, bytes]] = []
-        while len(received) < most and most_bytes > 0 and ration.is_left:
+        while len(received) < most and most_bytes > 0 and bucket.has_tokens:
             try:
                 peer, *parts = self.socket.recv_multipart(zmq.NOBLOCK)
             except zmq.Again:
                 break
-            ration.spend(size := sum(map(len, parts)))
+            bucket.spend(size := sum(map(len, parts)))
             most_bytes -= size
             received.append((peer, parts[0] if len(parts) == 1 else b""))
         return received
 
-    def send(self, peer: bytes, data: bytes) -> None:
-        """Dropped if the peer has gone or does not read."""
-        self.socket.send(peer, zmq.SNDMORE | zmq.NOBLOCK)
-        self.socket.send(data, zmq.NOBLOCK)
+    def send(self, peers: list[bytes], data: bytes) -> None:
+        """A peer that has gone, or does not read, loses the message."""
+        for peer in peers:
+            self.socket.send(peer, zmq.SNDMORE | zmq.NOBLOCK)
+            self.socket.send(data, zmq.NOBLOCK)
 
     def close(self, linger: float = 0.0) -> None:
         self.socket.close(linger=int(linger * 1000))

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from _queue import SimpleQueue  # gevent replaces the one in `queue`.
 from collections.abc import Callable, Hashable
 from time import monotonic
 from typing import Any, TypeVar
 
-from .._base.threads import Event, OwnThread, wait_for_end
+from .._base.threads import Event
+from .._base.worker import Worker
 
 _T = TypeVar("_T")
 _MOST_HUNG = 24
-_MOST_STRETCH = 8  # Times the limit, for a probe that is known to be slow.
+_MOST_STRETCH = 8  # A probe that is known to be slow gets up to this many times the limit.
 
 
 class Unanswered(OSError):
@@ -26,29 +26,29 @@ class _Call:
         self.value: Any = None
         self.error: Exception | None = None
 
-
-def _serve(calls: SimpleQueue[_Call | None]) -> None:
-    while (call := calls.get()) is not None:
+    def run(self) -> None:
         began = monotonic()
         try:
-            call.value = call.probe()
+            self.value = self.probe()
         except Exception as error:
-            call.error = error
-        call.took = monotonic() - began
-        call.done.set()
+            self.error = error
+        self.took = monotonic() - began
+        self.done.set()
 
 
 class Limiter:
-    """For one calling thread. A hung probe keeps its worker, and its key is not run again until it returns.
+    """Calls probes on a worker thread, and raises Unanswered after `seconds`. For one calling thread.
 
-    What a probe returns late is about some earlier moment, and is dropped. The next call with that key
-    is given more time instead, so that a probe which is always slow still answers.
+    A hung probe keeps its worker, and later probes get a new one. No probe with the same key runs until
+    the hung one returns, so a hung mount costs one thread and not one for each call.
+
+    A late result describes some earlier moment, so it is dropped. The next call with that key is given
+    more time instead, so that a probe which is always slow still answers.
     """
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self._calls: SimpleQueue[_Call | None] | None = None
-        self._worker: OwnThread | None = None
+        self._worker = Worker("probe")
         self._late: dict[Hashable, _Call] = {}
 
     def __call__(self, key: Hashable, probe: Callable[[], _T]) -> _T:
@@ -60,7 +60,7 @@ class Limiter:
         call = self._start(probe)
         if not call.done.wait(max(allowed, self.seconds)):
             self._late[key] = call
-            self._dismiss()
+            self._replace_worker(0.0)
             raise Unanswered("it did not answer in time")
         if call.took > self.seconds:
             self._late[key] = call
@@ -73,24 +73,17 @@ class Limiter:
             self._late = {key: call for key, call in self._late.items() if not call.done.is_set()}
         if len(self._late) >= _MOST_HUNG:
             raise Unanswered("too many probes are hung")
-        if self._calls is None:
-            calls: SimpleQueue[_Call | None] = SimpleQueue()
-            worker = OwnThread("probe", lambda: _serve(calls))
-            try:
-                worker.start()
-            except RuntimeError as error:
-                raise Unanswered("no thread could start") from error
-            self._calls, self._worker = calls, worker
         call = _Call(probe)
-        self._calls.put(call)
+        try:
+            self._worker.add(call.run)
+        except RuntimeError as error:
+            raise Unanswered("no thread could start") from error
         return call
 
-    def _dismiss(self) -> None:
-        if self._calls is not None:
-            self._calls.put(None)
-        self._calls = self._worker = None
+    def _replace_worker(self, timeout: float) -> None:
+        """The new worker starts no thread until it has a probe to run."""
+        old, self._worker = self._worker, Worker("probe")
+        old.close(timeout)
 
     def close(self) -> None:
-        worker = self._worker
-        self._dismiss()
-        wait_for_end(worker, 0.2)
+        self._replace_worker(0.2)

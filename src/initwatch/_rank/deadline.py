@@ -1,7 +1,8 @@
-"""When a silence has lasted too long. Pure: the caller brings the clock.
+"""Decides when a silence, which is the time since the last checkpoint, has lasted too long.
 
-Only the job's threads write the checkpoint time. This class keeps its own note of what it has
-seen and reported, so there is no compare-then-store that could erase a checkpoint.
+It does no I/O and reads no clock: the caller passes the time in. Only the job's threads write the
+checkpoint time. This class keeps its own note of what it has seen and reported, so there is no
+compare-then-store that could erase a checkpoint.
 """
 
 from __future__ import annotations
@@ -22,11 +23,15 @@ class Deadline:
         self.last_silence = 0.0  # How long the silence lasted that RESUMED has just ended.
 
     def look(self, now: float, period: float, stamp: float) -> str | None:
-        """Read the three in this order. A period of 0 cannot lapse."""
+        """Returns LAPSED once for each period of silence, RESUMED when such a silence ends, or None.
+
+        `stamp` is the checkpoint time. Read the three arguments in this order, for the reason given in
+        `SharedState.period`. A period of 0 never lapses.
+        """
         event = None
         if stamp != self._stamp:
             # A thread can read the clock, lose the GIL, and store an old time over a newer one.
-            # Whatever the value, it was stored after the last look.
+            # However old the value is, it was stored after the last look, so count from there at the earliest.
             since = max(stamp, self._looked)
             if self.lapses:
                 event, self.last_silence = RESUMED, since - self.since

@@ -1,4 +1,4 @@
-"""Waits that initwatch's own code announces, where frames alone would not say enough."""
+"""Waits that initwatch's own code declares, such as `file_lock`'s, with facts that frames alone do not show."""
 
 from __future__ import annotations
 

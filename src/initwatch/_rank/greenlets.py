@@ -21,13 +21,14 @@ _armed: dict[int, weakref.ref[Any]] = {}  # By thread. Each thread writes only i
 
 
 def note_current() -> None:
+    """Remembers the calling greenlet as the one that armed."""
     current = getattr(sys.modules.get("greenlet"), "getcurrent", None)
     if current is not None:
         _armed[native.get_ident()] = weakref.ref(current())
 
 
 def frame_that_matters(ident: int, top: FrameType) -> FrameType:
-    """`top` is the thread's innermost frame."""
+    """The frame to show as a thread's innermost. That is `top`, its real one, unless it is in the event loop."""
     if "greenlet" not in sys.modules:
         return top
     root = top
@@ -36,12 +37,11 @@ def frame_that_matters(ident: int, top: FrameType) -> FrameType:
     if root.f_code.co_name != "run" or not root.f_code.co_filename.replace("\\", "/").endswith(_HUBS):
         return top
     hub = root.f_locals.get("self")
-    main = getattr(
-        getattr(hub, "greenlet", hub), "parent", None
-    )  # gevent's hub is a greenlet; eventlet's has one.
+    # gevent's hub is a greenlet, and eventlet's has one. Its parent is the thread's main greenlet.
+    main = getattr(getattr(hub, "greenlet", hub), "parent", None)
     armed = _armed[ident]() if ident in _armed else None
     frame: FrameType = getattr(armed, "gr_frame", None) or getattr(main, "gr_frame", None) or top
-    # Their sleep() and recv() stand in for native calls, which have no frames.
+    # Skip the library's own frames. Its sleep() and recv() replace native calls, which have no frames either.
     while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith(_LIBRARIES):
         frame = frame.f_back
     return frame

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
+from collections.abc import Callable, Iterator
 from time import monotonic
 
 from .._base import native
@@ -15,19 +15,11 @@ from . import stacks
 from .deadline import LAPSED, NEVER, Deadline
 from .providers import Providers, check_provider
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-
-_PATIENCE_SEC = 1.0  # For providers, and for the log, before the callback runs regardless.
+_WAIT_SEC = 1.0  # How long status providers, and then the log, may delay the callback.
 
 
 class _BadTimeout(ValueError, AssertionError):
     """Code written for TensorRT-LLM's class expects an AssertionError."""
-
-
-def _nothing() -> None:
-    pass
 
 
 class HangDetector:
@@ -42,17 +34,17 @@ class HangDetector:
             raise _BadTimeout(f"timeout={timeout!r} is not a number of seconds above 0")
         if on_detected is not None and not callable(on_detected):
             raise TypeError(f"on_detected= takes a function, not {on_detected!r:.80}")
-        self.on_detected = on_detected or _nothing
+        self.on_detected = on_detected or (lambda: None)
         self.active = False
         self._stamp = NEVER  # Written by the job's threads alone. NEVER: disarmed.
         self._detected = False  # Written by the detector's thread.
         self._providers = Providers()
         self._switching = native.RLock()
-        self._running: tuple[OwnThread, Event, int] | None = None
+        self._running: tuple[OwnThread, Event] | None = None  # The thread, and the event that stops it.
 
     def start(self) -> None:
         with self._switching:
-            if (self._running is not None and self._running[2] == os.getpid()) or Settings().disabled():
+            if (self._running is not None and self._running[0].is_alive()) or Settings().disabled():
                 return
             # Cleared before checkpoints count, so that none made during start() is erased.
             self._stamp = NEVER
@@ -62,7 +54,7 @@ class HangDetector:
             thread = OwnThread("hang-detector", lambda: self._watch(stop))
             try:
                 thread.start()
-                self._running = thread, stop, os.getpid()
+                self._running = thread, stop
             except RuntimeError as error:
                 self.active = False
                 SafeLog().fault("the hang detector could not start", error)
@@ -71,9 +63,10 @@ class HangDetector:
         with self._switching:
             running, self._running = self._running, None
             self.active = False
-        if running is not None and running[2] == os.getpid():
-            running[1].set()
-            wait_for_end(running[0], _PATIENCE_SEC)
+        if running is not None:
+            thread, stop = running
+            stop.set()
+            wait_for_end(thread, _WAIT_SEC)
 
     def checkpoint(self) -> None:
         """Moves the deadline, and arms the detector."""
@@ -110,28 +103,29 @@ class HangDetector:
         self.stop()
 
     def _watch(self, stop: Event) -> None:
-        deadline, voice = Deadline(), SafeLog()
+        deadline, log = Deadline(), SafeLog()
         while not stop.is_set():
             now, timeout = monotonic(), self.timeout
             if deadline.look(now, timeout, self._stamp) == LAPSED and deadline.lapses == 1:
-                self._fire(voice, stop)
-            # No checkpoint made during this wait can fall due before the wait ends.
+                self._fire(log, stop)
+            # Checkpoints wake nobody. So sleep no longer than `timeout`, even while disarmed: then a
+            # checkpoint made during the sleep cannot lapse before it ends.
             stop.wait(max(min(deadline.due, now + min(timeout, 60)) - monotonic(), 0.0))
 
-    def _fire(self, voice: SafeLog, stop: Event) -> None:
+    def _fire(self, log: SafeLog, stop: Event) -> None:
         try:
             lines = stacks.as_lines(stacks.capture())
-            voice.say(f"Hang detected after {self.timeout} seconds.", level=logging.ERROR)
-            if status := self._providers.lines(_PATIENCE_SEC):
-                voice.say("\n".join(status), level=logging.ERROR)
-            voice.say("\n".join(["Stacks of all threads:", *lines]), level=logging.ERROR)
-            voice.flush(_PATIENCE_SEC)  # The callback may well end the process.
+            log.say(f"Hang detected after {self.timeout} seconds.", level=logging.ERROR)
+            if status := self._providers.lines(_WAIT_SEC):
+                log.say("\n".join(status), level=logging.ERROR)
+            log.say("\n".join(["Stacks of all threads:", *lines]), level=logging.ERROR)
+            log.flush(_WAIT_SEC)  # The callback may well end the process.
         except Exception as error:
-            voice.fault("the hang detector could not dump the stacks", error)
+            log.fault("the hang detector could not dump the stacks", error)
         self._detected = True
         try:
             if not stop.is_set():
                 accept_signals()
                 self.on_detected()
         except BaseException as error:
-            voice.say(f"initwatch: on_detected raised {error!r}", level=logging.ERROR)
+            log.say(f"initwatch: on_detected raised {error!r}", level=logging.ERROR)

@@ -1,11 +1,14 @@
-"""checkpoint(), phase() and pause(): all that the job's own threads ever do, and so all stores.
+"""checkpoint(), phase() and pause(): the calls that the job makes on its own threads.
 
-None of them wakes a thread or makes a system call. They write to the armed board, or nowhere.
+They must be cheap, so they only store to memory. None of them wakes a thread or makes a system call. They
+write to the `SharedState` of the armed rank, and have no effect while it is not armed.
 """
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
 
 from .._base.native import RLock, get_ident
@@ -14,7 +17,6 @@ from .shared_state import DONE, DONE_AT, FIRST_SLOT, INHERIT, OPEN, OPEN_AT, PAU
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Any, TypeVar
 
     _F = TypeVar("_F", bound=Callable[..., Any])
@@ -23,20 +25,22 @@ _GENERATOR, _COROUTINE = 0x20, 0x80  # Code flags; `inspect` is too slow to impo
 _open_into, _open_size, _done_into, _done_size = OPEN.pack_into, OPEN.size, DONE.pack_into, DONE.size
 
 # Written by arm(), disarm() and the fork hook; read by every thread.
-_board: SharedState | None = None
-_cells: Any = [0.0]
+_state: SharedState | None = None
+_cells: Any = [0.0]  # While not armed it is a dummy, so that checkpoint() needs no branch.
 _pausing = RLock()
 
 
-def point_at(board: SharedState | None) -> None:
-    global _board, _cells, _pausing
+def point_at(state: SharedState | None) -> None:
+    """Has the marks written to `state` from now on, or with None, nowhere."""
+    global _state, _cells, _pausing
     _pausing = RLock()  # After a fork the old one may be held for ever.
-    _board, _cells = board, [0.0] if board is None else board.cells
+    _state, _cells = state, [0.0] if state is None else state.cells
 
 
 def checkpoint() -> None:
     """Says that the startup has made progress, which moves the deadline."""
-    # The clock is read before `_cells` is, and no thread switch falls between that and the store.
+    # Python reads the clock first and `_cells` second, and cannot switch threads between that and the
+    # store. So this never writes to a state that disarm() has closed. Cell 0 is STAMP.
     _cells[0] = monotonic()
 
 
@@ -62,19 +66,20 @@ class phase:
             raise TypeError(f'phase() takes a name, as in phase("load_weights"), not {name!r:.80}')
         self._name = name.encode("utf-8", "backslashreplace")
         self._period = INHERIT if stall_warn_sec is None else _period_of(stall_warn_sec)
+        # For each open `with`: the state, slot and start time, or None if it was not recorded.
         self._entered: list[tuple[SharedState, int, float] | None] = []
 
     def __enter__(self) -> None:
-        board, entry = _board, None
-        if board is not None:
+        state, entry = _state, None
+        if state is not None:
             try:
-                board.cells[0] = now = monotonic()
-                slot = board.free.pop()
+                state.cells[0] = now = monotonic()
+                slot = state.free.pop()
                 _open_into(
-                    board.memory, OPEN_AT + slot * _open_size, now, self._period, get_ident(), self._name
+                    state.memory, OPEN_AT + slot * _open_size, now, self._period, get_ident(), self._name
                 )
-                board.cells[FIRST_SLOT + slot] = next(board.opened)
-                entry = board, slot, now
+                state.cells[FIRST_SLOT + slot] = next(state.opened)
+                entry = state, slot, now
             except (IndexError, ValueError, TypeError):
                 pass  # No slot is free, or another thread has just disarmed.
         self._entered.append(entry)
@@ -82,35 +87,35 @@ class phase:
     def __exit__(self, _kind: object, error: object, _traceback: object) -> None:
         _cells[0] = now = monotonic()
         entry = self._entered.pop() if self._entered else None
-        if entry is not None and entry[0] is _board:
-            board, slot, start = entry
+        if entry is not None and entry[0] is _state:
+            state, slot, start = entry
             try:
-                if error is not None and board.raised_in[0] != id(error):
-                    board.raised_in = id(error), [name for name, *_ in board.open_phases()]
-                serial = next(board.closed)
-                _done_into(board.memory, DONE_AT + serial % RING * _done_size, start, now, self._name, serial)
-                board.cells[FIRST_SLOT + slot] = 0.0
-                board.free.append(slot)
+                if error is not None and state.raised_in[0] != id(error):
+                    state.raised_in = id(error), state.phase_names()
+                serial = next(state.closed)
+                _done_into(state.memory, DONE_AT + serial % RING * _done_size, start, now, self._name, serial)
+                state.cells[FIRST_SLOT + slot] = 0.0
+                state.free.append(slot)
             except (ValueError, TypeError):
                 pass  # Another thread has just disarmed.
 
-    def _twin(self) -> phase:
-        """One for each call of a decorated function, since calls overlap."""
-        twin = phase("")
-        twin._name, twin._period = self._name, self._period
-        return twin
+    def _copy(self) -> phase:
+        """Each call of a decorated function gets its own copy, because calls on several threads overlap."""
+        copy = phase("")
+        copy._name, copy._period = self._name, self._period
+        return copy
 
     def __call__(self, function: _F) -> _F:
         def call(*args: Any, **kwargs: Any) -> Any:
-            with self._twin():
+            with self._copy():
                 return function(*args, **kwargs)
 
         def generate(*args: Any, **kwargs: Any) -> Any:
-            with self._twin():
+            with self._copy():
                 return (yield from function(*args, **kwargs))
 
         async def wait(*args: Any, **kwargs: Any) -> Any:
-            with self._twin():
+            with self._copy():
                 return await function(*args, **kwargs)
 
         flags = getattr(getattr(function, "__code__", None), "co_flags", 0)
@@ -127,19 +132,17 @@ class pause:
         self._entered: list[SharedState | None] = []
 
     def __enter__(self) -> None:
-        board = _board
-        self._entered.append(board)
-        _count_pause(board, 1)
+        state = _state
+        self._entered.append(state)
+        _count_pause(state, 1)
 
     def __exit__(self, *_: object) -> None:
         _cells[0] = monotonic()
         _count_pause(self._entered.pop() if self._entered else None, -1)
 
 
-def _count_pause(board: SharedState | None, step: int) -> None:
+def _count_pause(state: SharedState | None, step: int) -> None:
     with _pausing:
-        if board is not None and board is _board:
-            try:
-                board.cells[PAUSES] += step
-            except ValueError:
-                pass  # Another thread has just disarmed.
+        if state is not None and state is _state:
+            with suppress(ValueError):  # Another thread has just disarmed.
+                state.cells[PAUSES] += step

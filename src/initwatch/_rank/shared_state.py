@@ -1,13 +1,19 @@
-"""The page of memory that a rank writes and its watcher and witness read.
+"""The memory that a rank writes, and that its watcher and witness read.
 
 Writing it takes no lock and no system call, and it stays readable when the rank is frozen or dead.
-Times are `time.monotonic()`, which processes on one host share.
+Times are `time.monotonic()`, which processes on one host share. It has four parts, in this order:
+
+    cells    one double each, named below
+    serials  one double for each slot: 0 while the slot is free, else the order in which its phase opened
+    slots    an OPEN record for each phase that is running
+    ring     a DONE record for each of the latest phases to finish
 """
 
 from __future__ import annotations
 
 import mmap
 import struct
+from contextlib import suppress
 from itertools import count
 
 from .._base.masking import without_tokens
@@ -29,7 +35,7 @@ RING = 1024  # Finished phases kept until the witness reads them.
 NAME_BYTES = 200
 INHERIT = -1.0  # A phase with no period of its own.
 
-# A slot's record counts only while its cell holds a serial number, which is written last.
+# The writer stores a record's serial number last, so a reader never takes a half-written record.
 OPEN = struct.Struct(f"ddQ{NAME_BYTES}s")  # start, period, thread, name
 DONE = struct.Struct(f"dd{NAME_BYTES}sQ")  # start, end, name, serial
 FIRST_SLOT = _CELLS
@@ -50,6 +56,7 @@ class SharedState:
         self.memory = bytearray(SIZE) if descriptor is None else mmap.mmap(descriptor, SIZE)
         self._view = memoryview(self.memory)
         self.cells = self._view[:OPEN_AT].cast("d")
+        # The rest is not shared. Only the rank uses it: the free slots, and the next serial numbers.
         self.free = list(range(SLOTS))
         self.opened = count(1)
         self.closed = count(1)
@@ -67,6 +74,9 @@ class SharedState:
                 if self.cells[FIRST_SLOT + slot] == serial:
                     found.append((serial, (_name(name), start, period, thread)))
         return [phase for _, phase in sorted(found)]
+
+    def phase_names(self) -> list[str]:
+        return [name for name, *_ in self.open_phases()]
 
     def marks(self) -> bytes | bytearray:
         """Changes when a phase or a pause opens or closes, or the rank finishes. Cheap to compare."""
@@ -99,11 +109,9 @@ class SharedState:
         _abandoned.append(self.memory)
 
     def close(self) -> None:
-        """Gives the descriptor back. A thread that is inside a mark at this moment gets ValueError."""
+        """Unmaps the memory and closes its descriptor. A thread that writes to it afterwards gets ValueError."""
         if isinstance(self.memory, mmap.mmap) and not any(self.memory is kept for kept in _abandoned):
-            try:
+            with suppress(BufferError):  # Some thread still has a view. The mapping goes when that does.
                 self.cells.release()
                 self._view.release()
                 self.memory.close()
-            except BufferError:
-                pass  # A view is in use, and the mapping goes when it does.

@@ -1,7 +1,7 @@
-"""Every thread's stack, read from inside without harm.
+"""Reads every thread's stack from inside the rank, without harming it.
 
-No faulthandler, which can crash the process. No source lines, which may lie on a hung mount.
-No frame outlives the call, since a frame pins its locals.
+It does not use faulthandler, which can crash the process. It reads no source lines, which may lie on a
+hung mount. And it keeps no frame after the call, because a frame keeps its locals alive, tensors included.
 """
 
 from __future__ import annotations
@@ -11,24 +11,24 @@ import os
 import sys
 import threading
 import time
+from types import FrameType
 
 from .._base import native
 from .._base.formatting import clean, frame_line
 from .._base.masking import without_tokens
-from .._base.raw_stacks import MOST_THREADS, shortened
-from .._base.threads import is_own_thread
+from .._base.raw_stacks import MOST_THREADS, raw_thread, shortened
+from .._base.threads import is_own_thread, kernel_has_thread
 from .._waits.frame_facts import facts_to_read, read_fact
 from . import declared, greenlets
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType, TracebackType
-    from typing import Any
-
     from .._base.raw_stacks import RawFrames, RawThread
+    from .protocol import RawFailure
 
 _NO_COLLECTION = 2**31 - 7
-_lead_tids: dict[int, int] = {}  # By Python's id, the kernel's. Each thread writes only its own entry.
+# For threads that have armed: the kernel's id by Python's id. Each thread writes only its own entry.
+_lead_tids: dict[int, int] = {}
 _capturing = native.Lock()
 
 
@@ -45,9 +45,11 @@ if hasattr(os, "register_at_fork"):
 
 
 def _hold_collection() -> None:
-    """Before 3.12 an allocation can collect garbage, and a finalizer can then release the GIL in
-    the middle of reading another thread's frames, which deadlocks or crashes. The threshold is
-    used and not gc.disable(), so that a job that switches the collector meanwhile is not undone.
+    """Keeps the garbage collector from running while frames are read.
+
+    Before 3.12 any allocation can start a collection. A finalizer can then release the GIL while we are
+    reading another thread's frames, which deadlocks or crashes. This raises the threshold and does not
+    call gc.disable(), so that if the job switches the collector on or off meanwhile, its choice stays.
     """
     global _threshold
     if sys.version_info < (3, 12):
@@ -61,15 +63,11 @@ def _restore_collection() -> None:
 
 
 def note_lead() -> tuple[int, int]:
-    """Python's and the kernel's id of the calling thread, which `threading` does not know under gevent."""
+    """Records and returns Python's id and the kernel's of this thread. Under gevent `threading` knows neither."""
     ident, tid = native.get_ident(), native.get_native_id()
     _lead_tids[ident] = tid
     greenlets.note_current()
     return ident, tid
-
-
-def _is_here(thread: threading.Thread) -> bool:
-    return thread.native_id == os.getpid() or os.path.exists(f"/proc/self/task/{thread.native_id}")
 
 
 def _cpu_time(tid: int) -> float | None:
@@ -80,42 +78,41 @@ def _cpu_time(tid: int) -> float | None:
         return None
 
 
-def capture() -> list[RawThread]:
-    """The job's threads, the main one first, as plain data."""
+def _known_threads() -> tuple[dict[int | None, threading.Thread], dict[int | None, int]]:
+    """By Python's id: each thread's object, and the kernel's id for it."""
     known = {thread.ident: thread for thread in threading.enumerate()}
     tids = {ident: getattr(thread, "native_id", 0) or 0 for ident, thread in known.items()}
-    main = threading.main_thread()
+    main, pid = threading.main_thread(), os.getpid()
     # Before 3.13 the main thread's `native_id` stays the parent's after a fork.
-    if sys.platform == "linux" and not _is_here(main):
-        tids[main.ident] = os.getpid()
+    if sys.platform == "linux" and main.native_id != pid and not kernel_has_thread(main.native_id):
+        tids[main.ident] = pid
+    # Under gevent `threading` holds greenlets' ids, so add the real ids of the threads that armed.
     for ident, tid in list(_lead_tids.items()):
-        if tid in (tids.get(main.ident), os.getpid()):
+        if tid in (tids.get(main.ident), pid):
             known[ident] = main
         tids.setdefault(ident, tid)
+    return known, tids
+
+
+def capture() -> list[RawThread]:
+    """The job's threads, the main one first, as plain data."""
+    (known, tids), main = _known_threads(), threading.main_thread()
     threads: list[RawThread] = []
     with _capturing:
         _hold_collection()
         try:
             tops = sys._current_frames()
             tops.pop(native.get_ident(), None)  # Our own frame would hold `tops` in a cycle.
-            for ident in sorted(tops, key=lambda at: (known.get(at) is not main, at not in known))[
-                :MOST_THREADS
-            ]:
+            idents = sorted(tops, key=lambda ident: (known.get(ident) is not main, ident not in known))
+            for ident in idents[:MOST_THREADS]:
                 thread, tid = known.get(ident), tids.get(ident, 0)
+                # join() turns a subclass of str, which marshal refuses, into a plain one.
                 name = without_tokens("".join(thread.name)) if thread else f"Thread {ident:#x}"
                 frames, facts = _walk(greenlets.frame_that_matters(ident, tops[ident]))
                 if not is_own_thread(name, frames):
-                    threads.append(
-                        {
-                            "name": name,
-                            "ident": ident,
-                            "tid": tid,
-                            "daemon": bool(thread.daemon) if thread else True,
-                            "cpu": _cpu_time(tid),
-                            "frames": frames,
-                            "facts": {**facts, **declared.waits.get(ident, {})},
-                        }
-                    )
+                    raw = raw_thread(name, ident, tid, frames, {**facts, **declared.waits.get(ident, {})})
+                    raw["daemon"], raw["cpu"] = bool(thread.daemon) if thread else True, _cpu_time(tid)
+                    threads.append(raw)
             tops.clear()
         finally:
             _restore_collection()
@@ -123,6 +120,7 @@ def capture() -> list[RawThread]:
 
 
 def _walk(frame: FrameType | None) -> tuple[RawFrames, dict[str, str]]:
+    """A stack's frames, and the facts that `_waits` wants read from them, such as a lock's path."""
     frames: RawFrames = []
     facts: dict[str, str] = {}
     while frame is not None:
@@ -152,10 +150,10 @@ def _describe(error: BaseException) -> str:
     return f"{type(error).__qualname__}: {text}"[:4000] if text else type(error).__qualname__
 
 
-def failure(error: BaseException) -> dict[str, Any]:
-    """An exception as plain data."""
+def failure(error: BaseException, phases: list[str]) -> RawFailure:
+    """An exception as plain data. `phases` were open where it was raised."""
     frames: RawFrames = []
-    entry: TracebackType | None = error.__traceback__
+    entry = error.__traceback__
     while entry is not None:
         code = entry.tb_frame.f_code
         frames.append((code.co_filename, entry.tb_lineno or 0, code.co_name))
@@ -166,4 +164,10 @@ def failure(error: BaseException) -> dict[str, Any]:
         cause = cause.__cause__ or (None if cause.__suppress_context__ else cause.__context__)
         if cause is not None:
             causes.append(_describe(cause))
-    return {"message": _describe(error), "frames": shortened(frames), "causes": causes}
+    return {
+        "message": _describe(error),
+        "frames": shortened(frames),
+        "causes": causes,
+        "phase": phases,
+        "is_interrupt": isinstance(error, KeyboardInterrupt | SystemExit),
+    }

@@ -1,137 +1,130 @@
-"""A rank's hold on its witness: starts it, talks to it, replaces it, and reaps it."""
+"""The rank's handle on its witness: starts it, talks to it, replaces it, and reaps it.
+
+The witness is a child process where one can start, and otherwise a thread. Either way the rank talks to
+it over a socket pair, and shares a `SharedState` with it.
+"""
 
 from __future__ import annotations
 
 import errno
 import os
+import socket
 import time
+from collections.abc import Callable
 
-from .._base import child, native, shared_file
-from .._base.message_socket import MessageSocket, identity
-from .._base.threads import wait_until
+from .._base import child, shared_file
+from .._base.descriptors import above_standard_streams, identity, socket_pair
+from .._base.message_socket import MessageSocket
+from .._base.safe_log import SafeLog
+from .._base.threads import OwnThread, wait_for_end, wait_until
 from . import yama
 from .shared_state import SIZE, SharedState
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import socket
-    from collections.abc import Callable
-    from typing import Any, Protocol
+    from .protocol import RankConfig, ToRank, ToWitness
 
-    from .._base.safe_log import SafeLog
-
-    class Witness(Protocol):
-        def gone(self) -> bool: ...
-        def is_stopped(self) -> bool: ...
-        def end(self) -> None: ...
-
-    StartThread = Callable[[socket.socket, SharedState, dict[str, Any]], Witness]
+    StartThread = Callable[[socket.socket, SharedState, RankConfig], OwnThread]
 
 _REAP_SEC = 0.5
-_TRIAL_SEC = 3.0
+_YAMA_ANSWER_SEC = 3.0
 _BETWEEN_REPLACEMENTS_SEC = 60.0
 
 
 class WitnessHandle:
-    """After `start()` only the watcher's thread calls it, but for `send`, `hang_up` and `drop`."""
+    """After `start()`, only the watcher's thread changes it. Any thread may call `send`, `hang_up` or `drop`."""
 
-    def __init__(
-        self, brief: dict[str, Any], as_process: bool, start_thread: StartThread, voice: SafeLog
-    ) -> None:
-        self._brief = brief  # All that the witness needs to know, the token included.
-        self._start_thread = start_thread
-        self._voice = voice
-        self._memory: int | None = None
-        self._line: MessageSocket | None = None
-        self._witness: Witness | None = None
+    def __init__(self, config: RankConfig, as_process: bool, start_thread: StartThread, log: SafeLog) -> None:
+        self._config, self._start_thread, self._log = config, start_thread, log
+        self._file: int | None = None  # The descriptor behind `state`, which a witness process maps too.
+        self._socket: MessageSocket[ToWitness, ToRank] | None = None
+        self._process: child.WitnessProcess | None = None
+        self._thread: OwnThread | None = None
         self._may_replace_at = 0.0
-        self.obstacle = ""  # Why the last witness could not start.
+        self.start_error = ""  # Why the last witness could not start.
         self.as_process = as_process and child.can_start()
         if self.as_process:
             try:
-                with child.LowDescriptorsFilled():
-                    self._memory = shared_file.create()
-                    self._memory_identity = identity(self._memory)
-                    os.posix_fallocate(self._memory, 0, SIZE)  # Or a full /dev/shm would mean SIGBUS later.
-                    self.board = SharedState(self._memory)
+                with above_standard_streams():
+                    self._file = shared_file.create()
+                    self._file_identity = identity(self._file)
+                    os.posix_fallocate(self._file, 0, SIZE)  # Or a full /dev/shm would mean SIGBUS later.
+                    self.state = SharedState(self._file)
             except OSError:
                 self.as_process = False
         if not self.as_process:
-            self._close_memory()
-            self.board = SharedState()
+            self._close_file()
+            self.state = SharedState()
 
     @property
     def connected(self) -> bool:
-        return self._line is not None
+        return self._socket is not None
 
     def start(self) -> None:
+        """If no witness can start, `connected` stays false and `start_error` says why."""
         try:
-            with child.LowDescriptorsFilled():
-                ours, theirs = native.socket_pair()
+            ours, theirs = socket_pair()
         except OSError as error:
-            self.obstacle = repr(error)
+            self.start_error = repr(error)
             return
-        line = MessageSocket(ours)  # Kept from other threads until the brief is in it.
+        # Other threads must not see the socket yet, because "start" has to be its first message.
+        sock: MessageSocket[ToWitness, ToRank] = MessageSocket(ours)
         try:
-            self._witness = self._start_process(line, theirs) or self._start_thread(
-                theirs, self.board, self._brief
-            )
-            self._line = line
+            if not self._start_process(sock, theirs):
+                self._thread = self._start_thread(theirs, self.state, self._config)
+            self._socket = sock
         except BaseException as error:
-            self._line = line
+            self._socket = sock
             theirs.close()
             self._release()
             if not isinstance(error, Exception):
                 raise
-            self.obstacle = repr(error)
+            self.start_error = repr(error)
 
-    def complain(self) -> None:
-        """Says so, once, if there is no witness."""
+    def warn_if_missing(self) -> None:
         if not self.connected:
-            unheard = (
-                "" if self._brief["monitor"] is None else ", and the monitor may not hear that it is ready"
-            )
-            what = f"rank {self._brief['rank']} has no witness, so only its own reports remain{unheard}"
-            self._voice.fault(what, self.obstacle)
+            what = f"rank {self._config['rank']} has no witness, so only its own reports remain"
+            if self._config["monitor"] is not None:
+                what += ", and the monitor may not hear that it is ready"
+            self._log.fault(what, self.start_error)
 
-    def _start_process(self, line: MessageSocket, theirs: socket.socket) -> Witness | None:
-        if not self.as_process or self._memory is None:
-            return None
+    def _start_process(self, sock: MessageSocket[ToWitness, ToRank], theirs: socket.socket) -> bool:
+        """False if the witness has to be a thread."""
+        if not self.as_process or self._file is None:
+            return False
         try:
             path = child.import_path()
-            with child.LowDescriptorsFilled():
-                self._witness = witness = child.Child(theirs.fileno(), self._memory)
+            with above_standard_streams():
+                self._process = child.WitnessProcess(theirs.fileno(), self._file)
         except (OSError, NotImplementedError) as error:
-            self.as_process = False  # As a thread, its reports say what it cannot see.
+            self.as_process = False  # Not logged: a thread's reports say what it cannot see.
             if getattr(error, "errno", None) == errno.EAGAIN:
-                raise  # Pids have run out, and threads draw on the same ones.
-            return None
+                raise  # Pids have run out. A thread needs one too, so leave the rest to the job.
+            return False
         theirs.close()
-        # Sent by the arming thread, because the rank may freeze on its very next line.
-        try_reading = yama.is_open_question()
-        line.send("brief", {**self._brief, "path": path, "try_reading": try_reading})
-        # Not later, when the job may be naming a tracer of its own.
-        if try_reading and ("refused", True) in line.receive(_TRIAL_SEC):
+        # The arming thread sends this itself, because the rank may freeze on its very next line.
+        ask_about_yama = yama.should_ask_witness()
+        sock.send(("start", self._config, path, ask_about_yama))
+        # Wait for the answer now. Later, the job may be naming a tracer of its own.
+        if ask_about_yama and ("refused", True) in sock.receive(_YAMA_ANSWER_SEC):
             yama.admit_descendants()
-        return witness
+        return True
 
-    def send(self, kind: str, body: Any = None, *, patience: float = 0.0) -> None:
-        line = self._line
-        if line is not None:
-            line.send(kind, body, patience=patience)
+    def send(self, message: ToWitness) -> None:
+        if (sock := self._socket) is not None:
+            sock.send(message)
 
-    def receive(self, timeout: float) -> list[tuple[str, Any]]:
-        """Ends with ("lost", None) when the witness has gone."""
-        line = self._line
-        if line is None:
+    def receive(self, timeout: float) -> list[ToRank]:
+        """The last message is "lost" if the witness has gone."""
+        if (sock := self._socket) is None:
             return []
-        messages = line.receive(timeout)
-        if line.ended:
-            if not line.is_ours():  # The job closed every descriptor. None of them is ours any more.
-                self.board.abandon()
-                self._memory, self._may_replace_at = None, float("inf")
+        messages = sock.receive(timeout)
+        if sock.ended:
+            if not sock.is_ours():  # The job closed every descriptor, so the shared file's is gone too.
+                self.state.abandon()
+                self._file, self._may_replace_at = None, float("inf")
             self._release()
-            messages.append(("lost", None))
+            messages.append(("lost",))
         return messages
 
     def replace(self) -> bool:
@@ -143,41 +136,42 @@ class WitnessHandle:
         return self.connected
 
     def move_inside(self) -> None:
-        """Carries on with a thread, where a process cannot serve."""
+        """Ends the present witness, and starts one as a thread."""
         self.hang_up()
         self._release()
         self.as_process = False
         self.start()
 
-    def witness_is_stopped(self) -> bool:
-        return self._witness is not None and self._witness.is_stopped()
+    def is_stopped(self) -> bool:
+        """Whether the witness process is stopped, as by SIGSTOP."""
+        return (process := self._process) is not None and process.is_stopped()
 
     def hang_up(self) -> None:
-        line = self._line
-        if line is not None:
-            line.hang_up()
+        if (sock := self._socket) is not None:
+            sock.hang_up()
 
     def _release(self) -> None:
-        line, witness, self._line, self._witness = self._line, self._witness, None, None
-        if line is not None:
-            line.close()
-        if witness is not None:
-            witness.end()
-            wait_until(witness.gone, _REAP_SEC)
+        sock, process, thread = self._socket, self._process, self._thread
+        self._socket = self._process = self._thread = None
+        if sock is not None:
+            sock.close()
+        if process is not None:
+            process.kill()
+            wait_until(process.has_ended, _REAP_SEC)
+        wait_for_end(thread, _REAP_SEC)  # A thread ends by itself once the socket is closed.
 
-    def _close_memory(self) -> None:
-        memory, self._memory = self._memory, None
-        if memory is not None and identity(memory) == self._memory_identity:
-            os.close(memory)
+    def _close_file(self) -> None:
+        file, self._file = self._file, None
+        if file is not None and identity(file) == self._file_identity:
+            os.close(file)
 
     def close(self) -> None:
         self._release()
-        self._close_memory()
-        self.board.close()
+        self.drop()
 
     def drop(self) -> None:
-        """In a forked child: closes the copies, and leaves the parent's witness alone."""
-        if self._line is not None:
-            self._line.drop()
-        self._close_memory()
-        self.board.close()
+        """Closes this process's descriptors, and leaves the witness alone. For a forked child."""
+        if self._socket is not None:
+            self._socket.drop()
+        self._close_file()
+        self.state.close()

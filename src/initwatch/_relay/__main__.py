@@ -1,4 +1,4 @@
-"""The relay process. `_relay.process` runs this file with the socket pair as descriptor 3."""
+"""The relay process. `RelayProcess` runs this file, with the socket pair as descriptor 3 and the port as 4."""
 
 import os
 import resource
@@ -9,35 +9,32 @@ _MOST_DESCRIPTORS = 1 << 21
 
 
 def main() -> None:
-    os.closerange(5, min(os.sysconf("SC_OPEN_MAX"), 1 << 16))
-    os.chdir("/")  # So as not to keep the job's file system busy.
-    with suppress(OSError), open("/proc/self/comm", "w") as name:
-        name.write("initwatch")
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # If libzmq aborts, leave no core file.
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with suppress(OSError, ValueError):  # Each rank's connection costs one.
+    with suppress(OSError, ValueError):  # Each rank's connection costs a descriptor.
         resource.setrlimit(resource.RLIMIT_NOFILE, (_MOST_DESCRIPTORS if hard < 0 else hard, hard))
-    here = os.path.dirname(os.path.abspath(__file__))
-    standard = [folder for folder in sys.path if folder != here]
-    libraries = os.environ["INITWATCH_LIBRARIES"].split(os.pathsep)
-    sys.path[:] = [*standard, os.path.dirname(os.path.dirname(here)), *libraries]
+    # The first entry is this file's folder.
+    sys.path[:] = [*sys.path[1:], *os.environ["INITWATCH_LIBRARIES"].split(os.pathsep)]
 
     import socket
 
+    from initwatch._base.child import finish_start
     from initwatch._base.message_socket import MessageSocket
+    from initwatch._relay.protocol import FromRelay, ToRelay
 
-    line = MessageSocket(socket.socket(fileno=3))
+    finish_start(first_unused=5)
+    monitor: MessageSocket[FromRelay, ToRelay] = MessageSocket(socket.socket(fileno=3))
     try:
         from initwatch._relay import server
     except ImportError as error:
-        line.send("cannot_import", str(error))
+        monitor.send(("cannot_import", str(error)))
     else:
-        server.run_task(line)
+        server.run_task(monitor)
 
 
 if __name__ == "__main__":
     try:
-        # The first process leaves at once, so that the job has no child to wait for that it did not start.
+        # The first process exits at once, so that a job which waits for all its children is not held up.
         if os.fork() == 0:
             main()
     finally:

@@ -2,57 +2,49 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import signal
-import sys
-from typing import Any
+from typing import Any, Literal
 
-from .._base import child, native
+from .._base import child
+from .._base.descriptors import socket_pair
 from .._base.message_socket import MessageSocket
 from .._base.threads import wait_until
+from .protocol import CallArguments, FromRelay, ServeArguments, ToRelay
 
-if sys.platform == "linux":
-    import posix  # gevent replaces the wait in `os`.
-
-_MAIN = os.path.join(child.PACKAGE, "_relay", "__main__.py")
 _REAP_SEC = 1.0
 
 
 class RelayProcess:
-    """`task` and `arguments` are as in `server.run_task`. `port` becomes its descriptor 4."""
+    """`task` and `arguments` are its first message. `port` becomes its descriptor 4."""
 
-    def __init__(self, task: str, arguments: Any, port: int | None = None) -> None:
-        with child.LowDescriptorsFilled():
-            ours, theirs = native.socket_pair()
-        self.line = MessageSocket(ours)
+    def __init__(
+        self,
+        task: Literal["serve", "call"],
+        arguments: ServeArguments | CallArguments,
+        port: int | None = None,
+    ) -> None:
+        ours, theirs = socket_pair()
+        self.line: MessageSocket[Any, Any] = MessageSocket(ours)  # Untyped, for `_cli.watching`.
+        self.socket: MessageSocket[ToRelay, FromRelay] = self.line
+        descriptors = [theirs.fileno(), theirs.fileno() if port is None else port]
         try:
+            path = os.pathsep.join(child.import_path())
             self._group = child.spawn(
-                _MAIN,
-                [theirs.fileno(), theirs.fileno() if port is None else port],
-                with_stderr=False,
-                INITWATCH_LIBRARIES=os.pathsep.join(child.import_path()),
+                child.RELAY_MAIN, descriptors, with_stderr=False, INITWATCH_LIBRARIES=path
             )
         except BaseException:
-            self.line.close()
+            self.socket.close()
             raise
         finally:
             theirs.close()
-        self.line.send(task, arguments)
-        wait_until(lambda: self._reap(self._group), _REAP_SEC)
-
-    @staticmethod
-    def _reap(pid: int) -> bool:
-        try:
-            return posix.waitpid(pid, os.WNOHANG)[0] != 0
-        except ChildProcessError:
-            return True
+        self.line.send((task, arguments))
+        # That process forks and exits at once. The relay is its child, in the same process group.
+        wait_until(lambda: child.reap(self._group), _REAP_SEC)
 
     def end(self) -> None:
-        self.line.receive(0)
-        if not self.line.ended:  # It still holds its end, so the group's number is still its own.
-            with contextlib.suppress(OSError):
-                os.killpg(self._group, signal.SIGKILL)
-        self.line.close()
-        # Orphans go to a container's first process, so there it is a child after all.
-        wait_until(lambda: self._reap(-self._group), _REAP_SEC)
+        self.socket.receive(0)
+        if not self.socket.ended:  # The relay still holds its end, so the group's id has not been reused.
+            child.kill_group(self._group)
+        self.socket.close()
+        # If this is a container's first process, it has adopted the orphaned relay and must reap it.
+        wait_until(lambda: child.reap(-self._group), _REAP_SEC)

@@ -1,8 +1,16 @@
-"""The witness process. The rank runs this file with descriptors 3 to 5 set up; see `_base.child`."""
+"""The witness process. `_base.child.WitnessProcess` runs this file, with descriptors 3 to 5 set up.
+
+The first message holds the import path, and arm() may be waiting for the answer to it. So that message is
+read and answered by hand, before anything of initwatch's is imported.
+"""
 
 import marshal
 import os
 import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from initwatch._rank.protocol import Start, ToRank
 
 _PR_SET_PDEATHSIG, _SIGCONT = 1, 18
 
@@ -15,7 +23,7 @@ def _read(count: int) -> bytes:
 
 
 def _resume_when_the_rank_ends() -> None:
-    """Left stopped, it would hold the job's stderr open for ever, and the launcher would wait for that."""
+    """A witness that stayed stopped would hold the job's stderr open, and the launcher would wait for ever."""
     try:
         import ctypes
 
@@ -25,7 +33,7 @@ def _resume_when_the_rank_ends() -> None:
 
 
 def _is_refused(pid: int) -> bool:
-    """Whether it may not read the rank's memory; see `_rank.yama`."""
+    """Whether this process may not read the rank's memory; see `_rank.yama`."""
     try:
         if os.readlink("/proc/self") == str(os.getpid()):  # Otherwise /proc is another namespace's.
             os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
@@ -36,21 +44,18 @@ def _is_refused(pid: int) -> bool:
 
 def main() -> None:
     _resume_when_the_rank_ends()
-    os.closerange(6, min(os.sysconf("SC_OPEN_MAX"), 1 << 16))
-    os.chdir("/")  # So as not to keep the job's file system busy.
-    try:
-        with open("/proc/self/comm", "w") as name:
-            name.write("initwatch")
-    except OSError:
-        pass
-    _, brief = marshal.loads(_read(int.from_bytes(_read(4), "big")))
-    if brief["try_reading"]:
-        answer = marshal.dumps(("refused", _is_refused(brief["pid"])))
-        os.write(3, len(answer).to_bytes(4, "big") + answer)
-    sys.setswitchinterval(0.0005)  # A look in progress must not delay the news of a death.
-    here = os.path.dirname(os.path.abspath(__file__))
-    standard = [folder for folder in sys.path if folder != here]
-    sys.path[:] = [*standard, os.path.dirname(os.path.dirname(here)), *brief["path"]]
+    start: Start = marshal.loads(_read(int.from_bytes(_read(4), "big")))
+    _, config, import_path, ask_about_yama = start
+    if ask_about_yama:
+        answer: ToRank = ("refused", _is_refused(config["pid"]))
+        data = marshal.dumps(answer)
+        os.write(3, len(data).to_bytes(4, "big") + data)
+    sys.setswitchinterval(0.0005)  # So that the sampler's thread cannot delay the news of a death.
+    sys.path[:] = [*sys.path[1:], *import_path]  # The first entry is this file's folder.
+
+    from initwatch._base.child import finish_start
+
+    finish_start(first_unused=6)
 
     import socket
 
@@ -58,7 +63,7 @@ def main() -> None:
     from initwatch._rank.shared_state import SharedState
     from initwatch._witness.witness import Witness
 
-    Witness(socket.socket(fileno=3), SharedState(4), brief, Parent(brief["pid"], 5)).run()
+    Witness(socket.socket(fileno=3), SharedState(4), config, Parent(config["pid"], 5)).run()
 
 
 if __name__ == "__main__":
@@ -66,4 +71,4 @@ if __name__ == "__main__":
         main()
     except Exception as error:
         os.write(2, f"initwatch: the witness met a fault ({error!r})\n".encode(errors="replace"))
-    os._exit(0)  # This is the witness itself. A probe may be hung, and must not hold up its exit.
+    os._exit(0)  # A probe may be hung, and must not hold up the exit.

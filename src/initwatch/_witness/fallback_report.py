@@ -1,67 +1,120 @@
-"""What the witness says itself: its one-rank finding, and the report of a rank that cannot speak."""
+"""The reports that the witness writes to stderr itself, when nobody else can.
+
+- A rank that is stopped or holds the GIL cannot log its own stall.
+- A rank that is killed cannot log its death, and it may have no monitor.
+- The monitor may not live to report a death: mpiexec kills the proxy within milliseconds of a rank. The
+  witnesses outlive that. On each host the first to see its rank die reports it, and the rest stay quiet.
+"""
 
 from __future__ import annotations
 
+import json
+import os
+import socket
+import zlib
+
 from msgspec import structs
 
+from .._base import files
 from .._base.background import BackgroundQueue
 from .._base.formatting import clean, seconds, stall_line
 from .._base.streams import write_stderr
+from .._diagnosis.endings import death
 from .._diagnosis.verdict import diagnose
 from .._model.evidence import Snapshot
+from .._model.report import Report, finding_dict
 from .._render import text
-from . import last_word
+
+_CAVEAT = (
+    "the monitor did not answer, so this is from the rank's witness. It was the first to go on its host; "
+    "if the whole job was killed from outside, that is all that sets it apart"
+)
 
 
-def own_finding(seen: Snapshot) -> list[str]:
-    """What this rank alone shows, as it will stand when the deadline lapses: a headline, then details."""
-    seen = structs.replace(
-        seen, looked_sec=max(seen.looked_sec, seen.period), quiet_sec=max(seen.quiet_sec, seen.period)
-    )
-    findings = diagnose([seen], None, alone=True)
-    return text.own_finding(findings[0], seen) if findings else []
+def own_finding(snapshot: Snapshot) -> list[str]:
+    """The diagnosis of this rank alone, as it will stand when the deadline lapses: a headline, then details."""
+    looked, quiet = max(snapshot.looked_sec, snapshot.period), max(snapshot.quiet_sec, snapshot.period)
+    snapshot = structs.replace(snapshot, looked_sec=looked, quiet_sec=quiet)
+    findings = diagnose([snapshot], None, alone=True)
+    return text.own_finding(findings[0], snapshot) if findings else []
+
+
+def claim_first_death(monitor_address: str) -> socket.socket | None:
+    """Returns a socket if no other witness of this job on this host has one, and else None.
+
+    The claim lasts while the socket is open. Its name is in the abstract namespace, so no file is left.
+    """
+    claim = socket.socket(socket.AF_UNIX)
+    try:
+        claim.bind(f"\0initwatch-first-{os.getuid()}-{zlib.crc32(monitor_address.encode())}")
+    except OSError:
+        claim.close()
+        return None
+    return claim
+
+
+def amend_folder(folder: str, report: Report) -> None:
+    """Adds a death to the folder of a monitor that has gone. It can hang.
+
+    A verdict of a stall is kept, because a job that was killed for hanging did not fail because of the kill.
+    """
+    dead, path = report.snapshots[0], os.path.join(folder, "report.json")
+    with open(path, "rb") as file:
+        written = json.load(file)
+    rows = [row for row in written["ranks"] if (row["rank"], row["pid"]) == (dead.rank, dead.pid)]
+    if rows and written["state"] in ("starting", "progressing"):
+        rows[0].update(liveness="dead", phase=list(dead.phase))
+        news = {"state": "failed", "findings": [finding_dict(report.findings[0])]}
+        elapsed = max(written["elapsed_sec"], round(report.elapsed_sec, 3))
+        written.update(news, elapsed_sec=elapsed)
+        files.replace(path, json.dumps(written).encode() + b"\n")
+        event = {"event": "verdict", "at": elapsed, "world_size": written["world_size"], **news}
+        files.append_lines(os.path.join(folder, "events.jsonl"), json.dumps(event).encode() + b"\n")
 
 
 class FallbackReport:
     def __init__(self, first_line_only: bool) -> None:
         self._first_line_only = first_line_only
-        self._errands = BackgroundQueue("stderr", lambda _: None)  # stderr may be a full pipe.
-        self._spoken_at = -float("inf")
-        self._stacks: list[str] = []
+        self._queue = BackgroundQueue("stderr", lambda _: None)  # stderr may be a full pipe.
+        self._reported_at = -float("inf")
+        self._stacks: list[str] = []  # Those last reported in the present stall.
 
-    def say(self, line: str) -> None:
-        self._errands.add(lambda: write_stderr(line))
+    def write(self, record: str) -> None:
+        self._queue.add(lambda: write_stderr(record))
 
-    def speak_for(self, seen: Snapshot, now: float, finding: list[str]) -> bool:
-        """Once a period while the rank is frozen or stopped past its deadline. True if it spoke."""
-        if seen.liveness not in ("frozen", "stopped") or not 0 < seen.period <= seen.quiet_sec:
+    def report_stall(self, snapshot: Snapshot, now: float, finding: list[str]) -> bool:
+        """Reports once a period while the rank is frozen or stopped past its deadline. True if it did now."""
+        if snapshot.liveness not in ("frozen", "stopped") or not 0 < snapshot.period <= snapshot.quiet_sec:
             self._stacks = []
             return False
-        if now - self._spoken_at < seen.period:
+        if now - self._reported_at < snapshot.period:
             return False
-        state = "is stopped" if seen.liveness == "stopped" else "holds the GIL"
-        first = stall_line(seen.rank, seen.host, seen.pid, seen.elapsed_sec, seen.phase, seen.quiet_sec)
+        state = "is stopped" if snapshot.liveness == "stopped" else "holds the GIL"
+        elapsed, quiet = snapshot.elapsed_sec, snapshot.quiet_sec
+        first = stall_line(snapshot.rank, snapshot.host, snapshot.pid, elapsed, snapshot.phase, quiet)
         first += f". {finding[0]}" if finding else f". It {state}, so its witness reports for it"
-        stacks = text.all_threads(seen)
-        missing = [] if finding else [f"  missing  {what}" for what in seen.missing]
+        stacks = text.all_threads(snapshot)
+        missing = [] if finding else [f"  missing  {what}" for what in snapshot.missing]
         in_full = stacks != self._stacks or not self._stacks
         rest = [*finding[1:], *missing, *stacks] if in_full and not self._first_line_only else []
-        self._spoken_at, self._stacks = now, stacks or [""]
-        self.say("\n".join([first, *rest]))
+        self._reported_at, self._stacks = now, stacks or [""]
+        self.write("\n".join([first, *rest]))
         return True
 
-    def announce_death(self, seen: Snapshot) -> None:
-        """For a rank that has no monitor."""
-        summary = diagnose([seen], None, alone=True)[0].summary
-        self.say(
-            f"initwatch: {summary} ({clean(seen.host)}, pid {seen.pid}, {seconds(seen.elapsed_sec)} after arming)"
-        )
+    def report_unmonitored_death(self, snapshot: Snapshot) -> None:
+        summary = diagnose([snapshot], None, alone=True)[0].summary
+        where = f"{clean(snapshot.host)}, pid {snapshot.pid}, {seconds(snapshot.elapsed_sec)} after arming"
+        self.write(f"initwatch: {summary} ({where})")
 
-    def have_the_last_word(self, seen: Snapshot, report_dir: str) -> None:
-        report = last_word.report_of(seen)
-        self.say(text.render(report))
+    def report_death_for_monitor(self, snapshot: Snapshot, report_dir: str) -> None:
+        """Writes the report that the monitor would have, and amends `report_dir` unless that is empty."""
+        finding = death(snapshot)
+        finding.evidence.append(_CAVEAT)
+        world_size = snapshot.world_size or snapshot.rank + 1
+        report = Report("failed", snapshot.elapsed_sec, world_size, [finding], [snapshot])
+        self.write(text.render(report))
         if report_dir:
-            self._errands.add(lambda: last_word.amend_folder(report_dir, report))
+            self._queue.add(lambda: amend_folder(report_dir, report))
 
     def flush(self, timeout: float) -> None:
-        self._errands.flush(timeout)
+        self._queue.flush(timeout)

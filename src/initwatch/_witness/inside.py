@@ -1,32 +1,55 @@
-"""The witness as a thread of the rank: for `witness="thread"`, and where no child can start."""
+"""Starts the witness as a thread of the rank: for `witness="thread"`, and where no child can start.
+
+Every rank imports this module, so it needs only the standard library until it is called.
+"""
 
 from __future__ import annotations
 
 import socket
-from typing import Any
+from contextlib import suppress
 
-from .._base.threads import OwnThread
+from .._base.threads import OwnThread, wait_for_end
 from .._rank.shared_state import SharedState
-from .witness import Witness
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .._rank.protocol import RankConfig
+
+_IMPORT_SEC = 10.0
 
 
-class ThreadWitness:
-    def __init__(self, end: socket.socket, board: SharedState, brief: dict[str, Any]) -> None:
-        self._witness = Witness(end, board, brief, None)
-        self._thread = OwnThread("witness", self._run)
-        self._thread.start()
+def _import_witness(*, with_monitor: bool) -> None:
+    """Imports on another thread, where no Ctrl-C can land. Interrupting a native module's load can crash."""
 
-    def _run(self) -> None:
-        try:
-            self._witness.run()
-        except Exception:
-            pass  # Its line has closed, and the watcher logs the loss.
+    def load() -> None:
+        with suppress(Exception):  # `start_thread` imports again, and raises the error to its caller.
+            from . import witness  # noqa: F401
 
-    def gone(self) -> bool:
-        return not self._thread.is_alive()
+            if with_monitor:
+                from . import monitor_client  # noqa: F401
 
-    def is_stopped(self) -> bool:
-        return False
+    loader = OwnThread("import", load)
+    try:
+        loader.start()
+        wait_for_end(loader, _IMPORT_SEC)
+    except BaseException:
+        # Let the imports finish before a Ctrl-C goes on. An eval() on any thread, as in namedtuple, makes
+        # Python forget the Ctrl-C, and exit with status 1 instead of by SIGINT.
+        wait_for_end(loader, _IMPORT_SEC)
+        raise
 
-    def end(self) -> None:
-        """It leaves by itself when the line closes."""
+
+def start_thread(sock: socket.socket, state: SharedState, config: RankConfig) -> OwnThread:
+    """The thread ends when the other end of `sock` closes."""
+    _import_witness(with_monitor=config["monitor"] is not None)
+    from .witness import Witness
+
+    witness = Witness(sock, state, config, None)
+
+    def run() -> None:
+        with suppress(Exception):  # run() has closed the socket, so the watcher logs the loss.
+            witness.run()
+
+    thread = OwnThread("witness", run)
+    thread.start()
+    return thread

@@ -1,10 +1,16 @@
-"""Gets a rank's news to the monitor: sends it again until there is a receipt."""
+"""Sends a rank's snapshots to the monitor.
+
+Each snapshot has a serial number, and the monitor answers it with a receipt. Snapshots go out as a
+heartbeat, and sooner when something changes. Most may be lost without harm, since the next replaces them.
+Two things must arrive, and are sent until there is a receipt: the rank's outcome, and its finished phases.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from time import monotonic
 
-from msgspec import structs
+import zmq
 
 from .._base.settings import DEFAULT_PERIOD, look_interval
 from .._channel import messages
@@ -23,79 +29,94 @@ class MonitorClient:
         self.heartbeat = look_interval(self._period)
         self.address, self._session = address, session
         self.report_dir = ""
-        self.uplink = Uplink(address, derive(token), patience=max(6 * self.heartbeat, 3.0))
+        self._uplink = Uplink(address, derive(token), timeout=max(6 * self.heartbeat, 3.0))
         self.started = now
-        self.heard: float | None = None
+        self.heard: float | None = None  # When the latest receipt came.
         self.receipt = Receipt()
         self.spans: list[Span] = []  # Finished phases without a receipt.
-        self._spans_sent: tuple[int, tuple[Span, ...]] = (0, ())
+        self._spans_sent: tuple[int, tuple[Span, ...]] = (0, ())  # The last serial, and the spans in it.
         self._serial = 0
         self._sent_at = -float("inf")
-        self._owed: int | None = 1  # The first serial that carries news which must arrive.
-        self._unsent = True  # That news has not gone out yet.
-        self._minor_news = False
+        self._awaited: int | None = 1  # A receipt for this serial, or a later one, must still come.
+        self._send_now = True
+        self._changed = False  # There is a change to send, at the pace that the monitor allows.
 
     @property
     def delivered(self) -> bool:
-        return self._owed is None
+        return self._awaited is None
 
     def is_heard(self, now: float) -> bool:
-        return (
-            self.heard is not None and now - self.heard < 3 * self.heartbeat + 1 and not self.receipt.closing
-        )
+        """Whether the monitor has answered lately, and is not closing."""
+        is_recent = self.heard is not None and now - self.heard < 3 * self.heartbeat + 1
+        return is_recent and not self.receipt.closing
 
-    def carry(self, spans: list[Span]) -> None:
+    def add_spans(self, spans: list[Span]) -> None:
+        """Of more than fit in a snapshot, the longest are kept."""
         self.spans += spans
         if len(self.spans) > _MOST_SPANS:
             self.spans = sorted(self.spans, key=lambda span: span.start - (span.end or 0.0))[:_MOST_SPANS]
 
     def must_deliver(self) -> None:
-        self._owed, self._unsent = self._serial + 1, True
+        """Has a snapshot sent now, and again until there is a receipt."""
+        self._awaited, self._send_now = self._serial + 1, True
 
-    def has_news(self, *, urgent: bool) -> None:
-        self._minor_news = True
-        self._unsent |= urgent
+    def note_change(self, *, urgent: bool) -> None:
+        self._changed = True
+        self._send_now |= urgent
 
     def due(self) -> float:
-        if self._unsent:
+        """When the next snapshot should be sent."""
+        if self._send_now:
             return 0.0
         wait = self.heartbeat
-        if self._owed is not None:
+        if self._awaited is not None:
             wait = min(wait, max(_RESEND_SEC, self.receipt.pace))
-        if self._minor_news:
+        if self._changed:
             wait = min(wait, self.receipt.pace)
         return self._sent_at + wait
 
-    def send(self, now: float, snapshot: Callable[[], Snapshot]) -> None:
-        """Call it when the uplink can take a message."""
-        seen, spans = snapshot(), tuple(self.spans)
-        seen.spans = (*spans, *seen.spans)
-        data = messages.encode(Sighting(seen, self._serial + 1))
-        if len(data) > messages.LARGEST - 1024:
-            threads = tuple(sorted(seen.threads, key=lambda thread: not thread.lead)[:8])
-            missing = (*seen.missing, "most threads are left out: their stacks exceed the message limit")
-            data = messages.encode(
-                Sighting(structs.replace(seen, threads=threads, missing=missing), self._serial + 1)
-            )
-        if self.uplink.send(data):
+    def fileno(self) -> int:
+        return int(self._uplink.socket.getsockopt(zmq.FD))
+
+    def _events(self) -> int:
+        return int(self._uplink.socket.getsockopt(zmq.EVENTS))
+
+    def has_work(self) -> bool:
+        """Whether a receipt is waiting, or a snapshot is due and can be sent."""
+        events = self._events()
+        return bool(events & zmq.POLLIN or (events & zmq.POLLOUT and self.due() <= monotonic()))
+
+    def send_if_due(self, now: float, build: Callable[[], Snapshot]) -> None:
+        """Builds the snapshot only if it can be sent."""
+        if now < self.due() or not self._events() & zmq.POLLOUT:
+            return
+        snapshot, spans = build(), tuple(self.spans)
+        snapshot.spans = (*spans, *snapshot.spans)
+        message = Sighting(snapshot, self._serial + 1)
+        if len(data := messages.encode(message)) > messages.LARGEST - 1024:
+            snapshot.threads = tuple(sorted(snapshot.threads, key=lambda thread: not thread.lead)[:8])
+            snapshot.missing += ("most threads are left out: their stacks exceed the message limit",)
+            data = messages.encode(message)
+        if self._uplink.send(data):
             self._serial += 1
-            self._sent_at, self._unsent, self._minor_news = now, False, False
+            self._sent_at, self._send_now, self._changed = now, False, False
             self._spans_sent = self._serial, spans
 
     def collect(self, now: float) -> list[Receipt]:
-        receipts = [each for each in self.uplink.receive() if isinstance(each, Receipt)]
+        """Takes in the receipts that have come, and returns them."""
+        receipts = [message for message in self._uplink.receive() if isinstance(message, Receipt)]
         for receipt in receipts:
             self.heard, self.receipt = now, receipt
             if receipt.over or receipt.closing:
-                self.uplink.send(Goodbye(self._session))
+                self._uplink.send(Goodbye(self._session))
             self.report_dir = receipt.report_dir or self.report_dir
             self.heartbeat = look_interval(min(self._period, receipt.period or self._period))
-            if self._owed is not None and receipt.serial >= self._owed:
-                self._owed = None
+            if self._awaited is not None and receipt.serial >= self._awaited:
+                self._awaited = None
             if receipt.serial == self._spans_sent[0]:
                 arrived = set(self._spans_sent[1])
                 self.spans = [span for span in self.spans if span not in arrived]
         return receipts
 
     def close(self) -> None:
-        self.uplink.close(linger=0.1 if self.receipt.over or self.receipt.closing else 0.0)
+        self._uplink.close(linger=0.1 if self.receipt.over or self.receipt.closing else 0.0)

@@ -1,19 +1,26 @@
-"""Takes looks at the rank on a thread of its own, so that a slow probe never delays news of a death."""
+"""Samples the rank on a thread of its own, so that a slow probe never delays the news of a death.
+
+For each sample it first asks the watcher for the stacks. If the watcher cannot answer, the rank is stopped
+or some thread holds the GIL, and py-spy reads the stacks from outside. `Sampler` adds what the kernel says.
+"""
 
 from __future__ import annotations
 
 import time
 from _queue import Empty, SimpleQueue  # gevent replaces those in `queue`.
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import structs
 
 from .._base.formatting import clean
 from .._base.masking import masked
-from .._base.threads import OwnThread, own_native_ids, wait_for_end
+from .._base.raw_stacks import raw_thread
+from .._base.threads import own_native_ids
+from .._base.worker import Worker
 from .._model.evidence import Progress, Snapshot
 from .._probes import procfs, pyspy
+from .._rank.protocol import RankConfig
 from .._rank.shared_state import BEAT, WATCHER, SharedState
 from .._rank.watcher import TICK_SEC
 from .._sampling.sampler import Sampler
@@ -27,172 +34,159 @@ _PYSPY_SEC = 5.0
 _INSIDE = "the witness is a thread, so it cannot see this rank stopped, holding the GIL or dying"
 
 
-class Look(NamedTuple):
-    stamp: float  # The checkpoint that it belongs to.
-    first: float  # When the first look since that checkpoint was taken.
+class Sample(NamedTuple):
+    stamp: float  # The time of the checkpoint that it follows.
+    first: float  # When the first sample since that checkpoint was taken.
     time: float
-    number: int
+    number: int  # 1 for that first sample.
     evidence: Snapshot
 
 
 class SamplerThread:
+    """`ask` asks the watcher for the stacks, which come back through `take_answer`. `wake` follows each sample."""
+
     def __init__(
         self,
-        board: SharedState,
-        brief: dict[str, Any],
+        state: SharedState,
+        config: RankConfig,
         inside: bool,
         ask: Callable[[], None],
         wake: Callable[[], None],
     ) -> None:
-        self._board, self._brief, self._inside, self._ask, self._wake = board, brief, inside, ask, wake
-        self._observer = Sampler(brief["pid"], 0.5)
-        self._orders: SimpleQueue[tuple[float, float] | None] = SimpleQueue()
-        self._answers: SimpleQueue[dict[str, Any]] = SimpleQueue()
-        self._thread = OwnThread("lookout", self._run)
+        self._state, self._inside, self._ask, self._wake = state, inside, ask, wake
+        self._pid, self._lead = config["pid"], config["lead"]
+        self._lead_without_frames = raw_thread("the thread that armed", *self._lead, [], {})
+        self._sampler = Sampler(self._pid, 0.5)
+        self._worker = Worker("sampler")
+        self._answers: SimpleQueue[tuple[list[RawThread], dict[str, str]]] = SimpleQueue()
         self._closed = False
-        # Written by the lookout's thread. `busy` is set by the witness's, and cleared by this one.
-        self.latest: Look | None = None
-        self.busy = False
-        self._unanswered = False
-        self._last: tuple[float, list[RawThread]] = (0.0, [])
-        self._settings: dict[str, str] = brief["settings"]
-        self._from_outside: tuple[float, list[RawThread]] | None = None
+        self.busy = False  # Set by the witness's thread, and cleared by the worker.
+        # Written by the worker.
+        self.latest: Sample | None = None
+        self._unanswered = False  # The watcher has been asked, and has not answered.
+        self._stacks: list[RawThread] = []  # The watcher's last answer, and when it came.
+        self._stacks_at = 0.0
+        self._settings = config["settings"]
+        self._from_outside: tuple[float, list[RawThread]] | None = None  # BEAT then, and py-spy's stacks.
 
     def order(self, stamp: float, period: float) -> None:
+        """Has one sample taken. It appears in `latest`."""
         self.busy = True
-        if not self._thread.native_id:
-            try:
-                self._thread.start()
-            except RuntimeError:
-                self._fail(stamp, "no thread could start")
-                return
-        self._orders.put((stamp, period))
+        try:
+            self._worker.add(lambda: self._try_sample(stamp, period))
+        except RuntimeError:
+            self._publish_failure(stamp, "no thread could start")
 
-    def answer(self, stacks: dict[str, Any]) -> None:
-        self._answers.put(stacks)
+    def take_answer(self, stacks: list[RawThread], settings: dict[str, str]) -> None:
+        self._answers.put((stacks, settings))
 
     def close(self) -> None:
         self._closed = True
-        self._orders.put(None)
-        if self._inside:
-            wait_for_end(self._thread, 0.3)
+        if self._worker.has_started:  # Only the worker's thread may use the sampler.
+            self._worker.add(self._sampler.close)
+        self._worker.close(0.3 if self._inside else 0.0)  # A witness process exits, and its threads with it.
 
-    def _run(self) -> None:
-        while (order := self._orders.get()) is not None:
-            try:
-                self._look(*order)
-            except Exception as error:
-                self._fail(order[0], repr(error))
-        self._observer.close()
+    def _try_sample(self, stamp: float, period: float) -> None:
+        try:
+            self._publish(stamp, self._sample(stamp, period))
+        except Exception as error:
+            self._publish_failure(stamp, repr(error))
 
-    def _fail(self, stamp: float, reason: str) -> None:
+    def _publish_failure(self, stamp: float, reason: str) -> None:
         why = clean(f"the rank could not be looked at: {reason}")
-        self._publish(
-            stamp, Snapshot(rank=0, progress=(Progress("unmeasured", 0.0, target=why),), missing=(why,))
-        )
+        unmeasured = Progress("unmeasured", 0.0, target=why)
+        self._publish(stamp, Snapshot(rank=0, progress=(unmeasured,), missing=(why,)))
 
     def _publish(self, stamp: float, evidence: Snapshot) -> None:
         last, now = self.latest, time.monotonic()
         first, count = (last.first, last.number) if last is not None and last.stamp == stamp else (now, 0)
-        self.latest = Look(stamp, first, now, count + 1, evidence)
+        self.latest = Sample(stamp, first, now, count + 1, evidence)
         self.busy = False
         self._wake()
 
-    def _look(self, stamp: float, period: float) -> None:
-        observer = self._observer
-        observer.limit.seconds = min(max(period / 4, 0.3), 2.0)
+    def _sample(self, stamp: float, period: float) -> Snapshot:
+        self._sampler.limit.seconds = min(max(period / 4, 0.3), 2.0)
         if self.latest is None or self.latest.stamp != stamp:
-            observer.start_afresh()
-        answered, missing, age = self._hear_from_rank(stamp + period), [_INSIDE] if self._inside else [], 0.0
-        stacks = self._last[1]
+            self._sampler.start_afresh()
+        answered = self._ask_watcher(stamp + period)
+        stacks, missing, age = self._stacks, [_INSIDE] if self._inside else [], 0.0
         if not answered:
             try:
                 stacks = self._read_from_outside()
             except OSError as error:
                 missing.append(f"its stacks could not be read now: {clean(str(error))}")
-                age = time.monotonic() - self._last[0] if stacks else 0.0
-        leads = {*self._brief["lead"], *(thread for *_, thread in self._board.open_phases())}
-        ours = {int(self._board.cells[WATCHER])}
+                age = time.monotonic() - self._stacks_at if stacks else 0.0
+        leads = {*self._lead, *(thread for *_, thread in self._state.open_phases())}
+        ours = {int(self._state.cells[WATCHER])}
         if self._inside:
             ours |= own_native_ids
-        evidence = observer.look(stacks or [self._lead_without_frames()], leads, ours)
+        evidence = self._sampler.look(stacks or [self._lead_without_frames], leads, ours)
         frozen = not answered and evidence.liveness == "alive" and not self._inside and self._answers.empty()
-        evidence = structs.replace(
+        return structs.replace(
             evidence,
             liveness="frozen" if frozen else evidence.liveness,
             stacks_age=age,
             settings={clean(name): clean(value) for name, value in masked(self._settings).items()},
             missing=(*missing, *evidence.missing),
         )
-        self._publish(stamp, evidence)
-
-    def _lead_without_frames(self) -> RawThread:
-        ident, tid = self._brief["lead"]
-        return {
-            "name": "the thread that armed",
-            "ident": ident,
-            "tid": tid,
-            "daemon": False,
-            "cpu": None,
-            "frames": [],
-            "facts": {},
-        }
 
     def _watcher_sleeps(self) -> int:
+        """How many times the watcher's thread has gone to sleep."""
         try:
-            return procfs.task(self._brief["pid"], int(self._board.cells[WATCHER])).sleeps
+            return procfs.task(self._pid, int(self._state.cells[WATCHER])).sleeps
         except OSError:
             return 0
 
-    def _hear_from_rank(self, deadline: float) -> bool:
-        """Asks the watcher for the stacks. False if it cannot run."""
+    def _ask_watcher(self, deadline: float) -> bool:
+        """Asks the watcher for the stacks, and waits for them. False if it cannot run."""
         if self._unanswered:
             if self._answers.empty():
                 return False
-            self._answers.get()  # Of the moment when it thawed. Ask again.
+            self._answers.get()  # These stacks are from the moment when the rank ran again. Ask for new ones.
         self._ask()
         self._unanswered = True
         asked, sleeps = time.monotonic(), self._watcher_sleeps()
         while not self._closed:
             try:
-                answer = self._answers.get(timeout=0.03)
+                self._stacks, self._settings = self._answers.get(timeout=0.03)
             except Empty:
-                # A thread that waits for the GIL wakes every few ms. One that waits for a core does not.
-                waited = time.monotonic() - asked
-                if procfs.is_stopped(self._brief["pid"]) or waited > _SURELY_FROZEN_SEC:
-                    break
-                beat_age = time.monotonic() - self._board.cells[BEAT]
-                is_due = asked + waited >= deadline and beat_age > TICK_SEC + 0.03
-                if (
-                    is_due or min(waited, beat_age) > _FROZEN_AFTER_SEC
-                ) and self._watcher_sleeps() - sleeps > 10:
+                if self._cannot_answer(asked, sleeps, deadline):
                     break
             else:
-                self._unanswered = False
-                self._last, self._settings = (time.monotonic(), answer["threads"]), answer["settings"]
+                self._unanswered, self._stacks_at = False, time.monotonic()
                 return True
         return False
 
+    def _cannot_answer(self, asked: float, sleeps_before: int, deadline: float) -> bool:
+        """Tells a watcher that is stopped or locked out of the GIL from one that only waits for a core."""
+        now = time.monotonic()
+        if procfs.is_stopped(self._pid) or now - asked > _SURELY_FROZEN_SEC:
+            return True
+        beat_age = now - self._state.cells[BEAT]
+        report_is_due = now >= deadline and beat_age > TICK_SEC + 0.03
+        is_overdue = report_is_due or min(now - asked, beat_age) > _FROZEN_AFTER_SEC
+        # A thread that waits for the GIL wakes and sleeps every few ms. One that waits for a core does not.
+        return is_overdue and self._watcher_sleeps() - sleeps_before > 10
+
     def _read_from_outside(self) -> list[RawThread]:
+        """The stacks from py-spy, with the ids and facts that only the watcher's last answer has."""
         if self._inside:
             raise OSError("the watcher does not answer")
-        beat = self._board.cells[BEAT]
+        beat = self._state.cells[BEAT]
         # While the watcher has not run, the GIL has not changed hands, so no stack has changed.
         if self._from_outside is None or self._from_outside[0] != beat:
-            threads = pyspy.dump(self._brief["pid"], _PYSPY_SEC)
-            known = [*self._last[1], self._lead_without_frames()]
+            threads = pyspy.dump(self._pid, _PYSPY_SEC)
             for thread in threads:
-                same = (
-                    each for each in known if each["ident"] == thread["ident"] or each["tid"] == thread["tid"]
-                )
-                if (before := next(same, None)) is not None:
-                    thread["ident"], thread["tid"], thread["daemon"] = (
-                        before["ident"],
-                        before["tid"],
-                        before["daemon"],
-                    )
-                    if before["frames"] == thread["frames"]:
-                        thread["facts"] = before["facts"]
+                _fill_in(thread, [*self._stacks, self._lead_without_frames])
             threads.sort(key=lambda thread: thread["name"] != "MainThread")
             self._from_outside = beat, threads
         return self._from_outside[1]
+
+
+def _fill_in(thread: RawThread, earlier: list[RawThread]) -> None:
+    for known in earlier:
+        if known["ident"] == thread["ident"] or known["tid"] == thread["tid"]:
+            thread["ident"], thread["tid"], thread["daemon"] = known["ident"], known["tid"], known["daemon"]
+            if known["frames"] == thread["frames"]:
+                thread["facts"] = known["facts"]
+            return

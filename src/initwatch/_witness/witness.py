@@ -1,326 +1,345 @@
-"""The witness's loop: when to look, whom to tell, and when to leave."""
+"""The witness's loop: when to sample the rank, what to tell the monitor and the rank, and when to exit.
+
+Each turn reads the messages that have come, checks whether the rank still exists, orders a sample if one
+is due, and sends a snapshot if one is due. Then it sleeps until the earliest of those is due again.
+
+The witness stays after its rank is ready, because the monitor still wants to know if that rank dies or
+holds up another. It exits when the rank has gone or closes the socket.
+"""
 
 from __future__ import annotations
 
 import socket
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .._base.masking import conceal
 from .._base.message_socket import MessageSocket
 from .._base.settings import look_interval
 from .._diagnosis.endings import may_be_second_hand
-from .._model.evidence import Exit, Snapshot
+from .._model.evidence import Exit, Snapshot, Stage
 from .._probes import blocked, procfs
+from .._rank.protocol import RankConfig, ToRank, ToWitness
 from .._rank.shared_state import STAMP, SharedState
-from .fallback_report import FallbackReport, own_finding
-from .last_word import claim_to_be_first
-from .sampler_thread import Look, SamplerThread
+from .fallback_report import FallbackReport, claim_first_death, own_finding
+from .sampler_thread import Sample, SamplerThread
 from .snapshot_builder import SnapshotBuilder
-from .waiting import BOARD_TICK_SEC, Waiting
+from .waiting import STATE_TICK_SEC, InputWait
 
 if TYPE_CHECKING:
     from .._probes.exits import Parent
     from .monitor_client import MonitorClient
 
+_NEVER = float("inf")
 _RESTING_TICK_SEC = 2.0
-_CLOSE_LOOKS_SEC, _CLOSE_INTERVAL_SEC = 1.6, 0.2  # When somebody asks now.
-_FAREWELL_SEC = 0.6  # It exits within a second of its rank.
-_COMPLAIN_SEC = 0.6
-_RETRY_READY_SEC = 600.0
-_RETRY_CLOSED_SEC = 1.5  # To a monitor that has said that it is going.
-_ABANDONED_SEC = 30.0
-_RECONNECT_SEC, _RARELY_SEC = 1.0, 30.0
+_BURST_SEC, _BURST_INTERVAL_SEC = 1.6, 0.2  # When the monitor asks for a look now: how long, and how often.
+_LAST_REPORT_SEC = 0.6  # So that the witness exits within a second of its rank.
+_WARN_UNDELIVERED_SEC = 0.6
+_RETRY_OUTCOME_SEC = 600.0  # How long "ready" or a failure is sent again.
+_RETRY_CLOSING_SEC = 1.5  # The same, to a monitor that has said that it is closing.
+_MONITOR_GONE_SEC = 30.0  # A monitor that is silent for this long is taken to have gone.
+_RECONNECT_SEC, _RECONNECT_IN_STARTUP_SEC = 1.0, 30.0
 
 
 class Witness:
     def __init__(
-        self, end: socket.socket, board: SharedState, brief: dict[str, Any], parent: Parent | None
+        self, sock: socket.socket, state: SharedState, config: RankConfig, parent: Parent | None
     ) -> None:
-        """With no `parent` it runs inside the rank."""
-        self._board, self._brief, self._parent = board, brief, parent
-        self._account = SnapshotBuilder(board, brief, inside=parent is None)
-        self._spokesman = FallbackReport(brief["first_line_only"])
-        self._courier: MonitorClient | None = None
-        self._connect_at = None if brief["monitor"] is None else 0.0  # While there is no courier yet.
-        self._line = MessageSocket(end)
-        self._waiting = Waiting()
-        self._lookout = SamplerThread(
-            board, brief, parent is None, lambda: self._line.send("ask"), self._waiting.wake
+        """`parent` is the rank, for a witness process. With None, the witness is a thread of the rank."""
+        self._state, self._config, self._parent = state, config, parent
+        self._builder = SnapshotBuilder(state, config, inside=parent is None)
+        self._fallback = FallbackReport(config["first_line_only"])
+        self._client: MonitorClient | None = None
+        self._connect_at: float | None = 0.0  # When to try to make the client. None once it has been made.
+        self._socket: MessageSocket[ToRank, ToWitness] = MessageSocket(sock)
+        self._input = InputWait()
+        self._sampler = SamplerThread(
+            state, config, parent is None, lambda: self._socket.send(("ask",)), self._input.wake
         )
-        self._handled: Look | None = None
-        self._ordered_at = 0.0
-        self._close_looks_until = 0.0
+        self._handled: Sample | None = None
+        self._ordered_at = self._burst_until = self._children_checked_at = 0.0
+        self._claim: socket.socket | None = None  # From `claim_first_death`.
+        self._sent: set[str] = set()  # Tags of messages that have gone to the rank.
+        self._socket_ended_at: float | None = None
+        # As last read from the shared state, to notice a change.
         self._phases: object = None
         self._marks: object = None
-        self._claim: socket.socket | None = None
         self._period: float | None = None
-        self._news: tuple[str, bool] = ("starting", False)  # The stage, and whether it has begun to exit.
-        self._news_at = 0.0
-        self._told: set[str] = set()
-        self._line_ended_at: float | None = None
-        self._host_checked_at = 0.0
+        self._outcome: tuple[Stage, bool] = ("starting", False)  # With whether the rank has begun to exit.
+        self._outcome_at = 0.0
         self._connect(monotonic())
 
     def _connect(self, now: float) -> None:
-        """Seldom, until the rank has finished: each try takes for a moment what the job may need."""
-        if self._connect_at is None or now < self._connect_at:
-            return
-        if self._account.stage == "starting" and self._connect_at and now < self._connect_at + _RARELY_SEC:
-            return
-        from . import monitor_client as courier  # ZeroMQ costs memory, so only with a monitor.
+        """Makes the monitor's client, which fails when descriptors or threads have run out.
 
-        brief = self._brief
-        address, token = brief["monitor"]
+        Each try briefly takes some of those, which the job may need. So during startup it tries seldom.
+        """
+        config = self._config
+        if config["monitor"] is None or self._connect_at is None or now < self._connect_at:
+            return
+        is_starting = self._builder.stage == "starting"
+        if is_starting and self._connect_at and now < self._connect_at + _RECONNECT_IN_STARTUP_SEC:
+            return
+        from .monitor_client import MonitorClient  # ZeroMQ costs memory, so load it only with a monitor.
+
+        address, token = config["monitor"]
         conceal(token)
         try:
-            self._courier = courier.MonitorClient(address, token, brief["session"], brief["period"], now)
+            self._client = MonitorClient(address, token, config["session"], config["period"], now)
             self._connect_at = None
         except OSError as error:
             self._connect_at = now + _RECONNECT_SEC
-            self._once(
-                "say", f"initwatch: rank {brief['rank']} cannot call the monitor ({error}), and keeps trying"
-            )
+            what = f"rank {config['rank']} cannot call the monitor ({error})"
+            self._send_once(("say", f"initwatch: {what}, and keeps trying"))
 
     def run(self) -> None:
         try:
             timeout = 0.0
             while True:
-                self._waiting.wait(
-                    timeout,
-                    self._line,
-                    self._parent,
-                    self._courier,
-                    unless=lambda: self._board.marks() != self._marks or self._is_told_to_end(),
-                )
-                self._marks = self._board.marks()
-                self._listen(now := monotonic())
-                if self._line.ended and self._line_ended_at is None:
-                    # Descriptors close before a death shows, and a launcher acts on that. So must we.
-                    self._line_ended_at = now
-                    self._claim_to_be_first()
-                if self._parent is not None and self._parent.has_ended():
-                    self._account.exit, self._account.died_at = self._parent.exit(), now
-                    if self._line_ended_at is not None and not self._account.left_at:
-                        self._account.died_at = self._line_ended_at
-                    break
-                if self._line_is_over(now):
+                self._wait(timeout)
+                self._receive(now := monotonic())
+                if self._rank_has_gone(now):
                     break
                 if self._is_told_to_end():
                     return
-                timeout = min(self._look(now), self._tell(now), now + self._tick()) - monotonic()
-            self._farewell()
+                timeout = min(self._sample(now), self._update_monitor(now), now + self._tick()) - monotonic()
+            self._report_ending()
         finally:
-            self._lookout.close()
-            if self._courier is not None:
-                self._courier.close()
-            self._waiting.close()
-            self._line.close()
+            self._sampler.close()
+            if self._client is not None:
+                self._client.close()
+            self._input.close()
+            self._socket.close()
+
+    def _wait(self, timeout: float) -> None:
+        descriptors = [] if self._socket.ended else [self._socket.fileno()]
+        if self._parent is not None and self._parent.pidfd is not None:
+            descriptors.append(self._parent.pidfd)
+        self._input.wait(timeout, self._client, descriptors, self._needs_a_turn)
+        self._marks = self._state.marks()
+
+    def _needs_a_turn(self) -> bool:
+        return self._state.marks() != self._marks or self._is_told_to_end()
 
     def _is_told_to_end(self) -> bool:
         return self._parent is not None and self._parent.has_told_us_to_end()
 
-    def _claim_to_be_first(self) -> bool:
-        account = self._account
-        if self._claim is None and self._courier is not None and self._parent is not None:
-            if account.stage == "starting" and not account.exit_began:
-                self._claim = claim_to_be_first(self._courier.address)
+    def _claim_first_death(self) -> bool:
+        if self._claim is None and self._client is not None and self._parent is not None:
+            if self._builder.stage == "starting" and not self._builder.exit_began:
+                self._claim = claim_first_death(self._client.address)
         return self._claim is not None
 
     def _tick(self) -> float:
-        """How long it may rest if the board's marks do not change. Tells the watcher of a new period."""
-        period = self._board.period(self._brief["period"])
+        """How long to sleep if the shared state does not change. Also tells the watcher of a new period."""
+        period = self._state.period(self._config["period"])
         if period != self._period:
             self._period = period
-            self._line.send("period")
-        sees_death = self._parent is None or self._parent.pidfd is not None
-        owes_news = self._account.stage != "starting" and "delivered" not in self._told
-        at_ease = look_interval(period) > 2 * _RESTING_TICK_SEC and not owes_news
-        return _RESTING_TICK_SEC if at_ease and sees_death and not self._line.ended else BOARD_TICK_SEC
+            self._socket.send(("period",))
+        must_poll_for_death = self._socket.ended or (self._parent is not None and self._parent.pidfd is None)
+        owes_outcome = self._builder.stage != "starting" and "delivered" not in self._sent
+        may_rest = look_interval(period) > 2 * _RESTING_TICK_SEC and not (owes_outcome or must_poll_for_death)
+        return _RESTING_TICK_SEC if may_rest else STATE_TICK_SEC
 
     def _snapshot(self) -> Snapshot:
-        return self._account.snapshot(monotonic(), self._lookout.latest)
+        return self._builder.snapshot(monotonic(), self._sampler.latest)
 
-    def _once(self, kind: str, body: object = None) -> None:
-        if kind not in self._told:
-            self._told.add(kind)
-            self._line.send(kind, body)
+    def _send_once(self, message: ToRank) -> None:
+        if message[0] not in self._sent:
+            self._sent.add(message[0])
+            self._socket.send(message)
 
-    def _listen(self, now: float) -> None:
-        for kind, body in self._line.receive(0):
-            if kind == "stacks":
-                self._lookout.answer(body)
-            elif kind == "status":
-                self._account.status = tuple(body[:50])
-            elif kind == "finished" and body:
-                self._account.note_failure(body)
-                if self._courier is not None:
-                    self._courier.must_deliver()
-        for receipt in self._courier.collect(now) if self._courier else ():
-            self._once("heard")
+    def _receive(self, now: float) -> None:
+        for message in self._socket.receive(0):
+            if message[0] == "stacks":
+                self._sampler.take_answer(message[1], message[2])
+            elif message[0] == "status":
+                self._builder.status = tuple(message[1][:50])
+            elif message[0] == "finished" and message[1]:
+                self._builder.note_failure(message[1])
+                if self._client is not None:
+                    self._client.must_deliver()
+        for receipt in self._client.collect(now) if self._client else ():
+            self._send_once(("heard",))
             if receipt.look:
-                self._close_looks_until = now + _CLOSE_LOOKS_SEC
+                self._burst_until = now + _BURST_SEC
 
-    def _line_is_over(self, now: float) -> bool:
-        """The line also ends a moment before a death shows, and when the rank calls exec()."""
-        if self._line_ended_at is None:
-            return False
-        if self._parent is None:
+    def _rank_has_gone(self, now: float) -> bool:
+        """Whether the rank has died, or has closed its socket and leaves the witness nothing to do."""
+        builder, parent = self._builder, self._parent
+        if self._socket.ended and self._socket_ended_at is None:
+            # A dying process closes its descriptors before its death shows. A launcher acts on that and
+            # kills the other ranks, so this is the moment that decides which rank was first.
+            self._socket_ended_at = now
+            self._claim_first_death()
+        ended_at = self._socket_ended_at
+        if parent is not None and parent.has_ended():
+            builder.exit = parent.exit()
+            builder.died_at = now if ended_at is None or builder.left_at else ended_at
             return True
-        if self._account.exit_began or now - self._line_ended_at < 0.5:
-            return False
-        if self._line_ended_at + 0.5 > self._account.left_at and procfs.is_alive(self._brief["pid"]):
-            self._account.left_at, self._claim = now, None
-        if not self._account.left_at:
-            return now - self._line_ended_at > 30
-        # It can no longer say ready, but a monitor still wants to hear of its death.
-        courier = self._courier
-        return (
-            courier is None
-            or courier.receipt.closing
-            or now - (courier.heard or courier.started) > _ABANDONED_SEC + courier.heartbeat
-        )
+        return ended_at is not None and (parent is None or self._is_done_without_socket(now, ended_at))
 
-    def _look(self, now: float) -> float:
-        """Handles a finished look and orders the next. Returns when to come back."""
-        look, courier = self._lookout.latest, self._courier
-        if look is not None and look is not self._handled:
-            self._handled = look
-            self._after_look(now, look)
-        period, stamp = self._board.period(self._brief["period"]), self._board.cells[STAMP]
-        stage, closely = self._account.stage, now < self._close_looks_until
-        curious = stage == "ready" and courier is not None and courier.receipt.curious
-        self._mind_the_host(now)
-        if (
-            self._lookout.busy
-            or self._line.ended
-            or not (closely or curious or (period and stage == "starting"))
-        ):
-            return float("inf")
-        interval = look_interval(period)
-        if closely:
-            due = self._ordered_at + min(interval, _CLOSE_INTERVAL_SEC)
-        elif look is None or look.stamp != stamp:
-            due = stamp + interval / 2
+    def _is_done_without_socket(self, now: float, ended_at: float) -> bool:
+        """For a rank whose socket has ended, but that has not died. It is about to, or it called exec()."""
+        builder, client = self._builder, self._client
+        if builder.exit_began or now - ended_at < 0.5:
+            return False
+        if ended_at + 0.5 > builder.left_at and procfs.is_alive(self._config["pid"]):
+            builder.left_at, self._claim = now, None
+        if not builder.left_at:
+            return now - ended_at > 30
+        # The rank lives on and can no longer say that it is ready. A monitor still wants to know if it dies.
+        if client is None or client.receipt.closing:
+            return True
+        return now - (client.heard or client.started) > _MONITOR_GONE_SEC + client.heartbeat
+
+    def _sample(self, now: float) -> float:
+        """Handles a finished sample, and orders the next if it is due. Returns when to call again."""
+        sample, client = self._sampler.latest, self._client
+        if sample is not None and sample is not self._handled:
+            self._handled = sample
+            self._handle_sample(now, sample)
+        period, stamp = self._state.period(self._config["period"]), self._state.cells[STAMP]
+        stage, in_burst = self._builder.stage, now < self._burst_until
+        monitor_asks = in_burst or (stage == "ready" and client is not None and client.receipt.curious)
+        self._check_for_wait_on_children(now)
+        if self._sampler.busy or self._socket.ended or not (monitor_asks or (period and stage == "starting")):
+            return _NEVER
+        if in_burst:
+            due = self._ordered_at + min(look_interval(period), _BURST_INTERVAL_SEC)
         else:
-            due = self._ordered_at + interval
-            # Once more just as a period without progress is complete, so that the verdict is not late.
-            seen = self._snapshot()
-            idle = min([seen.looked_sec, *(each.age for each in seen.progress)])
-            if 0 < idle < period:
-                due = min(due, look.time + period - idle + 0.005)
-            if look.number == 1 and look.time >= stamp + period:
-                due = min(due, look.time + 0.03)  # It takes two looks to say anything, and it is late.
-            elif look.time < stamp + period:  # And at the deadline itself, in case the rank has just frozen.
-                due = min(due, stamp + period)
+            due = self._next_sample_at(sample, period, stamp)
         if now < due:
             return due
         self._ordered_at = now
-        self._lookout.order(stamp, period)
-        return float("inf")
+        self._sampler.order(stamp, period)
+        return _NEVER
 
-    def _after_look(self, now: float, look: Look) -> None:
-        seen, courier = self._snapshot(), self._courier
-        if courier is not None:
-            courier.has_news(urgent=seen.looked_sec >= seen.period or now < self._close_looks_until + 1)
-        if seen.stage != "starting" or seen.automatic or not seen.period:
-            return
-        # Alone, a rank may draw another conclusion than the monitor, which sees them all.
-        alone = courier is None or not courier.is_heard(now)
-        finding = own_finding(seen) if alone and seen.looked_sec else []
-        if seen.liveness == "alive" and (finding or "finding" in self._told):
-            self._told.add("finding")
-            self._line.send("finding", (look.time, finding))
-        if seen.looked_sec and not self._account.exit_began and self._spokesman.speak_for(seen, now, finding):
-            self._line.send("spoke", look.stamp)
+    def _next_sample_at(self, last: Sample | None, period: float, stamp: float) -> float:
+        interval = look_interval(period)
+        if last is None or last.stamp != stamp:  # The first sample since the checkpoint.
+            return stamp + interval / 2
+        due = self._ordered_at + interval
+        # Sample again just as a whole period without progress is complete, so that the verdict is not late.
+        snapshot = self._snapshot()
+        idle = min([snapshot.looked_sec, *(progress.age for progress in snapshot.progress)])
+        if 0 < idle < period:
+            due = min(due, last.time + period - idle + 0.005)
+        if last.time < stamp + period:  # Sample at the deadline too, in case the rank has just frozen.
+            return min(due, stamp + period)
+        if last.number == 1:  # The deadline has passed, and it takes two samples to measure progress.
+            return min(due, last.time + 0.03)
+        return due
 
-    def _mind_the_host(self, now: float) -> None:
-        """A job that waits for all of its children would wait for this one for ever."""
-        if self._parent is None or now - self._host_checked_at < 1.0:
+    def _handle_sample(self, now: float, sample: Sample) -> None:
+        snapshot, client = self._snapshot(), self._client
+        if client is not None:
+            client.note_change(urgent=snapshot.looked_sec >= snapshot.period or now < self._burst_until + 1)
+        if snapshot.stage != "starting" or snapshot.automatic or not snapshot.period:
             return
-        self._host_checked_at, pid = now, self._brief["pid"]
+        # A diagnosis of this rank alone could contradict the monitor's, which sees all ranks. So make one
+        # only while no monitor answers.
+        alone = client is None or not client.is_heard(now)
+        finding = own_finding(snapshot) if alone and snapshot.looked_sec else []
+        if snapshot.liveness == "alive" and (finding or "finding" in self._sent):
+            self._sent.add("finding")
+            self._socket.send(("finding", sample.time, finding))
+        may_report = snapshot.looked_sec and not self._builder.exit_began
+        if may_report and self._fallback.report_stall(snapshot, now, finding):
+            self._socket.send(("spoke", sample.stamp))
+
+    def _check_for_wait_on_children(self, now: float) -> None:
+        """A job that waits for all its children would wait for this process for ever. Offer a thread instead."""
+        if self._parent is None or now - self._children_checked_at < 1.0:
+            return
+        self._children_checked_at, pid = now, self._config["pid"]
         if blocked.channel(pid, pid) == "child" and len(procfs.children(pid)) == 1:
-            self._once("move_inside")
+            self._send_once(("move_inside",))
 
-    def _tell(self, now: float) -> float:
+    def _update_monitor(self, now: float) -> float:
+        """Sends a snapshot if one is due, and closes the client when it is done. Returns when to call again."""
         self._connect(now)
-        account, courier = self._account, self._courier
-        spans = account.finished_phases()
-        if courier is None:
-            return float("inf")
-        courier.carry(spans)
-        phases = self._board.open_phases()
+        builder, client = self._builder, self._client
+        spans = builder.finished_phases()
+        if client is None:
+            return _NEVER
+        client.add_spans(spans)
+        phases = self._state.open_phases()
         if spans or phases != self._phases:
             self._phases = phases
-            courier.has_news(urgent=False)
-        if (news := (account.stage, bool(account.exit_began))) != self._news:
-            self._news, self._news_at = news, now
-            courier.must_deliver()
-        # The traceback follows the mark on the board by a moment.
-        held_back = account.stage == "failed" and account.failure is None and now < self._news_at + 0.2
-        if now >= courier.due() and not held_back and self._waiting.can_send(courier):
-            courier.send(now, self._snapshot)
-        if courier.receipt.over or (news[0] != "starting" and self._follow_delivery(now, courier)):
-            self._once("over")
-            self._once("delivered")
-            courier.close()
-            self._courier = None
-            return float("inf")
-        return now + 0.02 if held_back else courier.due() if courier.due() > now else float("inf")
-
-    def _follow_delivery(self, now: float, courier: MonitorClient) -> bool:
-        """For a rank that has finished. True when there is no monitor left to stay for."""
-        if courier.delivered:
-            self._once("delivered", may_be_second_hand(Snapshot(0, failure=self._account.failure)))
-            silence = now - (courier.heard or now)
-            return courier.receipt.closing or silence > max(_ABANDONED_SEC, 4 * courier.heartbeat)
-        if now - max(self._news_at, courier.started) > _COMPLAIN_SEC:
-            self._once("say", f"{self._undelivered(courier)}; it is sent again until it arrives")
-        patience = (
-            _RETRY_CLOSED_SEC if courier.receipt.closing else max(_RETRY_READY_SEC, self._brief["period"])
+            client.note_change(urgent=False)
+        if (outcome := (builder.stage, bool(builder.exit_began))) != self._outcome:
+            self._outcome, self._outcome_at = outcome, now
+            client.must_deliver()
+        # A failure shows in the shared state a moment before its traceback comes over the socket.
+        awaits_traceback = (
+            builder.stage == "failed" and builder.failure is None and now < self._outcome_at + 0.2
         )
-        return now - self._news_at > patience
+        if not awaits_traceback:
+            client.send_if_due(now, self._snapshot)
+        if client.receipt.over or (outcome[0] != "starting" and self._follow_delivery(now, client)):
+            self._send_once(("over",))
+            self._send_once(("delivered", False))
+            client.close()
+            self._client = None
+            return _NEVER
+        if awaits_traceback:
+            return now + 0.02
+        return client.due() if client.due() > now else _NEVER  # If overdue, the wait ends when it can send.
 
-    def _undelivered(self, courier: MonitorClient) -> str:
-        signal = "ready signal" if self._account.stage == "ready" else "failure"
+    def _follow_delivery(self, now: float, client: MonitorClient) -> bool:
+        """Tells a finished rank whether the monitor has its outcome. True if no monitor is left to stay for."""
+        if client.delivered:
+            self._send_once(("delivered", may_be_second_hand(Snapshot(0, failure=self._builder.failure))))
+            silence = now - (client.heard or now)
+            return client.receipt.closing or silence > max(_MONITOR_GONE_SEC, 4 * client.heartbeat)
+        if now - max(self._outcome_at, client.started) > _WARN_UNDELIVERED_SEC:
+            self._send_once(("say", f"{self._undelivered(client)}; it is sent again until it arrives"))
+        limit = (
+            _RETRY_CLOSING_SEC if client.receipt.closing else max(_RETRY_OUTCOME_SEC, self._config["period"])
+        )
+        return now - self._outcome_at > limit
+
+    def _undelivered(self, client: MonitorClient) -> str:
+        signal = "ready signal" if self._builder.stage == "ready" else "failure"
         return (
-            f"initwatch: the {signal} of rank {self._brief['rank']} could not be delivered to the monitor at "
-            f"{courier.address} (not listening, out of reach, or another token)"
+            f"initwatch: the {signal} of rank {self._config['rank']} could not be delivered to the monitor at "
+            f"{client.address} (not listening, out of reach, or another token)"
         )
 
-    def _deliver(self, courier: MonitorClient, give_up: float, *, not_before: float = 0.0) -> bool:
-        courier.must_deliver()
-        while not (courier.delivered or courier.receipt.over) and (now := monotonic()) < give_up:
+    def _deliver(self, client: MonitorClient, give_up: float, *, not_before: float = 0.0) -> bool:
+        """Sends a new snapshot until there is a receipt for it. False if none came by `give_up`."""
+        client.must_deliver()
+        while not (client.delivered or client.receipt.over) and (now := monotonic()) < give_up:
             if now < not_before:
-                self._waiting.wait(not_before - now, None, None, None)
+                self._input.wait(not_before - now)
             else:
-                if now >= courier.due() and self._waiting.can_send(courier):
-                    courier.send(now, self._snapshot)
-                self._waiting.wait(min(give_up - now, 0.1), None, None, courier)
-            courier.collect(monotonic())
-        return courier.delivered or courier.receipt.over
+                client.send_if_due(now, self._snapshot)
+                self._input.wait(min(give_up - now, 0.1), client)
+            client.collect(monotonic())
+        return client.delivered or client.receipt.over
 
-    def _farewell(self) -> None:
-        """The rank has gone, one way or another."""
-        began, courier, account = monotonic(), self._courier, self._account
-        killed = account.exit is not None and not account.exit_began and account.stage == "starting"
-        killed &= not (self._brief["automatic"] and account.exit == Exit(status=0))
-        claim = killed and self._claim_to_be_first()
-        self._listen(began)
-        if courier is None:
-            if killed and not self._brief["automatic"] and "over" not in self._told:
-                self._spokesman.announce_death(self._snapshot())
-        elif account.exit is not None or not courier.delivered:
-            courier.carry(account.finished_phases())
-            was_told = "say" in self._told or (courier.delivered and self._news[0] == account.stage)
-            give_up = began + _FAREWELL_SEC
-            heard = self._deliver(courier, give_up)
-            # A receipt proves only that the monitor was alive then. A second one, that it had time to speak.
-            if claim and not (
-                heard and self._deliver(courier, give_up, not_before=began + _FAREWELL_SEC / 2)
-            ):
-                folder = "" if courier.receipt.closing else courier.report_dir
-                self._spokesman.have_the_last_word(self._snapshot(), folder)
-            elif not heard and not was_told and account.stage != "starting":
-                self._spokesman.say(self._undelivered(courier))
-        self._spokesman.flush(0.15)
+    def _report_ending(self) -> None:
+        """The rank has gone. Tells the monitor how, or writes that to stderr if no monitor will."""
+        began, client, builder = monotonic(), self._client, self._builder
+        automatic = self._config["automatic"]
+        killed = builder.exit is not None and not builder.exit_began and builder.stage == "starting"
+        killed &= not (automatic and builder.exit == Exit(status=0))
+        is_first = killed and self._claim_first_death()
+        self._receive(began)
+        if client is None:
+            if killed and not automatic and "over" not in self._sent:
+                self._fallback.report_unmonitored_death(self._snapshot())
+        elif builder.exit is not None or not client.delivered:
+            client.add_spans(builder.finished_phases())
+            already_known = "say" in self._sent or (client.delivered and self._outcome[0] == builder.stage)
+            give_up, halfway = began + _LAST_REPORT_SEC, began + _LAST_REPORT_SEC / 2
+            heard = self._deliver(client, give_up)
+            # One receipt proves only that the monitor was alive then. A second, a moment later, proves
+            # that it lived long enough to log the death.
+            if is_first and not (heard and self._deliver(client, give_up, not_before=halfway)):
+                folder = "" if client.receipt.closing else client.report_dir
+                self._fallback.report_death_for_monitor(self._snapshot(), folder)
+            elif not heard and not already_known and builder.stage != "starting":
+                self._fallback.write(self._undelivered(client))
+        self._fallback.flush(0.15)

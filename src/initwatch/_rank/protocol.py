@@ -1,0 +1,65 @@
+"""What a rank and its witness send to each other over their socket pair.
+
+The rank imports this module only under TYPE_CHECKING, so it never pays for `typing`. Checkpoints and
+phases do not travel here: they are in `shared_state`.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal, TypedDict
+
+if TYPE_CHECKING:
+    from .._base.raw_stacks import RawFrames, RawThread
+
+
+class RankConfig(TypedDict):
+    """All that is fixed by one call of arm(). The watcher and the witness both work from it."""
+
+    rank: int
+    world_size: int | None
+    world: str  # Tells worlds and attempts under one command apart.
+    automatic: bool  # Armed by a hook, and not by the job's own call.
+    period: float  # Outside phases that have their own. 0: no stall reports.
+    monitor: tuple[str, str] | None  # Its address and token.
+    host: str
+    pid: int
+    session: str  # Tells one arm() from another.
+    armed_at: float  # By time.monotonic().
+    lead: tuple[int, int]  # Python's id and the kernel's of the thread that armed.
+    settings: dict[str, str]  # The group's variables and library versions, not yet masked.
+    first_line_only: bool  # INITWATCH_RANK_LOG=brief.
+
+
+class RawFailure(TypedDict):
+    """The exception that ended a startup. Nothing in it is masked yet."""
+
+    message: str  # "ValueError: ..."
+    frames: RawFrames
+    causes: list[str]  # The chained exceptions, nearest first.
+    phase: list[str]  # The phases that were open where it was raised, if known.
+    is_interrupt: bool  # A KeyboardInterrupt or SystemExit, as a signal's handler raises.
+
+
+# The first message to a witness process: the config, its import path, and whether to answer "refused".
+Start = tuple[Literal["start"], RankConfig, list[str], bool]
+
+ToWitness = (
+    Start
+    | tuple[Literal["stacks"], list["RawThread"], dict[str, str]]  # Answers "ask". With the settings now.
+    | tuple[Literal["status"], list[str]]  # From the status providers.
+    | tuple[Literal["finished"], RawFailure | None]  # None: the rank is ready.
+)
+
+ToRank = (
+    tuple[Literal["refused"], bool]  # Whether the witness may not read the rank's memory; see `yama`.
+    | tuple[Literal["ask"]]  # Send the stacks.
+    | tuple[Literal["finding"], float, list[str]]  # A sample's time, and lines for the rank's own report.
+    | tuple[Literal["say"], str]  # Log this warning that the monitor is out of reach.
+    | tuple[Literal["period"]]  # The period in force has changed.
+    | tuple[Literal["heard"]]  # The monitor knows of this rank.
+    | tuple[Literal["spoke"], float]  # The witness reported for the frozen rank, at this checkpoint time.
+    | tuple[Literal["delivered"], bool]  # The monitor has the outcome. True: a lost peer may have caused it.
+    | tuple[Literal["over"]]  # The monitor needs nothing more.
+    | tuple[Literal["move_inside"]]  # The job waits for all its children, so use a thread as the witness.
+    | tuple[Literal["lost"]]  # Never sent: `WitnessHandle.receive` adds it when the socket ends.
+)

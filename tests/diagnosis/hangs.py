@@ -87,7 +87,7 @@ FAULTS = {
     "network": lambda b, part: b.at(part, 16, blocked="socket", target="10.0.0.9:443"),
     "blocked_io": lambda b, part: b.at(part, 17, blocked="file_system", target="/nfs/w.bin"),
     "gil_held": lambda b, part: b.at(part, 19, None, {"liveness": "frozen"}, blocked="sleep"),
-    "stopped": lambda b, part: b.at(part, 10, (C10D, "barrier"), {"liveness": "stopped"}),
+    "stopped": lambda b, part: b.at(part, 18, None, {"liveness": "stopped"}),
     "lock_held": lambda b, part: b.locking(part, 4_000_711),
     "slow": lambda b, part: b.at(part, 17, None, {"progress": did("read")}, wakes=True),
     "never_started": lambda b, part: Snapshot(

@@ -107,12 +107,13 @@ LOSSES = {
 
 def assert_no_innocent_is_named(snapshots, guilty, seed):
     chance, size = random.Random(seed), len(snapshots)
-    lost = {}
+    coverage, lost = chance.choice([LIVE, LIVE, LOGGED]), {}
     for name in chance.sample(sorted(LOSSES), chance.randint(0, 2)):
-        lost[name] = chance.sample(range(size), chance.choice([1, size, chance.randint(1, size)]))
+        # A dump's format has the source lines of all ranks or of none.
+        count = chance.choice([1, size, chance.randint(1, size)])
+        lost[name] = chance.sample(range(size), size if coverage is LOGGED and name == "source" else count)
         snapshots = [LOSSES[name](each) if each.rank in lost[name] else each for each in snapshots]
     unobserved = chance.sample(range(size), chance.choice([0, 0, 1, size // 2]))
-    coverage = chance.choice([LIVE, LIVE, LOGGED])
     if coverage is LOGGED:
         snapshots = [_as_logged(each) for each in snapshots]
     for each in diagnose(snapshots, size, coverage=coverage, unobserved=unobserved):

@@ -1,10 +1,8 @@
-"""Words for numbers, ranks and frames. Standard library only: the rank's own report uses these."""
+"""Text for numbers, ranks and frames. The rank's own report uses these, so they need no other package."""
 
 from __future__ import annotations
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
+from collections.abc import Iterable
 
 
 def clean(text: str, limit: int = 2000) -> str:

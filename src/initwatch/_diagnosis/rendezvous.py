@@ -91,8 +91,16 @@ def mismatch(job: JobState) -> Diagnosis | None:
         return None
     subjects = [job.ranks[rank] for rank in found.culprits if rank in job.ranks]
     # A process that claims the wrong rank leaves a gap in the roster, which is then no fault of its own.
+    subjects += absent if job.surplus else []
+    # Which port or address is right goes by a vote, which the ranks out of sight could overturn.
+    is_in_doubt = found.setting in ("master port", "master address") and 2 * len(found.culprits) + len(
+        job.unobserved
+    ) >= len(found.values)
     return Diagnosis(
-        "mismatch", subjects + (absent if job.surplus else []), sorted(set(found.culprits)), mismatch=found
+        "mismatch",
+        subjects,
+        [] if job.unobserved and is_in_doubt else sorted(set(found.culprits)),
+        mismatch=found,
     )
 
 

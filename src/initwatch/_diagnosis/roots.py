@@ -18,6 +18,7 @@ from .graph import Collective, Graph
 from .model import Diagnosis, Group, JobState, ProcessState, Reason, blame
 
 _SEVERITY = {cause: order for order, cause in enumerate(CAUSES)}
+_WAITING = PEER_KINDS | LOCK_KINDS
 _MOST_OF_A_CAUSE = 12  # Findings. The last of them holds all that remain.
 
 
@@ -74,7 +75,7 @@ def _lock_waiter(graph: Graph, state: ProcessState, reason: Reason) -> ProcessSt
 def _is_unexplained(diagnosis: Diagnosis) -> bool:
     """Nothing shows why these processes do not advance. MPI_Init holds the GIL too, so that alone does not."""
     if diagnosis.reason == "gil_held":
-        return suspects.lacks_source(diagnosis.subjects[0])
+        return any(map(suspects.lacks_source, diagnosis.subjects))
     return diagnosis.cause == "straggler" and diagnosis.reason in ("stuck", "elsewhere", "quoted")
 
 
@@ -125,15 +126,19 @@ def _is_seen_behind(graph: Graph, state: ProcessState) -> bool:
 
 def _clear_waiters_of_unseen_holders(job: JobState, found: list[Diagnosis]) -> None:
     """Where a lock's holder cannot be seen, another rank may be it. Those who wait for the lock are then innocent."""
-    blind = [each for each in found if each.reason in ("lock_unexamined", "no_holder")]
-    if blind and (
-        job.unobserved
-        or any(
-            state.wait.kind not in PEER_KINDS | LOCK_KINDS or state.snapshot.liveness == "stopped"
-            for state in job.processes
+    free = (
+        state.wait.kind not in _WAITING or state.snapshot.liveness == "stopped" for state in job.processes
+    )
+    could_be_a_rank = bool(job.unobserved) or any(free)
+    unobserved = {(snapshot.host, snapshot.pid) for snapshot in job.unobserved}
+    for each in found:
+        first = each.subjects[0] if each.reason == "outside_holder" else None
+        holders = (
+            {(first.snapshot.host, holder.pid) for holder in first.lock.holders}
+            if first and first.lock
+            else set()
         )
-    ):
-        for each in blind:
+        if holders & unobserved or (could_be_a_rank and each.reason in ("lock_unexamined", "no_holder")):
             each.culprits = []
 
 
@@ -166,7 +171,7 @@ def _add_waiters(graph: Graph, diagnosis: Diagnosis, presumed: Group) -> None:
     if (
         not graph.job.coverage.progress
     ):  # A stack alone shows a wait, but never that a rank has stopped working.
-        waiting = {state for state in waiting if state.wait.kind in PEER_KINDS | LOCK_KINDS}
+        waiting = {state for state in waiting if state.wait.kind in _WAITING}
     found = (state for state in waiting if state.rank not in culprits and not state.snapshot.role)
     diagnosis.waiting = sorted(
         (state for state in found if state.snapshot.liveness != "unseen"), key=lambda state: state.rank

@@ -15,7 +15,7 @@ from .._model.evidence import Coverage
 from .._waits.from_source import running_line
 from .._waits.places import positions
 from .graph import Graph
-from .model import Group, ProcessState
+from .model import Group, JobState, ProcessState
 
 # Any of these may be how the job waits for other ranks.
 _UNRECOGNISED: Kinds = frozenset({"unknown", "polling", "process", "pipe", "event_loop", "accept"})
@@ -26,17 +26,18 @@ def lacks_source(state: ProcessState) -> bool:
     return state.wait.kind == "unknown" and not running_line(state.thread)
 
 
-def _majority_in_one_wait(suspects: Group, size: int) -> set[ProcessState]:
-    """When most ranks stand at the same place, an unrecognised wait there does not make them guilty."""
+def _majority_in_one_wait(suspects: Group, job: JobState) -> set[ProcessState]:
+    """When most ranks stand at the same place, an unrecognised wait there does not make them guilty.
+
+    With ranks out of sight, half of those in sight may be part of such a majority.
+    """
+    least = (len(job.ranks) + 1) // 2 if job.unobserved else len(job.ranks) // 2 + 1
     parties = defaultdict(set)
-    for state in suspects if 2 * len(suspects) > size else ():
-        if state.wait.kind in _UNRECOGNISED and (state.wait.kind, state.thread.loop) != (
-            "polling",
-            "endless",
-        ):
+    for state in suspects if len(suspects) >= least else ():
+        is_only_idling = state.wait.kind == "polling" and state.thread.loop == "endless"
+        if state.wait.kind in _UNRECOGNISED and not is_only_idling:
             parties[positions(state.thread.frames)].add(state)
-    largest = max(parties.values(), key=len, default=set())
-    return largest if 2 * len(largest) > size and len(largest) > 1 else set()
+    return next((party for party in parties.values() if len(party) >= least), set())
 
 
 def _may_lead_on(state: ProcessState, coverage: Coverage) -> bool:
@@ -90,7 +91,7 @@ def guilty(suspects: Group, graph: Graph, *, other_faults: bool, working: Group 
         return suspects
     is_anyone_ahead = any(state.is_done for state in job.ranks.values())
     if graph.edges or is_anyone_ahead:
-        excused = _majority_in_one_wait(suspects, len(job.ranks))
+        excused = _majority_in_one_wait(suspects, job)
         awaited = [
             state
             for state in suspects

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import structs
 
-from .._model.claims import PEER_KINDS
+from .._model.claims import FILE_KINDS, LOCK_KINDS, PEER_KINDS
 from .._model.evidence import LIVE, Coverage, Snapshot
 from .._model.report import CAUSES, Finding, Quote, State
 from .._waits.places import positions
@@ -82,31 +82,34 @@ def _share_waits(states: Sequence[ProcessState]) -> None:
             state.wait = by_stack.get(positions(state.thread.frames), state.wait)
 
 
+def _saw_all_join(snapshot: Snapshot) -> bool:
+    """A hook saw a call return that needs every rank. For init_process_group that holds only on rank 0."""
+    calls = ("MPI_Init", "init_process_group") if snapshot.rank == 0 else ("MPI_Init",)
+    return snapshot.automatic and any(call in snapshot.passed for call in calls)
+
+
 def _too_little_seen(job: JobState) -> list[int]:
     """Ranks that may be waiting like the rest, for all that is known of them."""
     states = job.ranks.values()
-    # When a hook has seen the whole group form, a rank that was never heard from runs all the same.
-    has_formed = any(
-        state.snapshot.automatic
-        and (
-            "MPI_Init" in state.snapshot.passed
-            or (state.rank == 0 and "init_process_group" in state.snapshot.passed)
+    all_run = any(_saw_all_join(state.snapshot) for state in states)
+    # Holding the GIL sets a rank apart even with no stack, unless others hold it too, in MPI_Init.
+    ordinary = ("alive", "frozen") if any(state.wait.kind == "mpi_init" for state in states) else ("alive",)
+
+    def is_unobserved(state: ProcessState) -> bool:
+        if state.snapshot.liveness == "unseen":
+            return all_run
+        # A wait for other ranks can be made of any system call but these.
+        shows_a_cause = state.thread.frames or state.quote or state.wait.kind in FILE_KINDS | LOCK_KINDS
+        return (
+            not shows_a_cause and state.snapshot.liveness in ordinary and state.is_stuck and not state.is_done
         )
-        for state in states
-    )
-    unheard = [state.rank for state in states if has_formed and state.snapshot.liveness == "unseen"]
-    # With no stack, holding the GIL sets a rank apart only if no rank holds it in a wait for others.
-    ordinary = {"alive", *(state.snapshot.liveness for state in states if state.wait.kind == "mpi_init")} - {
-        "stopped"
-    }
-    blank = [
+
+    claimed_twice = {snapshot.rank for snapshot in job.surplus}
+    return [
         state.rank
         for state in states
-        if state.wait.kind == "unknown" and not state.thread.frames and not state.quote
-        and state.snapshot.liveness in ordinary and state.is_stuck and not state.is_done
-    ]  # fmt: skip
-    found = unheard + (blank if len(states) > 1 or not job.coverage.progress else [])
-    return sorted(set(found).difference(snapshot.rank for snapshot in job.surplus))
+        if len(states) > 1 and is_unobserved(state) and state.rank not in claimed_twice
+    ]
 
 
 def _with_survivors(failures: list[Diagnosis], job: JobState) -> list[Diagnosis]:
@@ -118,6 +121,7 @@ def _with_survivors(failures: list[Diagnosis], job: JobState) -> list[Diagnosis]
     survivors = structs.replace(job, ranks=living, surplus=[], unobserved=[], world_size=None)
     failures[0].waiting = [node for node in Graph(survivors).edges if isinstance(node, ProcessState)]
     if failures[0].culprits and endings.points_at_another_rank(job.ranks[failures[0].culprits[0]].snapshot):
+        failures[0].culprits = [] if job.unobserved else failures[0].culprits
         # This rank may have timed out waiting for another, so also look for stalls among the survivors.
         return failures + [
             each for each in _stalls(survivors) if each.culprits and CAUSES[each.cause] == "stalled"

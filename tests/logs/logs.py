@@ -22,6 +22,7 @@ TQDM = [
     (f"{LIB}/threading.py", 331, "wait", "gotit = waiter.acquire(True, timeout)"),
 ]
 LOADING = [*MAIN, ("/app/engine.py", 52, "load", "time.sleep(600)")]
+DOWNLOADING = [*MAIN, (f"{LIB}/socket.py", 706, "readinto", "return self._sock.recv_into(b)")]
 
 
 def collective(name):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.logs import logs
-from tests.logs.logs import BARRIER, BOOT, FORMATS, LIB, LOADING, MAIN, TORCH, collective
+from tests.logs.logs import BARRIER, BOOT, DOWNLOADING, FORMATS, LIB, LOADING, MAIN, TORCH, collective
 
 EXTENSION = f"{TORCH}/utils/cpp_extension.py"
 BATON = [
@@ -16,7 +16,6 @@ BUILDING = [
     (EXTENSION, 2180, "_jit_compile", "build()"),
     (f"{LIB}/subprocess.py", 1201, "communicate", "read()"),
 ]
-DOWNLOADING = [*MAIN, (f"{LIB}/socket.py", 706, "readinto", "return self._sock.recv_into(b)")]
 FORMING = collective("init_process_group")
 NATIVE = [*MAIN, ("/app/engine.py", 70, "start", "library.call()")]
 

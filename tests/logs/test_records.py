@@ -6,7 +6,7 @@ from initwatch._base.formatting import stall_line
 from initwatch._model.report import Finding
 from initwatch._render import text
 from tests.logs import logs
-from tests.logs.logs import BARRIER, LOADING, MAIN, ONE_LATE, RANK_2_IS_LATE
+from tests.logs.logs import BARRIER, DOWNLOADING, LOADING, MAIN, ONE_LATE, RANK_2_IS_LATE
 from tests.render.startups import startup
 
 
@@ -59,6 +59,19 @@ def test_the_holder_of_a_lock_is_blamed_if_it_is_a_rank():
     assert logs.verdict(log) == [("lock_held", [1], [0, 2])]
 
 
+def test_most_ranks_are_blamed_where_their_witnesses_saw_them_sleep():
+    def stuck(rank, doing):
+        return record(
+            rank,
+            LOADING,
+            f"STALLED: rank {rank} is stuck at engine.py:52",
+            ("cause", f"straggler: it {doing} in load"),
+        )
+
+    assert logs.verdict(waiting(0) + stuck(1, "sleeps") + stuck(2, "sleeps")) == [("straggler", [1, 2], [0])]
+    assert logs.verdict(waiting(0) + stuck(1, "sits") + stuck(2, "sits")) == [("unknown", [], [0])]
+
+
 def test_first_lines_alone_are_enough():
     log = waiting(0, ()) + record(1, (), "STALLED: rank 1 is stopped")
     assert logs.verdict(log) == [("stopped", [1], [0])]
@@ -101,7 +114,7 @@ def test_only_the_first_to_go_has_died_and_giving_up_hides_no_stall():
 
 def test_a_record_names_the_rank_of_a_py_spy_dump():
     log = record(5).replace("pid 505", "pid 500") + record(4).replace("pid 504", "pid 501")
-    assert logs.verdict(log + logs.in_turn(logs.py_spy, {0: LOADING, 1: BARRIER})) == [
+    assert logs.verdict(log + logs.in_turn(logs.py_spy, {0: DOWNLOADING, 1: BARRIER})) == [
         ("straggler", [5], [4])
     ]
 

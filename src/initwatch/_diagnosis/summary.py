@@ -112,8 +112,8 @@ def _add_progress(state: ProcessState, waits: list[Wait], is_bound: bool) -> Non
 
 def _quoted(wait: Wait, quote: Quote) -> Wait:
     """The rank's witness saw more than a logged stack shows, as when the rank is stopped inside a barrier."""
-    if quote.holder_pid:
-        return Wait("file_lock", Basis.KERNEL, where=wait.where)
+    if quote.holder_pid or quote.sleeps:
+        return Wait("sleep" if quote.sleeps else "file_lock", Basis.KERNEL, where=wait.where)
     return structs.replace(NO_WAIT, where=wait.where) if wait.kind in PEER_KINDS else wait
 
 

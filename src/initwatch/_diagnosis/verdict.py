@@ -99,7 +99,12 @@ def _too_little_seen(job: JobState) -> list[int]:
         if state.snapshot.liveness == "unseen":
             return all_run
         # A wait for other ranks can be made of any system call but these.
-        shows_a_cause = state.thread.frames or state.quote or state.wait.kind in FILE_KINDS | LOCK_KINDS
+        shows_a_cause = (
+            state.thread.frames
+            or state.thread.call
+            or state.quote
+            or state.wait.kind in FILE_KINDS | LOCK_KINDS
+        )
         return (
             not shows_a_cause and state.snapshot.liveness in ordinary and state.is_stuck and not state.is_done
         )

@@ -182,8 +182,9 @@ def quote_of(finding: Finding, rank: int) -> Quote:
     """For a finding in that rank's own record. Rates and ages do not tell slow ranks apart."""
     cause = cast(Cause, finding.cause if finding.cause in CAUSES else "straggler")
     gist = "" if CAUSES[cause] == "progressing" else finding.summary.replace(f"rank {rank}", "", 1)
+    sleeps = any(line.startswith("it sleeps in ") for line in finding.evidence[:1])
     holder = _HOLDER.search(finding.summary)
-    return Quote(finding, cause, f"{cause} {gist}", int(holder[1]) if holder else 0)
+    return Quote(finding, cause, f"{cause} {gist}", int(holder[1]) if holder else 0, sleeps)
 
 
 def culprit_in(text: str) -> tuple[str, int, tuple[str, ...], float]:

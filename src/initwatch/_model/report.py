@@ -62,6 +62,7 @@ class Quote(Struct):
     cause: Cause
     gist: str = ""  # Equal for ranks whose witnesses say the same.
     holder_pid: int = 0  # Of the lock that the rank waits for.
+    sleeps: bool = False  # The kernel showed it in one long sleep.
 
 
 class Report(Struct):

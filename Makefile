@@ -12,7 +12,7 @@ demo: $(VENV)/.has-demo
 	@$(BIN)/python examples/mpi_proxy.py --fault wedged
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -m "$(PLAIN)" -n 2 --dist worksteal $(PYTEST_ARGS)
+	$(BIN)/pytest -m "$(PLAIN)" -n 3 --dist worksteal $(PYTEST_ARGS)
 
 # The tests that need neither torch nor MPI, for another Python: make test-core PYTHON=python3.14 VENV=.venv-3.14
 test-core: $(VENV)/.has-test-core

@@ -1,7 +1,7 @@
 """Made-up snapshots for the pure tests. Unless told otherwise, a rank has shown nothing for two periods."""
 
 from initwatch._diagnosis.verdict import diagnose
-from initwatch._model.evidence import Frame, Holder, Lock, Progress, Snapshot, Thread
+from initwatch._model.evidence import Exit, Frame, Holder, Lock, Progress, Snapshot, Thread
 
 PERIOD = 10.0
 C10D = "/v/site-packages/torch/distributed/distributed_c10d.py"
@@ -47,3 +47,12 @@ def world(size, **unusual):
 
 def causes(snapshots, size=None):
     return [(each.cause, each.culprits) for each in diagnose(snapshots, size or len(snapshots))]
+
+
+def forming(number, port=500, size=4, connected=True, **facts):
+    given = {"hostname": "head", "port": str(port), "world_size": str(size), "rank": str(number), **facts}
+    return rank(number, collective("init_process_group", **given), peers=(f"10.0.0.1:{port}",) * connected)
+
+
+def died(number, ago, signal="SIGKILL"):
+    return rank(number, liveness="dead", exit=Exit(signal=signal), ending_sec=ago)

@@ -174,7 +174,7 @@ def arm_as(
     if monitor is not None:
         conceal(monitor[1])
     period = settings.period(stall_warn_sec, default_period)
-    as_process, first_line_only = settings.witness(witness) == "process", settings.brief()
+    as_process, first_line_only = settings.witness(witness) == "process", settings.is_log_brief()
     with _switching:
         if (old := _current) is not None:
             is_same = (rank, monitor) == (old.rank, old.config["monitor"])

@@ -1,11 +1,13 @@
 """The corpus: the package's own hangs, and those that need torch, MPI or root."""
 
 import contextlib
+import ctypes
 import dataclasses
 import datetime
 import logging
 import mmap
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -315,6 +317,32 @@ def run_a_child_that_needs_the_lock(job):
     subprocess.run([sys.executable, "-S", "-c", source], cwd=job.folder, check=True)
 
 
+def ask_on_a_socket_named_like_a_communicator(job):
+    command_sock = socket.create_connection(("127.0.0.1", int(job.shared["port"])))
+    command_sock.recv(1)
+
+
+def wait_behind_a_comment(job):
+    ctypes.CDLL(None).read(
+        os.pipe()[0], ctypes.create_string_buffer(1), 1
+    )  # the others can't pass comm.Barrier() yet
+
+
+def lose_the_fabric_in_two_halves(job):
+    """Each half is whole in a collective of its own, on connections that nobody else uses."""
+    comm = job.comm.Split(job.rank // 2)
+    spare = comm.Dup()
+    comm = spare if job.rank % 2 else comm
+    if job.rank < 2:
+        comm.Barrier()
+    comm.allreduce(1)
+
+
+def wait_in_a_way_that_is_not_known(job):
+    while not job.guilty and not (job.folder / "go").exists():
+        time.sleep(0.05)
+
+
 def say_ready_early(job):
     initwatch.disarm()
     time.sleep(3600)
@@ -442,6 +470,11 @@ ROWS = (
     _variation("child-lock", "lock_held", in_culprit(run_a_child_that_needs_the_lock), *_LOCK_HELD,
                mentions=("pid {holder}",)),
     _variation("asyncio", "network", in_culprit(ask_the_hub_from_a_coroutine), a_silent_server, mentions=(":{port}",)),
+    _variation("socket-name", "network", in_culprit(ask_on_a_socket_named_like_a_communicator), a_silent_server,
+               group="mpi", mentions=(":{port}",)),
+    _variation("comment", "straggler", in_culprit(wait_behind_a_comment), group="mpi"),
+    _variation("split", "unknown", lose_the_fabric_in_two_halves, group="mpi", culprits=nobody),
+    _variation("most-elsewhere", "unknown", wait_in_a_way_that_is_not_known, group="gloo", culprits=nobody),
     _variation("silent-server", "network", in_culprit(ask_the_hub), a_silent_server, mentions=(":{port}",)),
 )  # fmt: skip
 
@@ -470,10 +503,13 @@ def make_noise(job):
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as held:
-        return [
-            held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
-        ]
+    """From below the range that the kernel gives to outgoing connections, which could take one meanwhile."""
+    ports = set()
+    while len(ports) < count:
+        port = random.SystemRandom().randrange(10_000, 29_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.add(port)
+    return list(ports)
 
 
 def launch(variant, name, described):

@@ -1,14 +1,31 @@
 """Who is blamed, and for what, on made-up snapshots."""
 
 import random
+import re
+from typing import get_args
 
 import pytest
 
+from initwatch._diagnosis.describe import WORDS
+from initwatch._diagnosis.model import REASONS, Reason
 from initwatch._diagnosis.verdict import diagnose, state_of
 from initwatch._model.evidence import Exit, Failure, Frame, Snapshot
-from initwatch._model.report import Report
+from initwatch._model.report import CAUSES, Cause, Report, finding_dict
 from initwatch._render import text
-from tests.snapshots import PERIOD, causes, collective, did, lock, locking, rank, sleeping, thread, world
+from tests.snapshots import (
+    PERIOD,
+    causes,
+    collective,
+    did,
+    died,
+    forming,
+    lock,
+    locking,
+    rank,
+    sleeping,
+    thread,
+    world,
+)
 
 JOIN = ("/usr/lib/python3.11/threading.py", "join")
 FAULTS = {
@@ -175,11 +192,6 @@ def test_unknown_shows_what_differs_between_hosts():
     assert finding.evidence[1:] == ["NCCL_IB_HCA differs: mlx0 on ranks 0-1 (h0); mlx1 on ranks 2-3 (h1)"]
 
 
-def forming(number, port=500, size=4, connected=True, **facts):
-    given = {"hostname": "head", "port": str(port), "world_size": str(size), "rank": str(number), **facts}
-    return rank(number, collective("init_process_group", **given), peers=(f"10.0.0.1:{port}",) * connected)
-
-
 @pytest.mark.parametrize(
     ("snapshots", "expected"),
     [
@@ -195,10 +207,6 @@ def forming(number, port=500, size=4, connected=True, **facts):
 )
 def test_why_a_group_cannot_form(snapshots, expected):
     assert causes(snapshots, 4) == [expected]
-
-
-def died(number, ago, signal="SIGKILL"):
-    return rank(number, liveness="dead", exit=Exit(signal=signal), ending_sec=ago)
 
 
 def raised(number, ago, message="ValueError: bad shape"):
@@ -263,7 +271,7 @@ def test_work_that_cannot_be_measured_is_no_stall_and_is_not_called_progress():
 
 def test_a_provisional_verdict_does_not_wait_for_the_period():
     snapshots = [rank(0, sleeping(), period=600.0), rank(1, collective(), period=600.0)]
-    (finding,) = diagnose(snapshots, 2, impatience=1.0)
+    (finding,) = diagnose(snapshots, 2, provisional_after=1.0)
     assert (finding.cause, finding.culprits, finding.provisional) == ("straggler", [0], True)
 
 
@@ -329,3 +337,87 @@ def test_the_thread_that_holds_the_gil_is_the_one_shown():
 
 def test_a_hooked_rank_that_is_finishing_is_not_blamed_for_anothers_death():
     assert causes([rank(0, automatic=True, ending_sec=0.5), died(1, 0.1)]) == [("died", [1])]
+
+
+def test_every_reason_has_a_cause_and_words():
+    reasons = set(get_args(Reason))
+    assert set(WORDS) == reasons == {"quoted", *(reason for each in REASONS.values() for reason in each)}
+    assert list(REASONS) == list(CAUSES) == list(get_args(Cause))
+
+
+def test_each_rank_is_reported_at_its_own_line_however_many_places_there_are():
+    snapshots = [rank(0, collective()), *(rank(n, sleeping(line=100 + n)) for n in range(1, 31))]
+    findings = diagnose(snapshots, 31)
+    assert sorted(number for each in findings for number in each.culprits) == list(range(1, 31))
+    for each in findings:
+        for who, line in re.findall(
+            r"(ranks? \S+) \w+ stuck at engine.py:(\d+)", " ".join([each.summary, *each.evidence])
+        ):
+            assert who == f"rank {int(line) - 100}"
+    assert (
+        "engine.py" not in findings[-1].summary
+        and "rank 12 is stuck at engine.py:112" in findings[-1].evidence
+    )
+
+
+def test_ranks_that_compute_at_different_lines_are_not_put_at_one():
+    computing = [rank(n, thread("tune()", line=n + 1), progress=did("cpu")) for n in range(2)]
+    assert "(engine.py:1 for rank 0)" in diagnose(computing, 2)[0].summary
+
+
+@pytest.mark.parametrize(
+    ("fields", "line_of_rank_1", "advised", "not_advised"),
+    [
+        (lambda n: {}, 88, "same group", "fabric|NCCL|network"),
+        (lambda n: {"host": f"h{n}"}, 88, "network between the hosts", "fabric|NCCL"),
+        (lambda n: {"gpu": True}, 88, "suspect the fabric.*NCCL_DEBUG", "stacks"),
+        (lambda n: {"gpu": True, "host": f"h{n}"}, 5, "compare the stacks", "fabric|NCCL|network"),
+    ],
+)
+def test_the_fabric_is_suspected_only_on_gpus_and_at_one_place(fields, line_of_rank_1, advised, not_advised):
+    snapshots = [rank(n, collective(line=line_of_rank_1 if n == 1 else 88), **fields(n)) for n in range(3)]
+    (finding,) = diagnose(snapshots, 3)
+    assert re.search(advised, finding.next_step) and not re.search(not_advised, finding.next_step)
+
+
+@pytest.mark.parametrize(
+    ("waiter", "fault", "inferred"),
+    [
+        (collective(), "straggler", False),
+        (thread("comm.Barrier()"), "straggler", True),
+        (thread("", ("/job/sync.py", "barrier")), "straggler", True),
+        (thread("comm.Barrier()"), "stopped", False),
+        (thread("comm.Barrier()"), "network", False),
+    ],
+)
+def test_a_finding_says_when_it_rests_on_names_or_source_alone(waiter, fault, inferred):
+    (finding,) = diagnose([rank(0, waiter), FAULTS[fault](1)], 2)
+    assert finding_dict(finding).get("inferred", False) == finding.summary.endswith("(inferred)") == inferred
+
+
+def test_a_name_alone_makes_no_deadlock():
+    def holding(wait):
+        return [rank(0, wait), rank(1, locking(), locks=lock(100))]
+
+    assert causes(holding(thread("comm.Barrier()"))) == [("deadlock", [0, 1])]
+    assert causes(holding(thread("", ("/job/sync.py", "barrier")))) == [("lock_held", [0])]
+
+
+def test_most_ranks_in_a_loop_that_cannot_end_are_not_waiting():
+    idling = [rank(n, sleeping(wakes=True, loop="endless")) for n in range(3)]
+    assert causes([*idling, rank(3, collective())]) == [("straggler", [0, 1, 2])]
+
+
+@pytest.mark.parametrize(("helps", "culprits"), [(-1, []), (1, [1])])
+def test_a_wait_leads_through_a_process_that_is_no_rank(helps, culprits):
+    asking = rank(1, thread("s.recv(1)", blocked="socket", target="127.0.0.1:50"))
+    reading = thread("f.read()", blocked="file_system", target="/nfs/w.bin")
+    core = rank(helps, reading, role="EngineCore", pid=7, endpoints=("127.0.0.1:50",))
+    bystander = rank(-1, sleeping(), role="tokenizer", pid=8)
+    (finding,) = diagnose([*world(3, r1=asking), core, bystander], 3)
+    assert (finding.cause, finding.culprits, finding.waiting) == (
+        "blocked_io",
+        culprits,
+        sorted({0, 1, 2} - {*culprits}),
+    )
+    assert finding.summary.startswith("EngineCore (pid 7) is blocked")

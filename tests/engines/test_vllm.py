@@ -13,6 +13,7 @@ import pytest
 from tests.integrations.watched import events, report
 from tests.jobs import ROOT, until
 from tests.namespaces import loopback_only
+from tests.waits.test_real_waits import SCRIPT, check
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
 VENV = Path(os.environ.get("ENGINE_VENV", ROOT / ".venv-vllm"))
@@ -115,3 +116,7 @@ def test_a_kv_cache_that_is_too_small_is_a_failure_with_no_rank_blamed(jobs, hos
     assert [each["ready"] for each in saved["ranks"]] == [False, False]
     assert f"command exited with status 1 before {URL}/health answered" in str(saved)
     assert "ready" not in [each["state"] for each in events(jobs, "verdict")]
+
+
+def test_the_rule_for_vllms_queue_fits_its_real_frames(jobs, host):
+    check(jobs.start(*host.prefix, VENV / "bin/python", SCRIPT, "vllm"), START_SEC)

@@ -32,8 +32,8 @@ class Bench:
 
     def __init__(self, folder=None, size=None, ready_by="ranks"):
         self.now, self.log, self._pids = 100.0, [], itertools.count(1000)
-        self.voice = SafeLog(self)
-        self.job = Job(size, 600.0, self.voice, report_dir=folder, ready_by=ready_by, clock=lambda: self.now)
+        self.log = SafeLog(self)
+        self.job = Job(size, 600.0, self.log, report_dir=folder, ready_by=ready_by, clock=lambda: self.now)
 
     def warning(self, text):
         self.log.append(text)
@@ -112,7 +112,7 @@ def test_an_answer_numbers_the_worlds_as_the_log_does():
     bench.end(bench.arm(0, meeting="b"), status=1)
     bench.wait(1.0)
     first, second = gravest_first(bench.job.reports())
-    bench.voice.flush(60)
+    bench.log.flush(60)
     assert "[world 2]" in bench.log[0]
     assert first.notes[0] == "this is world 2"
     assert first.notes[1].startswith("there are 2 worlds: 1 failed, 1 ")
@@ -139,7 +139,7 @@ def test_a_restart_replaces_the_attempt_and_its_late_ranks_are_turned_away():
     assert bench.worlds() == pids([fresh, None])
     bench.end(fresh, signal="SIGKILL")
     assert bench.states() == ["failed"]
-    bench.voice.flush(5)
+    bench.log.flush(5)
     assert [line.partition("\n")[0].rpartition("died: ")[2] for line in bench.log] == [
         "exited with status 1",
         "killed by SIGKILL [attempt 2]",
@@ -186,7 +186,7 @@ def test_of_ranks_killed_together_the_first_is_blamed_only_if_the_launcher_tells
     bench.wait(2.0)
     bench.job.note_status(Exit(status=status))
     bench.job.command_ended(Exit(status=status))
-    bench.voice.flush(5)
+    bench.log.flush(5)
     assert [each.culprits for each in bench.job.reports()[0].findings] == [culprits] and len(bench.log) == 1
 
 
@@ -214,7 +214,7 @@ def test_a_program_that_terminates_its_workers_when_done_logs_nothing(family, si
     worker = structs.replace(bench.arm(0, 1, family=family), passed=("init_process_group",))
     bench.end(worker, signal=signal)
     bench.wait(1.0)
-    bench.voice.flush(5)
+    bench.log.flush(5)
     assert len(bench.log) == records
 
 
@@ -256,5 +256,5 @@ def test_too_many_worlds_at_once_cost_one_line():
     bench = Bench()
     seen = [first_sighting(0, 2, pid, Origin(f"family {pid}")) for pid in range(MOST_WORLDS + 5)]
     assert sum(bench.job.find(each, bench.now) is None for each in seen) == 5
-    bench.voice.flush(5)
+    bench.log.flush(5)
     assert len(bench.log) == 1

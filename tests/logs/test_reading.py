@@ -160,7 +160,7 @@ def test_ranks_within_a_host_or_a_stage_are_counted_on(prefixes):
 
 def test_the_global_rank_is_learned_from_other_lines():
     log = "[default0]:[rank8]: a warning\n[default1]:[rank9]: a warning\n"
-    log += logs.in_turn(logs.faulthandler, {0: BARRIER, 1: LOADING}, "[default{r}]:")
+    log += logs.in_turn(logs.faulthandler, {0: BARRIER, 1: logs.DOWNLOADING}, "[default{r}]:")
     assert logs.verdict(log) == [("straggler", [9], [8])]
 
 

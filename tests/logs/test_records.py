@@ -3,11 +3,15 @@
 import pytest
 
 from initwatch._base.formatting import stall_line
-from initwatch._model.report import Finding
+from initwatch._diagnosis.verdict import diagnose, state_of
+from initwatch._model.report import Finding, Report
 from initwatch._render import text
+from tests.diagnosis.hangs import HANGS, Builder
 from tests.logs import logs
 from tests.logs.logs import BARRIER, DOWNLOADING, LOADING, MAIN, ONE_LATE, RANK_2_IS_LATE
 from tests.render.startups import startup
+from tests.replays import cases
+from tests.snapshots import collective, died, forming, lock, locking, rank, world
 
 
 def record(rank, frames=(), said="", *details):
@@ -158,3 +162,30 @@ def test_a_rank_that_went_on_to_be_ready_is_not_blamed():
     stuck = record(1, LOADING, "STALLED: rank 1 is stuck at load.py:5")
     assert [culprits for _, culprits, _ in logs.verdict(stuck)] == [[1]]
     assert not any(culprits for cause, culprits, _ in logs.verdict(stuck + ready) if cause != "slow")
+
+
+def _hangs_of_every_reason():
+    yield from (hang(Builder([2, 0, 3, 1])).snapshots for hang in HANGS.values())
+    yield from map(cases.snapshots_of, cases.LIVE)
+    yield [forming(n, rank=str(min(n, 2))) for n in range(4)]
+    yield [*map(forming, range(4)), forming(7)]
+    yield [rank(0, collective("recv", src="0")), *world(4)[1:]]
+    yield world(4, r1=rank(1, locking("/is at work/died"), locks=lock(4711, path="/is at work/died")))
+    yield [died(0, 1.0, "SIGTERM"), died(1, 0.99, "SIGTERM")]
+
+
+def test_every_first_line_alone_gives_its_cause_back():
+    for snapshots in _hangs_of_every_reason():
+        findings = diagnose(snapshots, min(len(snapshots), 4))
+        line = text.headline(Report(state_of(findings), 612, 4, findings, snapshots))
+        read = logs.findings(line + "\n")[0]
+        assert (read.cause, read.inferred) == (findings[0].cause, findings[0].inferred), line
+        assert set(read.culprits) <= set(findings[0].culprits), line
+
+
+def test_a_cause_from_a_newer_version_is_kept():
+    log = (
+        "initwatch: initialization has not completed after 9 s. STALLED: rank 1 is odd; also wedged, rank 2\n"
+    )
+    [found] = logs.findings(log + "  culprit  rank 1\n  cause    haunted: it is\n")
+    assert (found.cause, found.culprits, found.summary) == ("haunted", [1], "rank 1 is odd")

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from initwatch._probes import locks, mounts, procfs, pyspy, sockets, source
+from initwatch._probes import locks, mounts, procfs, pyspy, sockets
 from initwatch._probes.limit import Limiter, Unanswered
 from tests.jobs import PATIENCE, ROOT, until
 
@@ -110,11 +110,3 @@ def test_the_deepest_and_latest_mount_counts():
         "nfs4",
         "nfs4",
     ]
-
-
-def test_the_source_around_a_line():
-    text = "def f():\r\n\twith a, self.b:\r\n\t\twhile go():\r\n\t\t\tcomm.recv(\r\n\t\t\t\tsource=1)\r\n\t\tdone()"
-    context = source.around(text, 4)
-    assert (context.code, context.holds) == ("comm.recv(source=1)", ("a", "self.b"))
-    assert context.loop.startswith("while go():") and "done" not in context.loop
-    assert source.around(text, 99) == source.Context()

@@ -9,14 +9,14 @@ from initwatch._probes import pyspy
 from initwatch._sampling.sampler import Sampler
 from initwatch._waits.from_source import CALL_RULES
 from initwatch._waits.rules import RULES
-from tests.jobs import BIN, until
+from tests.jobs import BIN, PATIENCE, until
 from tests.waits import real_waits
 
 SCRIPT = real_waits.__file__
 
 
-def check(job):
-    seen, wanted = json.loads(job.expect(r"seen: (.*)\n")[1])
+def check(job, patience=PATIENCE):
+    seen, wanted = json.loads(job.expect(r"seen: (.*)\n", patience)[1])
     assert seen == wanted, job.output
 
 

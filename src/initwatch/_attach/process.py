@@ -15,9 +15,10 @@ from .._base.formatting import clean
 from .._base.launchers import group_variables, is_helper_stack, launcher_identity
 from .._base.masking import masked
 from .._base.pids import ancestors
+from .._base.raw_stacks import raw_thread
 from .._model.claims import PEER_KINDS
 from .._model.evidence import Exit, Snapshot
-from .._probes import procfs, pyspy
+from .._probes import procfs
 from .._probes.exits import exit_of_zombie
 from .._sampling.sampler import Sampler
 from .._waits.resolve import wait_of
@@ -65,7 +66,7 @@ class AttachedProcess:
     @property
     def _raw_threads(self) -> list[RawThread]:
         """Without stacks, the kernel can still say what the main thread does."""
-        return self.stacks.threads if self.stacks else [pyspy.empty_thread("MainThread", 0, self.pid)]
+        return self.stacks.threads if self.stacks else [raw_thread("MainThread", 0, self.pid)]
 
     def close(self) -> None:
         self._sampler.close()

@@ -22,17 +22,9 @@ MOST_THREADS = 512
 _OUTERMOST, _INNERMOST = 40, 160  # How many frames are kept at each end of a deeper stack.
 
 
-def raw_thread(name: str, ident: int, tid: int, frames: RawFrames, facts: dict[str, str]) -> RawThread:
-    """A thread that is no daemon, and whose CPU time is not known."""
-    return {
-        "name": name,
-        "ident": ident,
-        "tid": tid,
-        "daemon": False,
-        "cpu": None,
-        "frames": frames,
-        "facts": facts,
-    }
+def raw_thread(name: str, ident: int, tid: int) -> RawThread:
+    """A thread of which nothing more is known yet."""
+    return {"name": name, "ident": ident, "tid": tid, "daemon": False, "cpu": None, "frames": [], "facts": {}}
 
 
 def shortened(frames: RawFrames) -> RawFrames:

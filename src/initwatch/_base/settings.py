@@ -140,7 +140,7 @@ class Settings:
     def witness(self, argument: object = None) -> str:
         return self._choice("WITNESS", ("process", "thread"), argument)
 
-    def brief(self) -> bool:
+    def is_log_brief(self) -> bool:
         """Whether a rank logs only the first line of each report."""
         return self._choice("RANK_LOG", ("full", "brief")) == "brief"
 

@@ -17,6 +17,6 @@ def create() -> int:
     return descriptor
 
 
-def is_board(target: str) -> bool:
+def is_shared_file(target: str) -> bool:
     """Whether a link in /proc/PID/fd with this target leads to such a file."""
     return _NAME in target and target.endswith(" (deleted)")

@@ -64,18 +64,18 @@ def room(descriptor: int, wanted: int = 0) -> int:
         return _PLENTY  # Closed, so the write will fail at once.
 
 
-def write_stderr(text: str, patience: float = _STDERR_WAIT_SEC) -> bool:
+def write_stderr(text: str, wait_sec: float = _STDERR_WAIT_SEC) -> bool:
     """Writes a line straight to descriptor 2, taking no lock. False if it could not all be written.
 
-    `patience` is how many seconds to wait for room. Pass 0 on one of the job's own threads.
+    `wait_sec` is how many seconds to wait for room. Pass 0 on one of the job's own threads.
     """
     data = f"{text}\n".encode(errors="backslashreplace")
-    give_up = time.monotonic() + patience
+    give_up = time.monotonic() + wait_sec
     with suppress(OSError):  # With stderr broken, there is nowhere to report that.
         while data and is_standard(2):
             if (free := room(2)) >= min(len(data), 2048):
                 data = data[os.write(2, data[:free]) :]
-                give_up = time.monotonic() + patience
+                give_up = time.monotonic() + wait_sec
             elif time.monotonic() >= give_up:
                 break
             else:

@@ -63,7 +63,7 @@ class RunOptions:
         self.listen = None if listen is None else parse_address(listen, "--listen", listening=True)
         self.connect = None if connect is None else parse_address(connect, "--connect")
         self.token = settings.token() or ""
-        settings.witness(), settings.brief()  # A wrong value is refused here, not once in every rank.
+        settings.witness(), settings.is_log_brief()  # A wrong value is refused here, not once in every rank.
         if self.connect and not self.token:
             raise ValueError(
                 "--connect needs INITWATCH_TOKEN, set to the same secret as on the host that listens"

@@ -18,6 +18,7 @@ from .._integrations.session import Session, arming_variables
 from .._probes.exits import exit_of
 from .._relay.handle import check_descriptors
 from .._relay.process import RelayProcess
+from .._relay.protocol import FromRelay
 from .ready_url import ReadyUrl
 
 if TYPE_CHECKING:
@@ -73,7 +74,7 @@ class Watching:
                 if not self._stop.is_set():
                     session.ready()
             elif url.status in _WRONG_URL:
-                session.voice.fault(
+                session.log.fault(
                     f"--ready-url {url.shown} answers {url.status}, which does not count as ready"
                 )
 
@@ -81,12 +82,12 @@ class Watching:
         """Reports a wrong address or token, since ranks that were armed by a hook keep quiet about those."""
         time_limit = min(max(options.period, _LEAST_CONNECT_SEC), _MOST_CONNECT_SEC)
         try:
-            caller = RelayProcess("call", (address, options.token, time_limit))
+            caller = RelayProcess(("call", (address, options.token, time_limit)))
         except OSError:
             return
-        answers: list[tuple[str, object]] = []
-        while not (answers or caller.line.ended or self._stop.is_set()):
-            answers = caller.line.receive(0.1)
+        answers: list[FromRelay] = []
+        while not (answers or caller.socket.ended or self._stop.is_set()):
+            answers = caller.socket.receive(0.1)
         caller.end()
         if ("answered", False) in answers:
             write_stderr(
@@ -106,7 +107,7 @@ class Watching:
             return
         with session:
             if status is not None:
-                session.hear_out(end := exit_of(status))
+                session.await_last_messages(end := exit_of(status))
                 url = self._url
                 # A URL that answered before the command started, and still does, belongs to another server.
                 is_anothers = bool(url and status and self._answered_before_start and url.answers())

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Literal, NamedTuple
 
-from .._model.claims import FILE_KINDS, LOCK_KINDS, NETWORK_KINDS, Wait
+from .._model.claims import FILE_KINDS, LOCK_KINDS, NETWORK_KINDS, Basis, Wait
 from .._model.evidence import Coverage, Holder, Progress, Thread
 from .._waits.resolve import wait_of
 from .model import ProcessState, Reason
@@ -46,7 +46,7 @@ def holder_progress(waiter: ProcessState) -> tuple[Holder, Progress] | None:
 
 def _is_lock_moving(state: ProcessState) -> bool:
     lock = state.lock
-    if lock is None or state.is_done or state.snapshot.liveness == "stopped":
+    if lock is None or state.is_done or state.liveness == "stopped":
         return False
     renewed = lock.age if lock.marker and not lock.holders else None  # A new marker file means a new holder.
     has_changed = any(age is not None and age < state.stall_after for age in (lock.changed_hands, renewed))
@@ -93,22 +93,22 @@ class Rule(NamedTuple):
 
 RULES = (
     Rule("quoted", "", lambda state: state.quote, lambda state: state.quote and state.quote.gist),
-    Rule("never_started", "kernel", lambda state: state.snapshot.liveness == "unseen" and state.is_stuck),
-    Rule("arriving", "kernel", lambda state: state.snapshot.liveness == "unseen"),
+    Rule("never_started", "kernel", lambda state: state.liveness == "unseen" and state.is_stuck),
+    Rule("arriving", "kernel", lambda state: state.liveness == "unseen"),
     Rule("lock_moving", "progress", _is_lock_moving, lambda state: state.wait.target),
     Rule("unmeasured", "progress", _only_shows("unmeasured")),
     Rule("busy", "progress", _only_shows("cpu")),
     Rule("slow", "progress", lambda state: not state.is_stuck),
-    Rule("unreachable", "kernel", lambda state: state.snapshot.liveness == "unreachable"),
-    Rule("stopped", "kernel", lambda state: state.snapshot.liveness == "stopped"),
-    Rule("went_on", "", lambda state: state.is_done, lambda state: state.snapshot.liveness == "dead"),
+    Rule("unreachable", "kernel", lambda state: state.liveness == "unreachable"),
+    Rule("stopped", "kernel", lambda state: state.liveness == "stopped"),
+    Rule("went_on", "", lambda state: state.is_done, lambda state: state.liveness == "dead"),
     Rule("blocked_io", "kernel", lambda state: state.wait.kind in FILE_KINDS, _folder),
     Rule("lock_unexamined", "", lambda state: state.wait.kind in LOCK_KINDS and not state.lock, _lock_and_host),
     Rule("outside_holder", "kernel", lambda state: state.lock and state.lock.holders, _lock_and_host),
     Rule("stale_lock", "kernel", _is_stale, _lock_and_host),
     Rule("no_holder", "kernel", lambda state: state.lock, _lock_and_host),
     Rule("network", "progress", lambda state: state.wait.kind in NETWORK_KINDS, lambda state: state.wait.target),
-    Rule("gil_held", "kernel", lambda state: state.snapshot.liveness == "frozen", _where),
+    Rule("gil_held", "kernel", lambda state: state.liveness == "frozen", _where),
     Rule("thread_cycle", "progress", thread_cycle, _where),
     Rule("stuck", "progress", lambda state: True, _where),
     Rule("elsewhere", "", lambda state: True, _where),
@@ -121,3 +121,12 @@ def own_cause(state: ProcessState, coverage: Coverage) -> tuple[Reason, Hashable
         rule for rule in RULES if (not rule.needs or getattr(coverage, rule.needs)) and rule.applies(state)
     )
     return rule.reason, rule.shared(state)
+
+
+def rests_on_source(reason: Reason, state: ProcessState) -> bool:
+    """Whether only source text shows this cause. A join shows in a frame, but who has a thread lock does not."""
+    if reason == "thread_cycle":
+        return any(wait.locks for _, wait in thread_cycle(state))
+    if state.quote is not None:
+        return state.quote.finding.inferred
+    return reason == "lock_unexamined" and state.wait.basis <= Basis.SOURCE

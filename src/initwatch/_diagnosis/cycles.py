@@ -8,7 +8,7 @@ from .._model.claims import LOCK_KINDS, Basis
 from .._waits.places import positions
 from . import rendezvous
 from .graph import UNSPECIFIED, Collective, Graph, Node
-from .model import Diagnosis, Group, JobState, ProcessState, blame, ranks_of
+from .model import Diagnosis, Group, JobState, ProcessState, blame, by_rank, ranks_of
 
 _LEAST_MAJORITY = 3
 
@@ -17,14 +17,15 @@ def processes_in(graph: Graph, nodes: set[Node]) -> list[ProcessState]:
     """For a collective that lacks nobody, those inside it."""
     found = [node for node in nodes if isinstance(node, ProcessState)]
     found = found or [state for node in nodes if isinstance(node, Collective) for state in graph.inside[node]]
-    return sorted(found, key=lambda state: state.rank)
+    return by_rank(found)
+
+
+def assumes_the_world(group: Group) -> bool:
+    return any(state.wait.kind == "collective" and state.wait.members == "default" for state in group)
 
 
 def _is_a_guess(group: Group) -> bool:
-    return any(
-        state.wait.basis <= Basis.SOURCE or (state.wait.kind, state.wait.members) == ("collective", "default")
-        for state in group
-    )
+    return assumes_the_world(group) or any(state.wait.basis <= Basis.SOURCE for state in group)
 
 
 def _is_matched(job: JobState, state: ProcessState) -> bool:
@@ -39,16 +40,12 @@ def _diverged(graph: Graph, collectives: set[Collective], group: Group) -> Diagn
         return found
     if graph.job.unobserved:  # A collective can let some ranks through while the rest wait for an absent one.
         return None
-    parties = sorted(
-        (graph.inside[each] for each in collectives), key=lambda party: (-len(party), party[0].rank)
-    )
-    smaller = (
-        [party for party in parties if len(party) < len(parties[0])]
-        if len(parties[1]) < len(parties[0])
-        else []
-    )
-    if any(state.wait.members == "default" for state in group if state.wait.kind == "collective"):
-        # The groups were not seen. Several ranks in one call may be a whole group of their own, but one rank is not.
+    parties = [graph.inside[each] for each in collectives]
+    parties.sort(key=lambda party: (-len(party), party[0].rank))
+    smaller = parties[1:] if len(parties[1]) < len(parties[0]) else []  # On a tie, nobody is named.
+    if assumes_the_world(
+        group
+    ):  # Several ranks in one call may be a whole group of their own, but one is not.
         smaller = [party for party in smaller if len(party) == 1]
     culprits = ranks_of([state for party in smaller for state in party])
     return Diagnosis("diverged", group, culprits, _is_a_guess(group), parties=parties)
@@ -71,10 +68,8 @@ def name_closed_set(graph: Graph, nodes: set[Node]) -> Diagnosis | None:
     collectives = {node for node in nodes if isinstance(node, Collective)}
     if len(nodes) == 1 and collectives:
         # If every rank of the job receives, nobody will send, whatever the communicators are.
-        all_receive = len(group) == len(job.ranks) > 1 and all(
-            state.wait.call.lower() == "recv" for state in group
-        )
-        if not all_receive or job.unobserved:
+        receiving = sum(state.wait.call.lower() == "recv" for state in group)
+        if job.unobserved or not receiving == len(job.ranks) > 1:
             return rendezvous.no_store(job, group)
     elif any(_is_matched(job, state) for state in group):
         return None
@@ -83,9 +78,7 @@ def name_closed_set(graph: Graph, nodes: set[Node]) -> Diagnosis | None:
         first, *rest = graph.inside[UNSPECIFIED]
         if rest or len(collectives) > 1 or job.unobserved or first.wait.basis == Basis.NAME:
             return _lock_holder(graph, group) if job.coverage.kernel else None
-    elif len({each.members for each in collectives}) == 1 and all(
-        graph.edges[state][0] in collectives for state in group
-    ):
+    elif len({each.members for each in collectives}) == 1 and all(map(graph.is_in_collective, group)):
         return _diverged(graph, collectives, group)
     return blame("rank_cycle", group, inferred=_is_a_guess(group))
 

@@ -10,11 +10,12 @@ a rank stays in `fail()` for longer than that.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from .._model.evidence import Exit, Snapshot
 from .._model.report import CAUSES
 from .._waits.errors import error_kind
-from .model import Diagnosis, Group, JobState, ProcessState, blame
+from .model import Diagnosis, Group, JobState, Reason, blame
 
 DEATH_SHOWS_SEC = 0.6
 CRASHES = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE")
@@ -24,22 +25,17 @@ _MOST_FINDINGS = 20
 
 
 def has_gone_wrong(snapshot: Snapshot) -> bool:
-    if snapshot.stage == "failed":
+    stage, end, ending_sec = snapshot.stage, snapshot.exit, snapshot.ending_sec or 0.0
+    if stage == "failed":
         return True
-    if snapshot.exit is None:
-        return (
-            snapshot.stage == "starting"
-            and not snapshot.automatic
-            and (snapshot.ending_sec or 0.0) > _LINGER_SEC
-        )
-    if snapshot.stage == "ready":
+    if end is None:
+        return stage == "starting" and not snapshot.automatic and ending_sec > _LINGER_SEC
+    if stage == "ready":
         # Before Linux 6.15 the status is often lost to the launcher. A clean exit would have run the exit
         # hook, which gives status 0, unless it was os._exit(), and that comes straight after disarm().
-        lived_on = (
-            snapshot.elapsed_sec - (snapshot.ending_sec or 0.0) - (snapshot.ready_sec or 0.0) > _LINGER_SEC
-        )
-        return bool(snapshot.exit.signal) or (snapshot.exit.status is None and lived_on)
-    return snapshot.stage == "starting"
+        lived_on = snapshot.elapsed_sec - ending_sec - (snapshot.ready_sec or 0.0) > _LINGER_SEC
+        return bool(end.signal) or (end.status is None and lived_on)
+    return stage == "starting"
 
 
 def ago(snapshot: Snapshot) -> float:
@@ -70,43 +66,26 @@ def is_in_doubt(snapshot: Snapshot) -> bool:
     return may_be_second_hand(snapshot) or _was_asked_to_end(snapshot)
 
 
-def _suspects(ranks: Group, gone: Group) -> list[ProcessState]:
+def _is_first_hand(snapshot: Snapshot) -> bool:
+    return not snapshot.ended_by and not may_be_second_hand(snapshot)
+
+
+def _suspects(ranks: list[Snapshot], gone: list[Snapshot]) -> list[Snapshot]:
     """Ranks that are leaving or have left with no error. Their sockets have closed all the same.
 
     One that a hook armed may simply have finished. It is suspected only if all that went wrong is that
     others then missed a rank, and if it was early: when most have finished, the odd ones are those that went on.
     """
-    ending = (
-        state
-        for state in ranks
-        if state.snapshot.ending_sec is not None and not has_gone_wrong(state.snapshot)
-    )
-    leaving = [state for state in ending if state.snapshot.stage in ("starting", "exited")]
-    suspects = [state for state in leaving if not state.snapshot.automatic]
-    complaints = [
-        ago(state.snapshot)
-        for state in gone
-        if error_kind(state.snapshot.failure) in ("lost_rank", "lost_pipe")
-    ]
-    if not complaints or any(_is_first_hand(state.snapshot) for state in gone):
-        return suspects
-    hooked, first_complaint = [state for state in leaving if state.snapshot.automatic], max(complaints)
+    ending = (each for each in ranks if each.ending_sec is not None and not has_gone_wrong(each))
+    leaving = [each for each in ending if each.stage in ("starting", "exited")]
+    complaints = [ago(each) for each in gone if error_kind(each.failure) in ("lost_rank", "lost_pipe")]
+    if not complaints or any(map(_is_first_hand, gone)):
+        return [each for each in leaving if not each.automatic]
+    suspects = [each for each in leaving if not each.automatic or each.ended_by]
+    finished, first = [each for each in leaving if each.automatic and not each.ended_by], max(complaints)
     # A rank notes for itself when it begins to exit. Only a death is seen late.
-    early = [
-        state
-        for state in hooked
-        if not state.snapshot.ended_by
-        and ago(state.snapshot) + (DEATH_SHOWS_SEC if state.snapshot.exit else 0.0) > first_complaint
-    ]
-    return (
-        suspects
-        + [state for state in hooked if state.snapshot.ended_by]
-        + (early if 2 * len(early) <= len(ranks) else [])
-    )
-
-
-def _is_first_hand(snapshot: Snapshot) -> bool:
-    return not snapshot.ended_by and not may_be_second_hand(snapshot)
+    early = [each for each in finished if ago(each) + (DEATH_SHOWS_SEC if each.exit else 0.0) > first]
+    return suspects + early if 2 * len(early) <= len(ranks) else suspects
 
 
 def _origin(snapshot: Snapshot) -> object:
@@ -114,69 +93,50 @@ def _origin(snapshot: Snapshot) -> object:
     return snapshot.failure and (snapshot.failure.message.partition(":")[0], snapshot.failure.frames[-1:])
 
 
-def _has_crashed(snapshot: Snapshot) -> bool:
-    """No launcher ends a rank this way, so each such death is a fault of its own."""
-    return (
-        snapshot.failure is None
-        and snapshot.exit is not None
-        and (snapshot.exit.oom or snapshot.exit.signal in CRASHES)
-    )
-
-
-def _own_faults(first: ProcessState, first_hand: Group) -> list[Diagnosis]:
-    snapshot = first.snapshot
-    crashes = [
-        blame("died", [state]) for state in first_hand[1:_MOST_FINDINGS] if _has_crashed(state.snapshot)
+def _own_faults(first: Snapshot, first_hand: list[Snapshot]) -> list[tuple[Reason, list[Snapshot]]]:
+    # No launcher ends a rank by a crash or for memory, so each such death is a fault of its own.
+    faults: list[tuple[Reason, list[Snapshot]]] = [
+        ("died", [each])
+        for each in first_hand[1:_MOST_FINDINGS]
+        if each.failure is None and each.exit and (each.exit.oom or each.exit.signal in CRASHES)
     ]
-    if snapshot.failure is None and (snapshot.exit is not None or not has_gone_wrong(snapshot)):
-        return [blame("died", [first]), *crashes]
+    if first.failure is None and (first.exit is not None or not has_gone_wrong(first)):
+        return [("died", [first]), *faults]
     raised = defaultdict(list)
-    for state in first_hand or [first]:
+    for each in first_hand or [first]:
         # Once the first has exited, other errors may come from that, unless they are the same as its own.
-        is_own = snapshot.exit is None or _origin(state.snapshot) == _origin(snapshot)
-        if state is first or (state.snapshot.failure is not None and is_own):
-            raised[_origin(state.snapshot)].append(state)
-    return (
-        crashes
-        + [blame("raised" if origin else "lingers", group) for origin, group in raised.items()][
-            :_MOST_FINDINGS
-        ]
-    )
+        if each is first or (each.failure and (first.exit is None or _origin(each) == _origin(first))):
+            raised[_origin(each)].append(each)
+    faults += [("raised" if origin else "lingers", group) for origin, group in raised.items()]
+    return faults[:_MOST_FINDINGS]
 
 
 def first_to_go(job: JobState) -> list[Diagnosis]:
     """The first rank to go, and those that failed by themselves. Empty if none has gone wrong."""
-    ranks = list(job.ranks.values())
+
+    def states(snapshots: Iterable[Snapshot]) -> Group:
+        return [job.ranks[each.rank] for each in snapshots]
+
     if not job.coverage.kernel:  # A log shows no ending but those that witnesses have logged.
-        return [
-            blame("quoted", [state])
-            for state in ranks
-            if state.quote and CAUSES[state.quote.cause] == "failed"
-        ]
-    gone = [state for state in ranks if has_gone_wrong(state.snapshot)]
-    if not gone:
+        quoted = (blame("quoted", [state]) for state in job.ranks.values() if state.quote)
+        return [each for each in quoted if CAUSES[each.cause] == "failed"]
+    ranks = [state.snapshot for state in job.ranks.values()]
+    if not (gone := list(filter(has_gone_wrong, ranks))):
         return []
-    gone = sorted(gone + _suspects(ranks, gone), key=lambda state: -ago(state.snapshot))
-    first_hand = [state for state in gone if _is_first_hand(state.snapshot)]
+    gone = sorted(gone + _suspects(ranks, gone), key=ago, reverse=True)
+    first_hand = list(filter(_is_first_hand, gone))
     if first_hand[:1] != gone[:1]:
-        first_hand = [
-            state for state in first_hand if ago(gone[0].snapshot) - ago(state.snapshot) < DEATH_SHOWS_SEC
-        ]
+        first_hand = [each for each in first_hand if ago(gone[0]) - ago(each) < DEATH_SHOWS_SEC]
     first = (first_hand or gone)[0]
-    snapshot = first.snapshot
-    if snapshot.ended_by:
-        return [Diagnosis("ended_by_parent", gone, [])]
-    together = [
-        state
-        for state in first_hand
-        if state.snapshot.exit == snapshot.exit and ago(snapshot) - ago(state.snapshot) < DEATH_SHOWS_SEC
+    if first.ended_by:
+        return [Diagnosis("ended_by_parent", states(gone), [])]
+    alike = [
+        each for each in first_hand if each.exit == first.exit and ago(first) - ago(each) < DEATH_SHOWS_SEC
     ]
     # When one rank is killed, the launcher kills the rest and says SIGKILL in its own status. Otherwise it killed all.
-    if len(together) > 1 and (
-        _was_asked_to_end(snapshot) or (was_killed(snapshot) and snapshot.kill_unreported)
-    ):
-        return [Diagnosis("ended_together", together, [])]
-    found = _own_faults(first, first_hand)
+    if len(alike) > 1 and (_was_asked_to_end(first) or (was_killed(first) and first.kill_unreported)):
+        return [Diagnosis("ended_together", states(alike), [])]
+    found = [blame(reason, states(group)) for reason, group in _own_faults(first, first_hand)]
     blamed = {rank for each in found for rank in each.culprits}
-    found[0].related = [state for state in gone if state.rank not in blamed]
+    found[0].related = states(each for each in gone if each.rank not in blamed)
     return found

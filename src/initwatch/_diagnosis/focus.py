@@ -13,6 +13,8 @@ from .._model.evidence import Coverage, Snapshot, Thread
 
 # A thread in one of these waits is held up by it, whatever the other threads do.
 BINDING = PEER_KINDS | LOCK_KINDS | FILE_KINDS
+_CAN_HOLD_THE_GIL = SLEEP_KINDS | FILE_KINDS | {"unknown", "mpi_init"}
+Threads = tuple[Thread, ...]
 _HTTP_CLIENT = re.compile(r"/(http/client\.py|httpcore/)")
 
 
@@ -27,27 +29,18 @@ def _wants_the_gil(thread: Thread) -> bool:
     return thread.blocked == "futex" and thread.wakes
 
 
-def _gil_holder(threads: tuple[Thread, ...], waits: list[Wait]) -> int | None:
-    could_hold = SLEEP_KINDS | FILE_KINDS | {"unknown", "mpi_init"}
-    found = [
-        at
-        for at, each in enumerate(threads)
-        if each.frames and not _wants_the_gil(each) and waits[at].kind in could_hold
-    ]
-    return found[-1] if found else None
+def _gil_holder(threads: Threads, waits: list[Wait]) -> int | None:
+    running = (at for at, thread in enumerate(threads) if thread.frames and not _wants_the_gil(thread))
+    return max((at for at in running if waits[at].kind in _CAN_HOLD_THE_GIL), default=None)
 
 
 def _holds_its_own_lock(snapshot: Snapshot, wait: Wait) -> bool:
     """Then the thread to look at is the one that has the lock."""
-    locks = (lock for lock in snapshot.locks if lock.path == wait.target)
-    return wait.kind in LOCK_KINDS and any(
-        holder.pid == snapshot.pid for lock in locks for holder in lock.holders
-    )
+    holders = (holder.pid for lock in snapshot.locks if lock.path == wait.target for holder in lock.holders)
+    return wait.kind in LOCK_KINDS and snapshot.pid in holders
 
 
-def _workers(
-    threads: tuple[Thread, ...], waits: list[Wait], lead: int, coverage: Coverage
-) -> dict[int, bool]:
+def _workers(threads: Threads, waits: list[Wait], lead: int, coverage: Coverage) -> dict[int, bool]:
     """The threads that the lead may be waiting for, and for each whether it does the job's work."""
 
     def works(at: int) -> bool:
@@ -56,17 +49,13 @@ def _workers(
         return not threads[at].daemon or (waits[lead].kind == "future" and _is_pool_worker(threads[at]))
 
     others = [at for at in range(len(threads)) if at != lead and waits[at].kind != "idle"]
-    joined = next(
-        (at for at in others if waits[lead].thread and threads[at].ident == waits[lead].thread), None
-    )
+    joined = next((at for at in others if threads[at].ident == (waits[lead].thread or None)), None)
     if joined is not None and waits[joined].kind not in THREAD_KINDS:
         return {joined: True}
     return {at: at == joined or works(at) for at in others}
 
 
-def _awaited_thread(
-    threads: tuple[Thread, ...], waits: list[Wait], lead: int, workers: dict[int, bool]
-) -> int:
+def _awaited_thread(threads: Threads, waits: list[Wait], lead: int, workers: dict[int, bool]) -> int:
     delegates = waits[lead].kind in THREAD_KINDS or waits[lead].kind in LOCK_KINDS
     may_be_waiting = delegates or threads[lead].wakes
     for at, works in workers.items():
@@ -76,11 +65,8 @@ def _awaited_thread(
     for at, works in workers.items():
         # An HTTP request is owed an answer even on a daemon thread, unlike a listener.
         asks = works or any(_HTTP_CLIENT.search(frame.file) for frame in threads[at].frames)
-        if (
-            waits[at].kind in NETWORK_KINDS
-            and asks
-            and (delegates or (may_be_waiting and waits[at].kind == "connect"))
-        ):
+        is_awaited = delegates or (may_be_waiting and waits[at].kind == "connect")
+        if waits[at].kind in NETWORK_KINDS and asks and is_awaited:
             return at
     if waits[lead].kind in ("join", "future"):
         return next((at for at, works in workers.items() if works), lead)

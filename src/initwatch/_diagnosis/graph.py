@@ -73,7 +73,7 @@ class Graph:
         for state in job.processes:
             if (
                 state not in without_edges
-                and state.snapshot.liveness != "stopped"
+                and state.liveness != "stopped"
                 and (awaited := self._awaited(state))
             ):
                 self.edges[state] = awaited
@@ -186,6 +186,9 @@ class Graph:
     def callers(self, node: Node) -> list[Node]:
         """The nodes that wait directly for this one."""
         return self._callers.get(node, [])
+
+    def is_in_collective(self, state: ProcessState) -> bool:
+        return isinstance(self.edges[state][0], Collective)
 
     def waiting_for(self, nodes: Iterable[Node]) -> set[ProcessState]:
         """The processes among these nodes, and all whose chain of waits leads to one of them."""

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from .._model.claims import LOCK_KINDS, Wait
-from .._model.evidence import Coverage, Lock, Progress, Snapshot, Thread
-from .._model.report import Cause, Quote
+from .._model.claims import LOCK_KINDS, NO_WAIT, Wait
+from .._model.evidence import Coverage, Liveness, Lock, Progress, Snapshot, Thread
+from .._model.report import CAUSES, Cause, Quote
 
 # A reason is a cause as the diagnosis knows it. Several reasons may share one public cause.
 Reason = Literal[
@@ -48,17 +48,21 @@ class ProcessState(Struct, eq=False, gc=False):
     """The summary of one process, and a node of the graph."""
 
     snapshot: Snapshot
-    thread: Thread  # The one that holds the process up,
-    index: int  # its index among the snapshot's threads,
-    wait: Wait  # and what it waits for.
     stall_after: float  # With no progress for this long, it is stuck. Infinite where it cannot lapse.
-    idle: float  # How long it has shown no progress.
-    progress: Progress | None = None  # The most telling progress within `stall_after`.
-    quote: Quote | None = None  # From a log: what its own witness concluded.
+    quote: Quote | None  # From a log: what its own witness concluded.
+    thread: Thread  # The one that holds the process up,
+    index: int = 0  # its index among the snapshot's threads,
+    wait: Wait = NO_WAIT  # and what it waits for.
+    idle: float = 0.0  # How long the process has shown no progress.
+    progress: Progress | None = None  # The most informative progress within `stall_after`.
 
     @property
     def rank(self) -> int:
         return self.snapshot.rank
+
+    @property
+    def liveness(self) -> Liveness:
+        return self.snapshot.liveness
 
     @property
     def is_stuck(self) -> bool:
@@ -131,10 +135,18 @@ class Diagnosis(Struct):
         assert quote is not None
         return quote.cause
 
+    @property
+    def advances(self) -> bool:
+        return CAUSES[self.cause] == "progressing"
+
 
 def ranks_of(group: Group) -> list[int]:
     """A process that is not a rank counts as the rank that it helps, if any."""
     return sorted({state.rank for state in group if state.rank >= 0})
+
+
+def by_rank(group: Iterable[ProcessState]) -> list[ProcessState]:
+    return sorted(group, key=lambda state: state.rank)
 
 
 def blame(reason: Reason, group: Group, *, inferred: bool = False) -> Diagnosis:

@@ -65,21 +65,18 @@ def _wrong_address(forming: Group) -> Mismatch | None:
         return found
     # Two names may mean one host, so only a rank that has not got through is in doubt.
     right = agreed(0)
-    hosts = {
-        state.rank: right if right and is_connected(state) else address_of(state)[0] for state in forming
-    }
-    return _odd_ones(
-        Mismatch("master address", [], {rank: host for rank, host in hosts.items() if host}), right
-    )
+    hosts = {state.rank: host for state in forming if (host := address_of(state)[0])}
+    hosts.update({state.rank: right for state in forming if right and is_connected(state)})
+    return _odd_ones(Mismatch("master address", [], hosts), right)
 
 
 def mismatch(job: JobState) -> Diagnosis | None:
     ranks = job.ranks.values()
     forming = [state for state in ranks if state.wait.kind == "rendezvous"]
-    absent = [state for state in ranks if state.snapshot.liveness == "unseen" and state.is_stuck]
-    is_held_up = any(state.is_stuck for state in forming) or bool(
-        job.surplus and (absent or any(state.is_stuck and state.wait.kind in PEER_KINDS for state in ranks))
-    )
+    absent = [state for state in ranks if state.liveness == "unseen" and state.is_stuck]
+    is_held_up = any(state.is_stuck for state in forming)
+    if job.surplus:
+        is_held_up |= bool(absent) or any(state.is_stuck and state.wait.kind in PEER_KINDS for state in ranks)
     if job.alone or not (is_held_up or absent):
         return None
     found = _wrong_ranks(job, forming) if is_held_up else None
@@ -93,15 +90,10 @@ def mismatch(job: JobState) -> Diagnosis | None:
     # A process that claims the wrong rank leaves a gap in the roster, which is then no fault of its own.
     subjects += absent if job.surplus else []
     # Which port or address is right goes by a vote, which the ranks out of sight could overturn.
-    is_in_doubt = found.setting in ("master port", "master address") and 2 * len(found.culprits) + len(
-        job.unobserved
-    ) >= len(found.values)
-    return Diagnosis(
-        "mismatch",
-        subjects,
-        [] if job.unobserved and is_in_doubt else sorted(set(found.culprits)),
-        mismatch=found,
-    )
+    is_a_vote = found.setting in ("master port", "master address")
+    lead = len(found.values) - 2 * len(found.culprits)
+    is_in_doubt = is_a_vote and job.unobserved and lead <= len(job.unobserved)
+    return Diagnosis("mismatch", subjects, [] if is_in_doubt else sorted({*found.culprits}), mismatch=found)
 
 
 def no_store(job: JobState, group: Group) -> Diagnosis | None:

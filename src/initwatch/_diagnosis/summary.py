@@ -7,7 +7,7 @@ import re
 
 from msgspec import structs
 
-from .._model.claims import NETWORK_KINDS, NO_WAIT, PEER_KINDS, SLEEP_KINDS, THREAD_KINDS, Basis, Wait
+from .._model.claims import NETWORK_KINDS, PEER_KINDS, SLEEP_KINDS, THREAD_KINDS, Basis, Kind, Wait
 from .._model.evidence import Coverage, Progress, Snapshot, Thread
 from .._model.report import Quote
 from .._waits.from_source import MPI_METHODS, running_line
@@ -19,13 +19,8 @@ from .model import ProcessState
 _COPIES_FROM_THE_GPU = ("item", "cpu", "tolist", "numpy")
 _NOT_MPI = re.compile(r"torch\b|np$|numpy\b|functools$|$")  # Modules with functions such as `gather`.
 _NO_THREAD = Thread("")
-_ORDER_OF_PROGRESS = {
-    "cpu": 1,
-    "memory": 2,
-    "moved": 3,
-    "collective": 3,
-    "unmeasured": 4,
-}  # Bytes come first.
+# Bytes say the most, and so come before all of these.
+_ORDER_OF_PROGRESS = {"cpu": 1, "memory": 2, "moved": 3, "collective": 3, "unmeasured": 4}
 
 
 def _with_process_evidence(wait: Wait, snapshot: Snapshot, thread: Thread, stall_after: float) -> Wait:
@@ -35,24 +30,17 @@ def _with_process_evidence(wait: Wait, snapshot: Snapshot, thread: Thread, stall
     is_open = wait.kind == "unknown" or (wait.kind, wait.basis) == ("process", Basis.SOURCE)
     if not is_open or not thread.frames:
         return wait
-    calls = calls_in(running_line(thread))
-    spun = min(
-        (each.age for each in snapshot.progress if (each.kind, each.tid) == ("cpu", thread.tid)),
-        default=math.inf,
-    )
+    calls, half = calls_in(running_line(thread)), stall_after / 2
     # A wait for the GPU or for MPI spins, and would otherwise pass for computing.
-    spins_in_place = spun < stall_after / 2 and (
-        thread.arrived_sec is None or thread.arrived_sec >= stall_after / 2
-    )
-    if snapshot.gpu and (spins_in_place or any(call.name in _COPIES_FROM_THE_GPU for call in calls)):
+    spins = [each.age for each in snapshot.progress if each.kind == "cpu" and each.tid == thread.tid]
+    has_stayed = thread.arrived_sec is None or thread.arrived_sec >= half
+    copies = any(call.name in _COPIES_FROM_THE_GPU for call in calls)
+    if snapshot.gpu and (copies or (has_stayed and any(age < half for age in spins))):
         return Wait("gpu", Basis.SOURCE, where=wait.where)
-    names = [
-        call.name for call in calls if MPI_METHODS.fullmatch(call.name) and not _NOT_MPI.match(call.owner)
-    ]
-    if names and spun < math.inf and "mpi4py" in snapshot.settings:
-        return Wait(
-            "message" if names[0] in ("recv", "send") else "peers", Basis.SOURCE, names[0], wait.where
-        )
+    for call in calls if spins and "mpi4py" in snapshot.settings else ():
+        if MPI_METHODS.fullmatch(call.name) and not _NOT_MPI.match(call.owner):
+            kind: Kind = "message" if call.name in ("recv", "send") else "peers"
+            return Wait(kind, Basis.SOURCE, call.name, wait.where)
     return wait
 
 
@@ -65,9 +53,7 @@ def _computing_counts(progress: Progress, state: ProcessState, waits: list[Wait]
         return False  # The victims of an MPI or NCCL hang spin.
     if progress.tid == state.thread.tid or (progress.kind == "child" and kind == "child"):
         return True
-    if (
-        at is None
-    ):  # A native thread works for a Python thread that has called into native code, or waits for one.
+    if at is None:  # A native thread works for whoever has called into native code, or waits for a thread.
         return progress.kind == "child" or kind == "unknown" or kind in THREAD_KINDS - {"thread_lock"}
     # A daemon's CPU time does not excuse a thread that plainly is not waiting for that daemon.
     is_apart = kind == "sleep" or kind in NETWORK_KINDS or (kind == "polling" and bool(snapshot.rereading))
@@ -88,48 +74,32 @@ def _add_progress(state: ProcessState, waits: list[Wait], is_bound: bool) -> Non
     counted = [each for each in state.snapshot.progress if _counts(each, state, waits, is_bound)]
     state.idle = min([state.idle, *(each.age for each in counted)])
 
-    def least_telling(each: Progress) -> tuple[int, bool, float]:
-        return (
-            _ORDER_OF_PROGRESS.get(each.kind, 0),
-            each.age > state.stall_after / 2 or not each.target,
-            -each.rate,
-        )
+    def order(each: Progress) -> tuple[int, bool, float]:
+        is_vague = each.age > state.stall_after / 2 or not each.target
+        return _ORDER_OF_PROGRESS.get(each.kind, 0), is_vague, -each.rate
 
-    state.progress = min(
-        (each for each in counted if each.age < state.stall_after), key=least_telling, default=None
-    )
-    if (
-        state.progress is not None and state.wait.kind in THREAD_KINDS | SLEEP_KINDS
-    ):  # Show the thread that works.
+    state.progress = min((each for each in counted if each.age < state.stall_after), key=order, default=None)
+    if state.progress is not None and state.wait.kind in THREAD_KINDS | SLEEP_KINDS:
         for at, thread in enumerate(state.snapshot.threads):
-            if thread.tid == state.progress.tid:
-                state.thread, state.index, state.wait = (
-                    thread,
-                    at,
-                    structs.replace(state.wait, where=waits[at].where),
-                )
+            if thread.tid == state.progress.tid:  # Show the thread that works.
+                state.thread, state.index = thread, at
+                state.wait = structs.replace(state.wait, where=waits[at].where)
 
 
 def _quoted(wait: Wait, quote: Quote) -> Wait:
     """The rank's witness saw more than a logged stack shows, as when the rank is stopped inside a barrier."""
     if quote.holder_pid or quote.sleeps:
         return Wait("sleep" if quote.sleeps else "file_lock", Basis.KERNEL, where=wait.where)
-    return structs.replace(NO_WAIT, where=wait.where) if wait.kind in PEER_KINDS else wait
+    return Wait("unknown", wait.basis, where=wait.where) if wait.kind in PEER_KINDS else wait
 
 
 def summarise(
-    snapshot: Snapshot, coverage: Coverage, stall_after: float, quote: Quote | None = None
+    snapshot: Snapshot, coverage: Coverage, stall_after: float, quote: Quote | None
 ) -> ProcessState:
     if not coverage.progress or (snapshot.liveness == "unseen" and not coverage.arrivals):
         stall_after = 0.0  # There is no time to measure, and what is seen stands as it is.
     state = ProcessState(
-        snapshot,
-        snapshot.threads[0] if snapshot.threads else _NO_THREAD,
-        0,
-        NO_WAIT,
-        stall_after,
-        0.0,
-        quote=quote,
+        snapshot, stall_after, quote, snapshot.threads[0] if snapshot.threads else _NO_THREAD
     )
     if snapshot.liveness in ("unseen", "unreachable", "dead"):
         state.idle = math.inf if snapshot.liveness == "dead" else snapshot.silent_sec
@@ -145,7 +115,7 @@ def summarise(
     state.idle, arrived = min(snapshot.looked_sec, snapshot.quiet_sec), state.thread.arrived_sec
     if arrived is not None and state.wait.kind in NETWORK_KINDS and arrived < stall_after:
         # A loop that asks a server again and again gets its answers, so the network is not what it waits for.
-        state.wait = structs.replace(NO_WAIT, where=state.wait.where)
+        state.wait = Wait("unknown", Basis.KERNEL, where=state.wait.where)
     elif arrived is not None and state.wait.kind in BINDING | NETWORK_KINDS:
         state.idle = min(state.idle, arrived)
     if snapshot.progress:

@@ -1,29 +1,33 @@
-"""Decides about processes that are stuck for no reason that can be seen.
+"""Decides about processes that wait for something which cannot be seen.
 
-Such a process is the culprit, or else it waits for the culprit in a way that initwatch does not know. So it
-is blamed only on a further sign: others are seen to wait for it or to be ahead of it, or it plainly sleeps.
-The rest are presumed to be waiting.
+A process that is stuck for no visible reason is the culprit, or else it waits for the culprit in a way that
+initwatch does not know. So it is blamed only on a further sign: others are seen to wait for it or to be ahead
+of it, or it plainly sleeps. The rest are presumed to be waiting.
 """
-
-from __future__ import annotations
 
 import math
 from collections import defaultdict
 
-from .._model.claims import Kinds
-from .._model.evidence import Coverage
+from .._model.claims import LOCK_KINDS, PEER_KINDS, Basis, Kinds
 from .._waits.from_source import running_line
 from .._waits.places import positions
-from .graph import Graph
-from .model import Group, JobState, ProcessState
+from .graph import Collective, Graph
+from .model import Diagnosis, Group, JobState, ProcessState, blame
 
 # Any of these may be how the job waits for other ranks.
 _UNRECOGNISED: Kinds = frozenset({"unknown", "polling", "process", "pipe", "event_loop", "accept"})
+WAITING = PEER_KINDS | LOCK_KINDS
 
 
 def lacks_source(state: ProcessState) -> bool:
     """A native wait among ranks shows only in the source, so without that it cannot be ruled out."""
     return state.wait.kind == "unknown" and not running_line(state.thread)
+
+
+def _is_unexplained(diagnosis: Diagnosis) -> bool:
+    if diagnosis.reason == "gil_held":  # MPI_Init holds the GIL too.
+        return any(map(lacks_source, diagnosis.subjects))
+    return diagnosis.cause == "straggler" and diagnosis.reason in ("stuck", "elsewhere", "quoted")
 
 
 def _majority_in_one_wait(suspects: Group, job: JobState) -> set[ProcessState]:
@@ -34,15 +38,27 @@ def _majority_in_one_wait(suspects: Group, job: JobState) -> set[ProcessState]:
     least = (len(job.ranks) + 1) // 2 if job.unobserved else len(job.ranks) // 2 + 1
     parties = defaultdict(set)
     for state in suspects if len(suspects) >= least else ():
-        is_only_idling = state.wait.kind == "polling" and state.thread.loop == "endless"
-        if state.wait.kind in _UNRECOGNISED and not is_only_idling:
+        cannot_end = (
+            state.wait.kind == "polling" and state.thread.loop == "endless"
+        )  # So it waits for nothing.
+        if state.wait.kind in _UNRECOGNISED and not cannot_end:
             parties[positions(state.thread.frames)].add(state)
     return next((party for party in parties.values() if len(party) >= least), set())
 
 
-def _may_lead_on(state: ProcessState, coverage: Coverage) -> bool:
-    """Its wait may well be for another process of the job. In a log, no source is the rule and says nothing."""
-    return state.wait.kind == "process" or (coverage.kernel and lacks_source(state))
+def _awaited(suspects: Group, graph: Graph, has_other_roots: bool) -> Group:
+    """For a job in which some rank is seen to wait, or is ready."""
+    job, excused = graph.job, _majority_in_one_wait(suspects, graph.job)
+    awaited = [state for state in suspects if state not in excused]
+    if not any(state.is_done for state in job.ranks.values()):
+        awaited = [state for state in awaited if graph.callers(state) or state.wait.kind == "sleep"]
+
+    def may_lead_on(state: ProcessState) -> bool:
+        """Its wait may well be for another suspect. Most logs have no source, so there its lack says nothing."""
+        return state.wait.kind == "process" or (job.coverage.kernel and lacks_source(state))
+
+    likely = [state for state in awaited if not may_lead_on(state)]
+    return likely if likely or has_other_roots else awaited
 
 
 def _since_progress(state: ProcessState) -> float:
@@ -53,58 +69,77 @@ def _since_progress(state: ProcessState) -> float:
 
 
 def _left_behind(suspects: Group, working: Group) -> Group:
-    """Beside ranks that are still within their period."""
-    # Ranks that fell quiet at about one time are in step, though some have lapsed and some not yet.
+    """For a job in which other ranks are still within their period."""
     latest = min(map(_since_progress, working), default=math.inf)
-    # A rank that has set itself a much shorter period than theirs has said that it should not take this long.
     longest = min((state.stall_after for state in working), default=0.0)
-    return [
-        state
-        for state in suspects
-        if (state.wait.kind == "sleep" and state.idle - latest >= 0.75 * state.stall_after)
-        or 2 * state.stall_after < longest
-    ]
+
+    def is_behind(state: ProcessState) -> bool:
+        # Ranks that fell quiet at about one time are in step, though some have lapsed and some not yet.
+        has_slept_longer = state.wait.kind == "sleep" and state.idle - latest >= 0.75 * state.stall_after
+        # A rank that has set itself a much shorter period has said that it should not take this long.
+        return has_slept_longer or 2 * state.stall_after < longest
+
+    return list(filter(is_behind, suspects))
 
 
-def _odd_among_themselves(suspects: Group) -> Group:
-    """Those in a phase that another has finished, or else those in one long sleep, unless that is all of them."""
-    finished = {
-        name for state in suspects for name in state.snapshot.passed if name not in state.snapshot.phase
-    }
-    behind = [
-        state
-        for state in suspects
-        if finished.intersection(state.snapshot.phase).difference(state.snapshot.passed)
-    ]
+def _odd_among_themselves(suspects: Group, job: JobState) -> Group:
+    """Those in a phase that another has finished, or else those in one long sleep, unless that is all ranks."""
+    finished = {name for state in suspects for name in {*state.snapshot.passed} - {*state.snapshot.phase}}
+    behind = [state for state in suspects if finished & {*state.snapshot.phase} - {*state.snapshot.passed}]
     sleepers = [state for state in suspects if state.wait.kind == "sleep"]
-    return next((odd for odd in (behind, sleepers) if 0 < len(odd) < len(suspects)), [])
+    everyone = len(suspects) + len(job.unobserved)
+    return next((odd for odd in (behind, sleepers) if 0 < len(odd) < everyone), [])
 
 
-def guilty(suspects: Group, graph: Graph, *, other_faults: bool, working: Group | None) -> Group:
-    """`working`: the ranks that advance, or None if there are none and none is still to arrive."""
+def _guilty(suspects: Group, graph: Graph, others: list[Diagnosis]) -> Group:
     job = graph.job
-    if (
-        len(job.processes) == 1
-        and suspects
-        and (suspects[0].quote or (job.coverage.progress and not job.unobserved))
-    ):
+    if len(job.processes) == 1 and (suspects[0].quote or (job.coverage.progress and not job.unobserved)):
         return suspects
-    is_anyone_ahead = any(state.is_done for state in job.ranks.values())
-    if graph.edges or is_anyone_ahead:
-        excused = _majority_in_one_wait(suspects, job)
-        awaited = [
-            state
-            for state in suspects
-            if state not in excused
-            and (is_anyone_ahead or graph.callers(state) or state.wait.kind == "sleep")
-        ]
-        likely = [state for state in awaited if not _may_lead_on(state, job.coverage)]
-        return likely if likely or other_faults or working is not None else awaited
-    if other_faults or not job.coverage.progress:
+    if graph.edges or any(state.is_done for state in job.ranks.values()):
+        return _awaited(suspects, graph, bool(others))
+    if not job.coverage.progress or not all(each.advances for each in others):
         return []
-    if working is not None:
-        return _left_behind(suspects, working)
-    # With ranks out of sight, those in sight may all be at fault.
-    return _odd_among_themselves(suspects) or [
-        state for state in suspects if job.unobserved and state.wait.kind == "sleep"
-    ]
+    working = [each for each in others if each.reason in ("slow", "busy", "unmeasured")]
+    if others:
+        return _left_behind(suspects, [state for each in working for state in each.subjects])
+    return _odd_among_themselves(suspects, job)
+
+
+def _is_seen_behind(graph: Graph, state: ProcessState) -> bool:
+    """Whether more than names, source text and guesses show that the job waits for this process."""
+    ranks, callers = graph.job.ranks.values(), graph.callers(state)
+    if not callers:
+        return len(ranks) == 1 or bool(state.snapshot.phase) or any(each.is_done for each in ranks)
+    waiters = (
+        each for node in callers for each in (graph.inside[node] if isinstance(node, Collective) else [node])
+    )
+    # Where no lock was examined, its holder is only guessed from the stacks.
+    return any(
+        each.wait.basis > Basis.SOURCE for each in waiters if each.lock or each.wait.kind not in LOCK_KINDS
+    )
+
+
+def clear_presumed_waiters(graph: Graph, found: list[Diagnosis]) -> tuple[list[Diagnosis], Group]:
+    """The diagnoses without the processes that are presumed to be waiting, and those processes."""
+    doubtful = [each for each in found if _is_unexplained(each)]
+    kept = [each for each in found if not _is_unexplained(each)]
+    suspects = [state for each in doubtful for state in each.subjects]
+    guilty = set(_guilty(suspects, graph, kept) if suspects else ())
+    for each in doubtful:
+        if group := [state for state in each.subjects if state in guilty]:
+            is_a_guess = each.cause == "straggler" and not _is_seen_behind(graph, group[0])
+            kept.append(blame(each.reason, group, inferred=is_a_guess))
+    return kept, [state for state in suspects if state not in guilty]
+
+
+def clear_lock_waiters(job: JobState, found: list[Diagnosis]) -> None:
+    """Where a lock's holder cannot be seen, another rank may be it. Those who wait for the lock are then innocent."""
+    free = (state.wait.kind not in WAITING or state.liveness == "stopped" for state in job.processes)
+    could_be_a_rank = bool(job.unobserved) or any(free)
+    unobserved = {(snapshot.host, snapshot.pid) for snapshot in job.unobserved}
+    for each in found:
+        if each.reason == "outside_holder" and (lock := each.subjects[0].lock):
+            if any((each.subjects[0].snapshot.host, holder.pid) in unobserved for holder in lock.holders):
+                each.culprits = []
+        elif each.reason in ("lock_unexamined", "no_holder") and could_be_a_rank:
+            each.culprits = []

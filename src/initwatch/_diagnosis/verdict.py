@@ -32,19 +32,19 @@ def diagnose(
     unobserved: Collection[int] = (),
     quotes: Mapping[int, Quote] | None = None,
     alone: bool = False,
-    impatience: float | None = None,
+    provisional_after: float | None = None,
 ) -> list[Finding]:
     """The root causes, the gravest first.
 
     `unobserved`: ranks whose snapshots are to be passed over, since nobody looked at them or not wholly.
     `alone`: this is one rank's own view of its job.
-    `impatience`: take this many seconds without progress for a stall, and mark the findings as provisional.
+    `provisional_after`: take this many seconds without progress for a stall, and mark the findings as provisional.
     """
     job, passed_over = JobState({}, [], [], [], world_size, coverage, alone), set(unobserved)
     for snapshot in sorted(snapshots, key=lambda each: each.rank):
         stall_after = snapshot.period or math.inf
-        if impatience is not None and not snapshot.paused:
-            stall_after = min(stall_after, impatience)
+        if provisional_after is not None and not snapshot.paused:
+            stall_after = min(stall_after, provisional_after)
         state = summarise(snapshot, coverage, stall_after, (quotes or {}).get(snapshot.rank))
         if snapshot.role:
             job.others.append(state)
@@ -57,7 +57,10 @@ def diagnose(
     _share_waits(job.processes)
     if failures := endings.first_to_go(job):
         return [describe(each, job) for each in _with_survivors(failures, job)]
-    return [structs.replace(describe(each, job), provisional=impatience is not None) for each in _stalls(job)]
+    return [
+        structs.replace(describe(each, job), provisional=provisional_after is not None)
+        for each in _stalls(job)
+    ]
 
 
 def _stalls(job: JobState) -> list[Diagnosis]:
@@ -67,18 +70,11 @@ def _stalls(job: JobState) -> list[Diagnosis]:
 
 def _share_waits(states: Sequence[ProcessState]) -> None:
     """A process whose source could not be read is in the same wait as another with the same stack."""
-    if unread := [
-        state
-        for state in states
-        if state.snapshot.liveness in ("alive", "frozen") and not state.quote and lacks_source(state)
-    ]:
-        waits = {
-            state.thread.frames: state.wait
-            for state in states
-            if state.wait.kind in PEER_KINDS and state.thread.frames
-        }
+    running = (state for state in states if state.liveness in ("alive", "frozen") and state.thread.frames)
+    if unread := [state for state in running if lacks_source(state) and not state.quote]:
+        waits = {state.thread.frames: state.wait for state in states if state.wait.kind in PEER_KINDS}
         by_stack = {positions(frames): wait for frames, wait in waits.items()}
-        for state in unread if by_stack else ():
+        for state in unread:
             state.wait = by_stack.get(positions(state.thread.frames), state.wait)
 
 
@@ -96,39 +92,29 @@ def _too_little_seen(job: JobState) -> list[int]:
     ordinary = ("alive", "frozen") if any(state.wait.kind == "mpi_init" for state in states) else ("alive",)
 
     def is_unobserved(state: ProcessState) -> bool:
-        if state.snapshot.liveness == "unseen":
+        if state.liveness == "unseen":
             return all_run
-        # A wait for other ranks can be made of any system call but these.
-        shows_a_cause = (
+        # A wait for other ranks can be made of any system call but those on files and locks.
+        if (
             state.thread.frames
             or state.thread.call
             or state.quote
             or state.wait.kind in FILE_KINDS | LOCK_KINDS
-        )
-        return (
-            not shows_a_cause and state.snapshot.liveness in ordinary and state.is_stuck and not state.is_done
-        )
+        ):
+            return False
+        return state.liveness in ordinary and state.is_stuck and not state.is_done
 
-    claimed_twice = {snapshot.rank for snapshot in job.surplus}
-    return [
-        state.rank
-        for state in states
-        if len(states) > 1 and is_unobserved(state) and state.rank not in claimed_twice
-    ]
+    found = {state.rank for state in states if len(states) > 1 and is_unobserved(state)}
+    return sorted(found - {snapshot.rank for snapshot in job.surplus})
 
 
 def _with_survivors(failures: list[Diagnosis], job: JobState) -> list[Diagnosis]:
-    living = {
-        rank: state
-        for rank, state in job.ranks.items()
-        if state.snapshot.ending_sec is None and not endings.has_gone_wrong(state.snapshot)
-    }
-    survivors = structs.replace(job, ranks=living, surplus=[], unobserved=[], world_size=None)
+    living = [state for state in job.ranks.values() if state.snapshot.ending_sec is None]
+    ranks = {state.rank: state for state in living if not endings.has_gone_wrong(state.snapshot)}
+    survivors = structs.replace(job, ranks=ranks, surplus=[], unobserved=[], world_size=None)
     failures[0].waiting = [node for node in Graph(survivors).edges if isinstance(node, ProcessState)]
     if failures[0].culprits and endings.points_at_another_rank(job.ranks[failures[0].culprits[0]].snapshot):
         failures[0].culprits = [] if job.unobserved else failures[0].culprits
         # This rank may have timed out waiting for another, so also look for stalls among the survivors.
-        return failures + [
-            each for each in _stalls(survivors) if each.culprits and CAUSES[each.cause] == "stalled"
-        ]
+        return failures + [each for each in _stalls(survivors) if each.culprits and not each.advances]
     return failures

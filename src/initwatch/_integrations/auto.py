@@ -52,7 +52,7 @@ def _never_raises(function: Callable[..., Any]) -> Callable[..., Any]:
         except Exception as error:
             if not _faulted:
                 _faulted = True
-                write_stderr(clean(f"initwatch: pid {os.getpid()} may run unwatched: {error}"), patience=0)
+                write_stderr(clean(f"initwatch: pid {os.getpid()} may run unwatched: {error}"), wait_sec=0)
             return None
 
     return guarded

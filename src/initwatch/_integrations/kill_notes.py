@@ -13,8 +13,9 @@ import struct
 from contextlib import suppress
 from time import monotonic
 
+from .._base.child import PROCESS_NAME
 from .._base.pids import all_pids, ancestors
-from .._base.shared_file import is_board
+from .._base.shared_file import is_shared_file
 from .._rank.shared_state import ENDED_AT, ENDED_WITHIN_SEC
 
 TYPE_CHECKING = False
@@ -72,11 +73,11 @@ def _leave_note(pid: int) -> None:
     if os.getpid() not in ancestors(pid):
         return
     with open(f"/proc/{pid}/comm", "rb") as comm:
-        if comm.read() == b"initwatch\n":  # A witness has the rank's shared state open too, but is no rank.
+        if comm.read().strip() == PROCESS_NAME.encode():  # A witness has the shared state open too.
             return
     for name in os.listdir(f"/proc/{pid}/fd"):
         try:
-            found = is_board(os.readlink(path := f"/proc/{pid}/fd/{name}"))
+            found = is_shared_file(os.readlink(path := f"/proc/{pid}/fd/{name}"))
         except FileNotFoundError:
             continue
         if found:

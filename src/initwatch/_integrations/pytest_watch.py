@@ -7,6 +7,7 @@ the timer here fires a little earlier, and writes straight to the terminal, bypa
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from collections import deque
 from collections.abc import Callable, Generator
@@ -112,7 +113,12 @@ class WatchPlugin:
         try:
             if Settings().disabled():
                 return
-            self._session = self._undo.enter_context(Session(logger=self))
+            logger = logging.Logger(
+                "initwatch"
+            )  # Outside the hierarchy, so that no test's caplog gets its records.
+            logger.addHandler(handler := logging.Handler())
+            handler.addFilter(self._take_record)
+            self._session = self._undo.enter_context(Session(logger=logger))
         except ValueError as error:
             raise pytest.UsageError(f"initwatch: {error}") from None
         except Exception as error:
@@ -130,12 +136,13 @@ class WatchPlugin:
         if terminal is not None:
             os.close(terminal)
 
-    def warning(self, record: str) -> None:
-        """The monitor's logger. It avoids `logging`, where the records would turn up in a test's caplog."""
-        self._logged.append(record)
+    def _take_record(self, record: logging.LogRecord) -> bool:
+        """A filter on the monitor's log handler that lets nothing through."""
+        self._logged.append(record.getMessage())
         # Only a stall is shown at once. Tests often kill their ranks, so a death is shown only if the test fails.
-        if "STALLED" in record.partition("\n")[0]:
-            self._write(record)
+        if getattr(record, "state", None) == "stalled":
+            self._write(record.getMessage())
+        return False
 
     def _write(self, message: str) -> None:
         if self._terminal is not None:

@@ -30,7 +30,7 @@ def ray_setup_hook() -> None:
     settings = Settings()
     if not settings.disabled():
         # Read the settings, so that a wrong one raises now and not when the group forms.
-        settings.period(), settings.monitor(), settings.witness(), settings.brief()
+        settings.period(), settings.monitor(), settings.witness(), settings.is_log_brief()
         auto.install()
         if _has_a_rank_of_its_own() and _api.current() is None:
             auto.arm_from_variables()

@@ -11,7 +11,7 @@ from .._base import native
 from .._base.pids import all_pids
 from .._base.safe_log import SafeLog, check_logger
 from .._base.settings import Settings, spellings
-from .._base.shared_file import is_board
+from .._base.shared_file import is_shared_file
 from .._base.threads import wait_until
 from .._model.evidence import Exit
 from .._model.report import Report
@@ -48,7 +48,7 @@ def _is_orphaned_witness(pid: int) -> bool:
     A witness has the shared state as descriptor 4 and its rank's pidfd as 5: see `_base.child`.
     """
     try:
-        if not is_board(os.readlink(f"/proc/{pid}/fd/4")):
+        if not is_shared_file(os.readlink(f"/proc/{pid}/fd/4")):
             return False
         with open(f"/proc/{pid}/fdinfo/5") as pidfd:
             return "Pid:\t-1" in pidfd.read()
@@ -75,16 +75,16 @@ class Session:
         check_logger(logger)
         settings = Settings()
         self.period = settings.period(period)
-        self.voice = SafeLog(logger)
+        self.log = SafeLog(logger)
         self._token = settings.token() or secrets.token_urlsafe(24)
         self._lone = world_size == 1
         self._pid: int | None = os.getpid()  # None once closed.
         # Listen before the report folder is touched: if the port is taken, the folder may belong to a live
         # monitor.
-        relay = Relay(listen, self._token, self.voice)
+        relay = Relay(listen, self._token, self.log)
         with closing_on_error(relay):
-            self._job = Job(world_size, self.period, self.voice, report_dir=report_dir, ready_by=ready_by)
-        self._poller = Poller(self._job, relay, self._token, self.voice, report_dir)
+            self._job = Job(world_size, self.period, self.log, report_dir=report_dir, ready_by=ready_by)
+        self._poller = Poller(self._job, relay, self._token, self.log, report_dir)
 
     def env(self, environ: Mapping[str, str]) -> dict[str, str]:
         """The variables to add to `environ`, so that every Python rank started with it is armed."""
@@ -122,7 +122,7 @@ class Session:
         with self._poller.lock:
             self._job.expect_endings(by_the_command)
 
-    def hear_out(self, end: Exit) -> None:
+    def await_last_messages(self, end: Exit) -> None:
         """Once the command has ended, waits briefly for the last reports of the witnesses, which outlive their
         ranks.
         """
@@ -147,7 +147,7 @@ class Session:
         self._poller.close()
         with self._poller.lock:
             self._job.close()
-        self.voice.flush(1.0)
+        self.log.flush(1.0)
 
     def __enter__(self) -> Session:
         return self

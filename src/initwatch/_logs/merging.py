@@ -139,7 +139,7 @@ def _monitor_stands(reader: Reader, dumps: list[ProcessDump]) -> bool:
 
 
 def _take_dump(dump: ProcessDump, snapshot: Snapshot, quotes: dict[int, Quote], threads: _Threads) -> None:
-    snapshot.host, snapshot.pid = dump.told("place") or snapshot.host, dump.pid or snapshot.pid
+    snapshot.host, snapshot.pid = dump.origin_value("place") or snapshot.host, dump.pid or snapshot.pid
     if dump.threads and (dump.threads[0].headed or not snapshot.threads):
         before, snapshot.threads = snapshot.threads, threads.of(dump.threads)
         if before and before[0].frames and before[0].frames[-1].line != snapshot.threads[0].frames[-1].line:

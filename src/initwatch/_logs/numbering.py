@@ -34,13 +34,13 @@ class ProcessDump(Struct, eq=False):
     traceback: Trace | None = None
     rank: int | None = None
 
-    def told(self, *kinds: str) -> str:
+    def origin_value(self, *kinds: str) -> str:
         """The innermost value of one of these kinds in its origin, or ""."""
         return next((value for kind, value in reversed(self.origin) if kind in kinds), "")
 
     @property
     def pid(self) -> int:
-        return int(self.told("pid", "logged pid") or 0)
+        return int(self.origin_value("pid", "logged pid") or 0)
 
     @property
     def main_id(self) -> str:
@@ -86,7 +86,7 @@ def _is_helper(dump: ProcessDump) -> bool:
 
 
 def _from_the_file_name(dump: ProcessDump) -> LineOrigin:
-    name = dump.told("file")
+    name = dump.origin_value("file")
     if match := _TORCHRUN_LOG.search(name):
         return (("local", match[1]),)
     folder, base = ["", *re.split(r"[/\\]", name)][-2:]
@@ -96,7 +96,7 @@ def _from_the_file_name(dump: ProcessDump) -> LineOrigin:
 
 def _grid_numbers(dumps: list[ProcessDump]) -> list[int]:
     """The ranks, from positions in a parallel layout: TP alone if that is unique, else by DP, then PP, then TP."""
-    grids = [{axis[:2]: int(axis[2:]) for axis in dump.told("grid").split()} for dump in dumps]
+    grids = [{axis[:2]: int(axis[2:]) for axis in dump.origin_value("grid").split()} for dump in dumps]
     distinct = {tuple(sorted(grid.items())) for grid in grids}
     if len({grid.get("TP") for grid in grids}) == len(distinct) and all("TP" in grid for grid in grids):
         return [grid["TP"] for grid in grids]
@@ -106,21 +106,21 @@ def _grid_numbers(dumps: list[ProcessDump]) -> list[int]:
 
 def _number(kind: str, dumps: list[ProcessDump], notes: list[str]) -> None:
     """Sets the ranks from the values of one kind, adding an offset for each host where they start again on each."""
-    numbers = _grid_numbers(dumps) if kind == "grid" else [int(dump.told(kind)) for dump in dumps]
+    numbers = _grid_numbers(dumps) if kind == "grid" else [int(dump.origin_value(kind)) for dump in dumps]
     outer = ("place",) if kind == "task" else ("place", "task")
     nodes = [" ".join(value for told_kind, value in dump.origin if told_kind in outer) for dump in dumps]
     # With no host in the prefixes, each file counts as a host, unless it is a copy with the same threads.
     if kind == "local" and not any(nodes):
         files: dict[object, str] = {}
         for at, dump in enumerate(dumps):
-            name = re.sub(_TORCHRUN_LOG, "", dump.told("file"))
+            name = re.sub(_TORCHRUN_LOG, "", dump.origin_value("file"))
             nodes[at] = files.setdefault((numbers[at], dump.pid or dump.main_id or name), name)
     clash = len(set(zip(numbers, nodes, strict=True))) > len(set(numbers))
     index = dict.fromkeys(nodes, 0)
-    if clash or (kind == "local" and len(index) > 1 and any(dump.told(*outer) for dump in dumps)):
+    if clash or (kind == "local" and len(index) > 1 and any(dump.origin_value(*outer) for dump in dumps)):
         index = {node: at for at, node in enumerate(sorted(index, key=_natural_order))}
-        if all(dump.told("task") for dump in dumps) and kind != "task":
-            index = {node: int(dump.told("task")) for node, dump in zip(nodes, dumps, strict=True)}
+        if all(dump.origin_value("task") for dump in dumps) and kind != "task":
+            index = {node: int(dump.origin_value("task")) for node, dump in zip(nodes, dumps, strict=True)}
         first = ", ".join(list(index)[:3]) + (", ..." if len(index) > 3 else "")
         notes.append(f"the log has only ranks within a host, so they are counted on, host by host: {first}")
     width = max(numbers) + 1
@@ -132,18 +132,18 @@ def _by_prefix(dumps: list[ProcessDump], global_ranks: dict[LineOrigin, str], no
     by_kind: dict[str, list[ProcessDump]] = defaultdict(list)
     for dump in dumps:
         known = (global_ranks.get(dump.origin[:length]) for length in range(len(dump.origin), 0, -1))
-        if rank := dump.told("rank") or next(filter(None, known), ""):
+        if rank := dump.origin_value("rank") or next(filter(None, known), ""):
             dump.rank = int(rank)
             continue
-        if not dump.told(*_NUMBERING_KINDS):
+        if not dump.origin_value(*_NUMBERING_KINDS):
             dump.origin += _from_the_file_name(dump)
-        if kind := next(filter(dump.told, _NUMBERING_KINDS), ""):
+        if kind := next(filter(dump.origin_value, _NUMBERING_KINDS), ""):
             by_kind[kind].append(dump)
     if tasks := by_kind.pop("task", None):
         # MPI_Comm_spawn starts a second job, whose ranks begin at 0 again. The smaller job is the proxy.
-        job = Counter(dump.told("job") for dump in tasks).most_common(1)[0][0]
-        tasks = [dump for dump in tasks if dump.told("job") == job]
-        pids = {(dump.told("task"), dump.pid) for dump in tasks if dump.pid}
+        job = Counter(dump.origin_value("job") for dump in tasks).most_common(1)[0][0]
+        tasks = [dump for dump in tasks if dump.origin_value("job") == job]
+        pids = {(dump.origin_value("task"), dump.pid) for dump in tasks if dump.pid}
         # With several pids to a task, a task is a whole host and no rank.
         if len(pids) == len({task for task, _ in pids}):
             _number("task", tasks, notes)
@@ -159,20 +159,33 @@ def _by_pid(dumps: list[ProcessDump]) -> None:
             ranked[dump.pid].append(dump)
     for dump in dumps:
         if dump.rank is None:
-            place = dump.told("place")
-            ranks = {other.rank for other in ranked.get(dump.pid, ()) if place in ("", other.told("place"))}
+            place = dump.origin_value("place")
+            ranks = {
+                other.rank for other in ranked.get(dump.pid, ()) if place in ("", other.origin_value("place"))
+            }
             dump.rank = ranks.pop() if len(ranks) == 1 else None
 
 
 def _in_order(dumps: list[ProcessDump]) -> None:
-    per_file = Counter(dump.told("file") for dump in dumps)
+    per_file = Counter(dump.origin_value("file") for dump in dumps)
 
     def identity(dump: ProcessDump) -> tuple[object, ...]:
         # Files with one process each may all show pid 1, from different containers, so the file tells them apart.
         # Files with several processes are repeated dumps of the same ones, so there the pid does.
-        file = dump.told("file") if per_file[dump.told("file")] == 1 or not dump.pid else ""
-        file = "" if dump.told("place") else file
-        return tuple(map(repr, (dump.told("task"), dump.told("place"), dump.pid, file, dump.told("nth"))))
+        file = dump.origin_value("file") if per_file[dump.origin_value("file")] == 1 or not dump.pid else ""
+        file = "" if dump.origin_value("place") else file
+        return tuple(
+            map(
+                repr,
+                (
+                    dump.origin_value("task"),
+                    dump.origin_value("place"),
+                    dump.pid,
+                    file,
+                    dump.origin_value("nth"),
+                ),
+            )
+        )
 
     numbers: dict[object, int] = {}
     for dump in sorted(dumps, key=lambda dump: _natural_order(" ".join(map(str, identity(dump))))):
@@ -192,13 +205,15 @@ def number(dumps: list[ProcessDump], global_ranks: dict[LineOrigin, str]) -> lis
             by = "host and pid" if any(dump.pid for dump in ranks) else "host, file name and place in the log"
             notes.append(f"the log names no ranks, so these numbers are not the job's: they go by {by}")
     for dump in dumps:
-        if dump.traceback is not None and not dump.threads and dump.told("rank"):
-            dump.rank = int(dump.told("rank"))
+        if dump.traceback is not None and not dump.threads and dump.origin_value("rank"):
+            dump.rank = int(dump.origin_value("rank"))
         if dump.rank is not None and dump.rank >= MOST_RANKS:
             dump.rank = None
     unranked = [dump for dump in with_content if dump.rank is None]
     if left_out := [dump for dump in unranked if dump.record or dump.threads[0].headed]:
-        labels = [f"pid {dump.pid}" if dump.pid else dump.told("place", "file") for dump in left_out[:4]]
+        labels = [
+            f"pid {dump.pid}" if dump.pid else dump.origin_value("place", "file") for dump in left_out[:4]
+        ]
         names = ", ".join(labels)
         more = f" and {len(left_out) - 4} more" if len(left_out) > 4 else ""
         notes.append(f"left out, as launchers, helpers or of no rank under {MOST_RANKS}: {names}{more}")

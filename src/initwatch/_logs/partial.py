@@ -18,7 +18,7 @@ from .._waits.rules import is_idle
 
 _MOST_COMPARED = 256
 # Where threads other than the main one begin: Python's own, and initwatch's.
-_THREAD_STARTS = ("threading.py", "_base/threads.py", "_rank/threads.py")
+_THREAD_STARTS = ("threading.py", "_base/threads.py")
 
 
 def _is_background(frames: Stack) -> bool:

@@ -11,7 +11,7 @@ from typing import cast
 
 from msgspec import Struct
 
-from .._model.report import CAUSES, Cause, Finding, Quote, State
+from .._model.report import CAUSES, INFERRED, Cause, Finding, Quote, State
 from .formats import rank_numbers
 
 MOST_RANKS = 1 << 16
@@ -47,7 +47,6 @@ _ALSO = re.compile(r"; also [a-z_]+(?:, ranks? \d|; |$).*")
 _OF_ALL = re.compile(r"\d+ of (\d{1,9}) ranks are ready")
 _WAITS_IN = re.compile(r"rank \d+ waits in ([\w. ]+?)(?: \(| of group| from rank| to rank| for other)")
 _HOLDER = re.compile(r"(?:held by|holder,) pid (\d{1,9})")
-_INFERRED = " (inferred)"
 # For a first line whose details are not in the log, as with INITWATCH_RANK_LOG=brief. Each pattern is matched
 # at the start of the summary, where no text of the job's can stand. The first match wins.
 _WHO_IS = r"(?:ranks? [\d,-]+(?: and \d+ more)?|[^()]+ \(pid \d+\)) "
@@ -165,7 +164,7 @@ class Record(Struct):
 def _completed(finding: Finding) -> Finding:
     """Adds what the summary shows, for a record whose other lines are not in the log."""
     finding.next_step = finding.next_step or "look for this record's other lines, which are not in the log"
-    finding.inferred = finding.summary.endswith(_INFERRED)
+    finding.inferred = finding.summary.endswith(INFERRED)
     if not re.fullmatch(r"[a-z_]+", finding.cause):
         causes = (cause for cause, words in _CAUSE_OF_SUMMARY.items() if re.match(words, finding.summary))
         finding.cause = next(causes, "unknown")

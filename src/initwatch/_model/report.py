@@ -10,6 +10,7 @@ from msgspec import Struct
 from .evidence import Snapshot
 
 FORMAT = 1
+INFERRED = " (inferred)"  # Ends the summary of such a finding.
 State = Literal["starting", "progressing", "stalled", "ready", "failed"]
 
 Cause = Literal[

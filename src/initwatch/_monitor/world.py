@@ -184,7 +184,9 @@ class World:
             return self.report
         report = self._evaluate(now)
         if report.state == "starting" and not self.roster.all_done:
-            report.findings = diagnose(report.snapshots, self.roster.given_size, impatience=_PROVISIONAL_SEC)
+            report.findings = diagnose(
+                report.snapshots, self.roster.given_size, provisional_after=_PROVISIONAL_SEC
+            )
         return report
 
     def _is_ready(self) -> bool:

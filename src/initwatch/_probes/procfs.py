@@ -13,7 +13,8 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from .._base.shared_file import is_board
+from .._base.child import PROCESS_NAME
+from .._base.shared_file import is_shared_file
 
 _TICK = 1 / os.sysconf("SC_CLK_TCK") if hasattr(os, "sysconf") else 0.01
 _MOST_THREADS = 1024
@@ -215,13 +216,10 @@ def descendants(pid: int, tids: list[int]) -> dict[int, int]:
     return found
 
 
-WITNESS_NAME = "initwatch"
-
-
 def is_witness(pid: int) -> bool:
     """Whether this is a process of initwatch's, by its name, or the caller itself."""
     try:
-        return pid == os.getpid() or stat(pid).name == WITNESS_NAME
+        return pid == os.getpid() or stat(pid).name == PROCESS_NAME
     except OSError:
         return False
 
@@ -243,7 +241,7 @@ def descriptors(pid: int) -> dict[int, str]:
 def is_file(target: str) -> bool:
     """Whether a descriptor's target is a file of the job's: no device, pipe or socket, nor our shared state."""
     is_special = target.startswith(("/dev/", "/proc/", "/sys/")) and not target.startswith("/dev/shm/")
-    return target.startswith("/") and not is_special and not is_board(target)
+    return target.startswith("/") and not is_special and not is_shared_file(target)
 
 
 def position(pid: int, descriptor: int) -> tuple[int, str]:

@@ -12,6 +12,7 @@ import time
 from subprocess import DEVNULL, PIPE
 from typing import TYPE_CHECKING
 
+from .._base.raw_stacks import raw_thread
 from .._waits.frame_facts import facts_to_read
 from . import procfs
 
@@ -51,17 +52,13 @@ def run(pid: int, seconds: float, options: list[str]) -> tuple[int, bytes, bytes
     return pyspy.returncode, output, errors
 
 
-def empty_thread(name: str, ident: int, tid: int) -> RawThread:
-    return {"name": name, "ident": ident, "tid": tid, "daemon": False, "cpu": None, "frames": [], "facts": {}}
-
-
 def parse(text: str) -> list[RawThread]:
     """Turns py-spy's text output into the form that `_rank.stacks.capture` gives."""
     threads: list[RawThread] = []
     for line in text.split("\n"):
         if match := _THREAD.match(line):
             ident, tid = (int(match[1], 16), 0) if match[1].startswith("0x") else (0, int(match[1]))
-            threads.append(empty_thread(match[2] or f"Thread {match[1]}", ident, tid))
+            threads.append(raw_thread(match[2] or f"Thread {match[1]}", ident, tid))
         elif threads and (match := _FRAME.match(line)):
             threads[-1]["frames"].insert(0, (match[2], int(match[3] or 0), match[1].rpartition(".")[2]))
         elif threads and threads[-1]["frames"] and (match := _LOCAL.match(line)):

@@ -110,7 +110,8 @@ def capture() -> list[RawThread]:
                 name = without_tokens("".join(thread.name)) if thread else f"Thread {ident:#x}"
                 frames, facts = _walk(greenlets.frame_that_matters(ident, tops[ident]))
                 if not is_own_thread(name, frames):
-                    raw = raw_thread(name, ident, tid, frames, {**facts, **declared.waits.get(ident, {})})
+                    raw = raw_thread(name, ident, tid)
+                    raw["frames"], raw["facts"] = frames, {**facts, **declared.waits.get(ident, {})}
                     raw["daemon"], raw["cpu"] = bool(thread.daemon) if thread else True, _cpu_time(tid)
                     threads.append(raw)
             tops.clear()

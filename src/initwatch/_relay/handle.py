@@ -129,7 +129,7 @@ class Relay:
         self._has_answered, self._silent_sec, self._ranks, self._fault = False, 0.0, 0, ""
         if self._as_process:
             try:
-                self._running = RelayProcess("serve", (self._token, os.getpid()), self.port.fileno())
+                self._running = RelayProcess(("serve", (self._token, os.getpid())), self.port.fileno())
                 return
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.EACCES, errno.ENOEXEC, errno.EPERM):

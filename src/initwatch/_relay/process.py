@@ -3,29 +3,22 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Literal
 
 from .._base import child
 from .._base.descriptors import socket_pair
 from .._base.message_socket import MessageSocket
 from .._base.threads import wait_until
-from .protocol import CallArguments, FromRelay, ServeArguments, ToRelay
+from .protocol import FromRelay, ToRelay
 
 _REAP_SEC = 1.0
 
 
 class RelayProcess:
-    """`task` and `arguments` are its first message. `port` becomes its descriptor 4."""
+    """`task` is its first message. `port` becomes its descriptor 4."""
 
-    def __init__(
-        self,
-        task: Literal["serve", "call"],
-        arguments: ServeArguments | CallArguments,
-        port: int | None = None,
-    ) -> None:
+    def __init__(self, task: ToRelay, port: int | None = None) -> None:
         ours, theirs = socket_pair()
-        self.line: MessageSocket[Any, Any] = MessageSocket(ours)  # Untyped, for `_cli.watching`.
-        self.socket: MessageSocket[ToRelay, FromRelay] = self.line
+        self.socket: MessageSocket[ToRelay, FromRelay] = MessageSocket(ours)
         descriptors = [theirs.fileno(), theirs.fileno() if port is None else port]
         try:
             path = os.pathsep.join(child.import_path())
@@ -37,7 +30,7 @@ class RelayProcess:
             raise
         finally:
             theirs.close()
-        self.line.send((task, arguments))
+        self.socket.send(task)
         # That process forks and exits at once. The relay is its child, in the same process group.
         wait_until(lambda: child.reap(self._group), _REAP_SEC)
 

@@ -50,7 +50,7 @@ def _is_long_sleep(call: Call, thread: Thread) -> bool:
     """Whether a thread wakes is known only if it was sampled. In a log, only the argument can tell."""
     if thread.tid:
         return not thread.wakes
-    seconds = re.fullmatch(r"[0-9.]+(e[0-9]+)?", "".join(call.positional).replace("_", ""))
+    seconds = re.fullmatch(r"[0-9]+\.?[0-9]*(e[0-9]+)?", "".join(call.positional).replace("_", ""))
     return not call.positional or (seconds is not None and float(seconds[0]) >= _LONG_SLEEP_SEC)
 
 

@@ -34,7 +34,8 @@ def statement_tokens(lines: Iterable[str]) -> Iterator[tokenize.TokenInfo]:
     depth = 0
     with contextlib.suppress(tokenize.TokenError, SyntaxError, ValueError, SystemError):
         for token in tokenize.generate_tokens(readline):
-            if token.type in (tokenize.NEWLINE, tokenize.NL) and depth <= 0:
+            is_open_string = token.type == tokenize.ERRORTOKEN and token.string in ("'", '"')
+            if is_open_string or (token.type in (tokenize.NEWLINE, tokenize.NL) and depth <= 0):
                 return
             depth += _DEPTH.get(token.string, 0) if token.type == tokenize.OP else 0
             if token.type != tokenize.COMMENT and token.string.strip():

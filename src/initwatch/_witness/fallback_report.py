@@ -8,21 +8,20 @@
 
 from __future__ import annotations
 
-import json
 import os
 import socket
 import zlib
 
 from msgspec import structs
 
-from .._base import files
 from .._base.background import BackgroundQueue
 from .._base.formatting import clean, seconds, stall_line
 from .._base.streams import write_stderr
 from .._diagnosis.verdict import diagnose
 from .._model.evidence import Snapshot
-from .._model.report import Report, finding_dict
+from .._model.report import Report
 from .._render import text
+from .._store.amend import amend_folder
 
 _CAVEAT = (
     "the monitor did not answer, so this is from the rank's witness. It was the first to go on its host; "
@@ -50,25 +49,6 @@ def claim_first_death(monitor_address: str) -> socket.socket | None:
         claim.close()
         return None
     return claim
-
-
-def amend_folder(folder: str, report: Report) -> None:
-    """Adds a death to the folder of a monitor that has gone. It can hang.
-
-    A verdict of a stall is kept, because a job that was killed for hanging did not fail because of the kill.
-    """
-    dead, path = report.snapshots[0], os.path.join(folder, "report.json")
-    with open(path, "rb") as file:
-        written = json.load(file)
-    rows = [row for row in written["ranks"] if (row["rank"], row["pid"]) == (dead.rank, dead.pid)]
-    if rows and written["state"] in ("starting", "progressing"):
-        rows[0].update(liveness="dead", phase=list(dead.phase))
-        news = {"state": "failed", "findings": [finding_dict(report.findings[0])]}
-        elapsed = max(written["elapsed_sec"], round(report.elapsed_sec, 3))
-        written.update(news, elapsed_sec=elapsed)
-        files.replace(path, json.dumps(written).encode() + b"\n")
-        event = {"event": "verdict", "at": elapsed, "world_size": written["world_size"], **news}
-        files.append_lines(os.path.join(folder, "events.jsonl"), json.dumps(event).encode() + b"\n")
 
 
 class FallbackReport:

@@ -55,7 +55,7 @@ class SamplerThread:
     ) -> None:
         self._state, self._inside, self._ask, self._wake = state, inside, ask, wake
         self._pid, self._lead = config["pid"], config["lead"]
-        self._lead_without_frames = raw_thread("the thread that armed", *self._lead, [], {})
+        self._lead_without_frames = raw_thread("the thread that armed", *self._lead)
         self._sampler = Sampler(self._pid, 0.5)
         self._worker = Worker("sampler")
         self._answers: SimpleQueue[tuple[list[RawThread], dict[str, str]]] = SimpleQueue()

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..._model.claims import PEER_KINDS
-from ..._model.report import Finding
+from ..._model.report import INFERRED, Finding
 from ..model import Diagnosis, JobState, Reason, ranks_of
-from . import failures, groups, locks, own
+from . import failures, groups, locks, no_culprit, own
 from .phrases import Words, by_wait, says, unobserved
 
 WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
@@ -36,7 +36,7 @@ WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
     "elsewhere": own.elsewhere,
     "went_on": own.went_on,
     "odd_one_out": groups.odd_one_out,
-    "unknown": groups.unknown,
+    "unknown": no_culprit.unknown,
     "arriving": own.arriving,
     "lock_moving": locks.moving,
     "in_step": groups.in_step,
@@ -45,39 +45,32 @@ WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
     "busy": own.busy,
     "quoted": own.quoted,
 }
-_INFERRED = (
-    "this is inferred from names, source text or where most ranks stand; no library's frame confirms it"
-)
+_WHY_INFERRED = "this is inferred from names, source text or where most ranks stand, and not seen directly"
 
 
-def _of_several(parts: list[Diagnosis], job: JobState) -> Words:
-    """For findings past the limit. What holds for one of them, such as its line, is never said of the others."""
+def _words(parts: list[Diagnosis], job: JobState) -> Words:
+    """Of several faults in one finding, what holds for one, such as its line, is never said of the others."""
     words = [WORDS[each.reason](each, job) for each in parts[:6]]
-    ranks = [rank for each in parts for rank in each.culprits]
+    if len(parts) == 1:
+        return words[0]
+    ranks = [state.rank for each in parts for state in each.subjects]
     summary = f"{says(ranks, 'has', 'have')} {len(parts)} more faults of this kind, each with its own details"
     return Words(summary, [each.summary for each in words], words[0].next_step)
 
 
-def _quotes_a_guess(diagnosis: Diagnosis) -> bool:
-    return any(state.quote and state.quote.finding.inferred for state in diagnosis.subjects)
-
-
 def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
     parts = [diagnosis, *diagnosis.more]
-    summary, evidence, next_step = (
-        _of_several(parts, job) if diagnosis.more else WORDS[diagnosis.reason](diagnosis, job)
-    )
+    summary, evidence, next_step = _words(parts, job)
     ranks, waiters = sorted({rank for each in parts for rank in each.culprits}), diagnosis.waiting
     culprits = [job.ranks[rank] for rank in ranks if rank in job.ranks]
-    if any(each.inferred for each in parts):
-        summary += " (inferred)"
-        evidence.insert(1, _INFERRED)
+    if inferred := any(each.inferred for each in parts):
+        summary += INFERRED
+        evidence.insert(1, _WHY_INFERRED)
     children = (state.thread.facts["child"] for state in culprits[:3] if "child" in state.thread.facts)
     evidence += [f"it is its child, {child}, that waits" for child in children]
     shown = [state.snapshot for state in (culprits or waiters)[:16]] + job.unobserved[:16]
-    evidence += [
-        f"missing: {what}" for what in dict.fromkeys(what for each in shown for what in each.missing)
-    ][:3]
+    missing = dict.fromkeys(what for snapshot in shown for what in snapshot.missing)
+    evidence += [f"missing: {what}" for what in missing][:3]
     if job.unobserved and diagnosis.reason != "unknown":
         evidence.append(f"missing: {unobserved(job)[0]}")
     return Finding(
@@ -85,9 +78,9 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
         ranks,
         ranks_of(waiters),
         summary,
-        [line for line in evidence if line],
+        list(dict.fromkeys(filter(None, evidence))),
         next_step,
-        inferred=any(each.inferred or (each.reason == "quoted" and _quotes_a_guess(each)) for each in parts),
+        inferred=inferred,
         waiting_in=by_wait(waiters),
         idle_sec=min((min(state.idle, state.snapshot.quiet_sec) for state in culprits), default=0.0),
         in_collective=any(state.wait.kind in PEER_KINDS for state in (*culprits, *waiters)),

@@ -85,7 +85,7 @@ def raised(found: Diagnosis, job: JobState) -> Words:
         f"traceback: {' > '.join(calls)}" if calls else "",
         _followers(found),
     ]
-    step = "mend what the traceback shows; the other ranks cannot finish without this one"
+    step = "fix what the traceback shows; the other ranks cannot finish without this one"
     if points_at_another_rank(snapshot):
         step = "this error points at another rank, but none was seen to fail; read the other ranks' output"
     return Words(f"{rank_list(ranks_of(found.subjects))} raised {failure.message[:200]}", evidence, step)

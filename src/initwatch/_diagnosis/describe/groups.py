@@ -1,31 +1,18 @@
-"""Words for findings about several ranks: a group that cannot form, a cycle, or no culprit at all."""
+"""Words for findings about several ranks: a group that cannot form, a cycle, or a divergence."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 
-from ..._base.formatting import rank_list, seconds
-from ..._model.claims import PEER_KINDS
-from ..._waits.places import positions
+from ..._base.formatting import rank_list
+from ..cycles import assumes_the_world
 from ..model import Diagnosis, Group, JobState, Mismatch, ranks_of
 from ..rendezvous import address_of, is_connected
-from .phrases import (
-    LOOK_AGAIN,
-    Words,
-    by_wait,
-    differences,
-    hosts_of,
-    in_wait,
-    name_of,
-    says,
-    unobserved,
-    who,
-)
+from .phrases import Words, by_wait, differences, in_wait, name_of, says, who
 
 _FIND_THE_BRANCH = (
     "find the branch that sent them different ways, such as a cache that only some ranks found warm"
 )
-_NOTHING_ELSE = "no rank is missing, stopped, or seen waiting for a lock, a file or a socket"
 
 
 def _differences(group: Group) -> list[str]:
@@ -59,7 +46,7 @@ def mismatch(found: Diagnosis, job: JobState) -> Words:
     assert wrong is not None
     if not wrong.right:
         summary, fact = _wrong_rank(wrong, job)
-        gaps = [state.rank for state in found.subjects if state.snapshot.liveness == "unseen"]
+        gaps = [state.rank for state in found.subjects if state.liveness == "unseen"]
         step = "give each process a rank of its own, from 0 to the world size less one, and restart"
         return Words(summary, [fact, f"nobody claims {rank_list(gaps)}" if gaps else "", *settings], step)
     parties = defaultdict(list)
@@ -112,7 +99,7 @@ def diverged(found: Diagnosis, job: JobState) -> Words:
     else:
         summary = f"the ranks are in different collectives: {told[0]}, but {told[1]}"
     evidence = ["; ".join(told), *_differences(found.subjects)]
-    if any(state.wait.members == "default" and state.wait.kind == "collective" for state in found.subjects):
+    if assumes_the_world(found.subjects):
         evidence.append("stacks do not show process groups: this holds if the calls are on the same one")
     return Words(summary, evidence, _FIND_THE_BRANCH)
 
@@ -128,65 +115,3 @@ def odd_one_out(found: Diagnosis, job: JobState) -> Words:
 def in_step(found: Diagnosis, job: JobState) -> Words:
     summary = "the ranks are passing through collectives, or have only just entered one"
     return Words(summary, ["; ".join(by_wait(found.subjects))], "wait")
-
-
-def _advice(group: Group, job: JobState) -> str:
-    """The fabric is a suspect only if all wait for each other at one place, and something lies between them."""
-    if any(state.wait.kind not in PEER_KINDS for state in group):
-        return "read the stacks below: initwatch does not know what these lines wait for"
-    if len(set(map(positions, {state.thread.frames for state in group}))) > 1:
-        return "compare the stacks below: the ranks wait at different places, so they may be out of step"
-    if any(state.snapshot.gpu for state in group):
-        return "suspect the fabric or the driver: compare the hosts, and run again with NCCL_DEBUG=INFO"
-    step = "check that every rank passes the same group, and has made the same calls before this one"
-    if len({state.snapshot.host for state in group}) > 1:
-        return f"{step}; then suspect the network between the hosts"
-    return (
-        step
-        if job.coverage.kernel
-        else f"check that no rank is missing from the log, and {step.removeprefix('check ')}"
-    )
-
-
-def _ruled_out(group: Group, job: JobState) -> list[str]:
-    snapshots = [state.snapshot for state in job.processes]
-    idle = seconds(min(min(state.idle, state.snapshot.quiet_sec) for state in group))
-    limit = ", as far as could be seen" if any(snapshot.missing for snapshot in snapshots) else ""
-    lines = [f"ruled out: {_NOTHING_ELSE}{limit}; no progress for {idle}"]
-    if any(snapshot.settings for snapshot in snapshots):
-        lines += differences(snapshots) or [
-            f"the group's settings and library versions agree ({hosts_of(snapshots)})"
-        ]
-    return lines
-
-
-def unknown(found: Diagnosis, job: JobState) -> Words:
-    group = sorted({*found.subjects, *found.waiting}, key=lambda state: state.rank)
-    if not group:
-        summary = f"{says([each.rank for each in job.unobserved], 'has', 'have')} not finished initialization"
-        return Words(summary, [unobserved(job)[0]], unobserved(job)[1])
-    if job.alone:
-        step = (
-            "read the other ranks' reports: the one that is not here is the culprit. A Monitor compares them"
-        )
-        summary = f"{who(group, 'waits', 'wait')} {in_wait(group[0].wait)} for other ranks"
-        return Words(summary, ["one rank alone cannot see which rank is missing"], step)
-    places = by_wait(group, most=2)
-    summary = f"no culprit can be named: {'; '.join(places)}"
-    if job.unobserved:
-        gap, step = unobserved(job)
-        return Words(f"{summary}; {gap}", ["no rank that was looked at is seen to hold the others up"], step)
-    if job.coverage.kernel:
-        return Words(summary, _ruled_out(group, job), _advice(group, job))
-    if len(group) == 1:
-        step = "dump the other ranks too, with `py-spy dump --nonblocking --pid PID`, and give all dumps"
-        return Words(
-            summary, [f"the log has the stacks of one rank, which is {in_wait(group[0].wait)}"], step
-        )
-    if all(state.wait.kind in PEER_KINDS for state in group):
-        fact = "every rank in the log waits for other ranks; stacks do not show whether the job has more"
-        return Words(summary, [fact], _advice(group, job))
-    fact = (
-        "stacks do not show whether these wait for other ranks: a native call, such as mpi4py's, has no frame"
-    )
-    return Words(summary, [fact], f"read the source at these lines, or run {LOOK_AGAIN}")

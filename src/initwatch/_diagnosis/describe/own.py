@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..._base.formatting import rank_list, seconds
 from ..._model.claims import LOCK_KINDS, PEER_KINDS
+from ..._model.report import INFERRED
 from ..causes import thread_cycle
 from ..model import Diagnosis, Group, JobState, ProcessState, ranks_of
 from .failures import ended
@@ -197,4 +198,4 @@ def quoted(found: Diagnosis, job: JobState) -> Words:
     assert first.quote is not None
     said = first.quote.finding
     also = f"; likewise {rank_list(ranks_of(rest))}" if rest else ""
-    return Words(said.summary + also, [*said.evidence], said.next_step)
+    return Words(said.summary.removesuffix(INFERRED) + also, [*said.evidence], said.next_step)

@@ -1,0 +1,64 @@
+"""Words for a stall with no culprit: what was ruled out, what was not looked at, and where to look next."""
+
+from ..._base.formatting import seconds
+from ..._model.claims import PEER_KINDS
+from ..._waits.places import positions
+from ..model import Diagnosis, Group, JobState, by_rank
+from .phrases import LOOK_AGAIN, Words, by_wait, differences, hosts_of, in_wait, says, unobserved, who
+
+_NOTHING_ELSE = "no rank is missing, stopped, or seen waiting for a lock, a file or a socket"
+
+
+def _advice(group: Group, job: JobState) -> str:
+    """The fabric is a suspect only if all wait for each other at one place, and something lies between them."""
+    if any(state.wait.kind not in PEER_KINDS for state in group):
+        return "read the stacks below: initwatch does not know what these lines wait for"
+    if len(set(map(positions, {state.thread.frames for state in group}))) > 1:
+        return "compare the stacks below: the ranks wait at different places, so they may be out of step"
+    if any(state.snapshot.gpu for state in group):
+        return "suspect the fabric or the driver: compare the hosts, and run again with NCCL_DEBUG=INFO"
+    step = "check that every rank passes the same group, and has made the same calls before this one"
+    if len({state.snapshot.host for state in group}) > 1:
+        return f"{step}; then suspect the network between the hosts"
+    return step if job.coverage.kernel else f"look for a rank that is missing from the log; {step}"
+
+
+def _ruled_out(group: Group, job: JobState) -> list[str]:
+    snapshots = [state.snapshot for state in job.processes]
+    idle = seconds(min(min(state.idle, state.snapshot.quiet_sec) for state in group))
+    limit = ", as far as could be seen" if any(snapshot.missing for snapshot in snapshots) else ""
+    lines = [f"ruled out: {_NOTHING_ELSE}{limit}; no progress for {idle}"]
+    agree = [f"the group's settings and library versions agree ({hosts_of(snapshots)})"]
+    return lines + (differences(snapshots) or agree) if any(each.settings for each in snapshots) else lines
+
+
+def unknown(found: Diagnosis, job: JobState) -> Words:
+    group = by_rank({*found.subjects, *found.waiting})
+    if not group:
+        summary = f"{says([each.rank for each in job.unobserved], 'has', 'have')} not finished initialization"
+        return Words(summary, [unobserved(job)[0]], unobserved(job)[1])
+    if job.alone:
+        step = (
+            "read the other ranks' reports: the one that is not here is the culprit. A Monitor compares them"
+        )
+        summary = f"{who(group, 'waits', 'wait')} {in_wait(group[0].wait)} for other ranks"
+        return Words(summary, ["one rank alone cannot see which rank is missing"], step)
+    places = by_wait(group, most=2)
+    summary = f"no culprit can be named: {'; '.join(places)}"
+    if job.unobserved:
+        gap, step = unobserved(job)
+        return Words(f"{summary}; {gap}", ["no rank that was looked at is seen to hold the others up"], step)
+    if job.coverage.kernel:
+        return Words(summary, _ruled_out(group, job), _advice(group, job))
+    if len(group) == 1:
+        step = "dump the other ranks too, with `py-spy dump --nonblocking --pid PID`, and give all dumps"
+        return Words(
+            summary, [f"the log has the stacks of one rank, which is {in_wait(group[0].wait)}"], step
+        )
+    if all(state.wait.kind in PEER_KINDS for state in group):
+        fact = "every rank in the log waits for other ranks; stacks do not show whether the job has more"
+        return Words(summary, [fact], _advice(group, job))
+    fact = (
+        "stacks do not show whether these wait for other ranks: a native call, such as mpi4py's, has no frame"
+    )
+    return Words(summary, [fact], f"read the source at these lines, or run {LOOK_AGAIN}")

@@ -19,7 +19,7 @@ from initwatch._model.evidence import Exit, Frame, Holder, Lock, Progress, Snaps
 from initwatch._model.report import Report
 from initwatch._render import text
 from initwatch._store.writer import Details
-from initwatch._waits import from_frames, resolve
+from initwatch._waits import from_frames, places, resolve
 
 CULPRIT = 7
 _C10D = "torch/distributed/distributed_c10d.py"
@@ -119,7 +119,8 @@ def seconds(snapshots: list[Snapshot], cause: str, times: int) -> float:
     # Each round starts alike: the collector on, and no stack remembered from the other recording.
     gc.collect()
     from_frames._from_stack.cache_clear()
-    resolve._where.cache_clear()
+    resolve._resolve_cached.cache_clear()
+    places.positions.cache_clear()
     began = time.process_time()
     for _ in range(times):
         findings = diagnose(snapshots, len(snapshots))

@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Sequence
 
-from .._model.evidence import Frame
+from .._model.evidence import Frame, Stack
 
 _IMPORTING = re.compile(
     r"<frozen importlib|.*/importlib/__init__\.py$|.*/mpi4py/(__init__|_mpiabi)\.py$"
@@ -40,6 +40,7 @@ def place(frame: Frame) -> str:
     return f"{frame.file.replace(chr(92), '/').rpartition('/')[2]}:{frame.line}"
 
 
-def positions(frames: Sequence[Frame]) -> tuple[str, ...]:
+@functools.lru_cache(maxsize=1 << 12)
+def positions(frames: Stack) -> tuple[str, ...]:
     """A stack in a form that is equal for equal code, wherever it is installed and whether its source was read."""
     return tuple(map(place, frames))

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 from msgspec import structs
 
@@ -25,7 +26,7 @@ from .._model.claims import (
     Kinds,
     Wait,
 )
-from .._model.evidence import Stack, Thread
+from .._model.evidence import Thread
 from . import from_frames, from_kernel, from_source
 from .places import place, users_index
 
@@ -80,12 +81,7 @@ def _as_lock(thread: Thread, wait: Wait, claims: list[Wait]) -> Wait:
     return Wait(kind, wait.basis, target=thread.facts.get("path") or thread.target)
 
 
-@functools.lru_cache(maxsize=1 << 12)
-def _where(frames: Stack) -> str:
-    return place(frames[users_index(frames)]) if frames else ""
-
-
-def wait_of(thread: Thread) -> Wait:
+def _resolve(thread: Thread) -> Wait:
     claims = sorted(
         (claim for source in _SOURCES for claim in source(thread)), key=lambda claim: -claim.basis
     )
@@ -95,5 +91,19 @@ def wait_of(thread: Thread) -> Wait:
             wait = claim
     if wait.kind in LOCK_KINDS:
         wait = _as_lock(thread, wait, claims)
-    # A probing loop is found on any of its lines, and is one wait all the same.
-    return wait if wait.kind == "probing" else structs.replace(wait, where=_where(thread.frames))
+    if wait.kind == "probing" or not thread.frames:  # A probing loop is one wait, on whichever of its lines.
+        return wait
+    return structs.replace(wait, where=place(thread.frames[users_index(thread.frames)]))
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _resolve_cached(fields: tuple[Any, ...]) -> Wait:
+    thread = Thread(*fields)
+    return _resolve(structs.replace(thread, facts=dict(thread.facts)))
+
+
+def wait_of(thread: Thread) -> Wait:
+    """Most ranks of a large job wait alike, so the answer is kept, by all but what tells one thread from another."""
+    facts = tuple(thread.facts.items())
+    alike = structs.replace(thread, name="", tid=min(thread.tid, 1), ident=0, arrived_sec=None, facts=facts)
+    return _resolve_cached(structs.astuple(alike))

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from .._base.rank_sets import RankSet
 from .._model.claims import LOCK_KINDS, PEER_KINDS, Wait
 from .._model.evidence import Stack
+from .causes import holder_progress
 from .model import JobState, ProcessState
 
 _LOCK_FRAME = re.compile(r"file_baton|filelock|fasteners|portalocker|_fixes\.py|contextlib\.py|:__enter__$")
@@ -71,11 +72,8 @@ class Graph:
         self.inside: dict[Collective, list[ProcessState]] = defaultdict(list)
         without_edges = set(at_fault)
         for state in job.processes:
-            if (
-                state not in without_edges
-                and state.liveness != "stopped"
-                and (awaited := self._awaited(state))
-            ):
+            can_wait = state not in without_edges and state.liveness != "stopped"
+            if can_wait and (awaited := self._awaited(state)):
                 self.edges[state] = awaited
         self._unspecified = set(self.inside.get(UNSPECIFIED, ()))
         for collective in self.inside:
@@ -96,11 +94,7 @@ class Graph:
             found = [self._by_endpoint.get(_endpoint_key(snapshot.host, wait.target))]
         elif wait.kind == "child":
             found = [self._by_pid.get((snapshot.host, child.pid)) for child in snapshot.children]
-        return (
-            ()
-            if state.is_done
-            else tuple(other for other in found if other is not None and other is not state)
-        )
+        return () if state.is_done else tuple(other for other in found if other and other is not state)
 
     def holders(self, waiter: ProcessState) -> list[ProcessState]:
         """The job's processes that hold the lock that this one waits for."""
@@ -108,47 +102,35 @@ class Graph:
         if waiter.quote is not None:
             keys = [(host, waiter.quote.holder_pid)]
         elif lock is None:
-            return (
-                [] if self.job.coverage.kernel else self._builders.get(_lock_taker(waiter.thread.frames), [])
-            )
+            return self._builders.get(_lock_taker(waiter.thread.frames), []) if self._builders else []
         else:
             keys = [(host, holder.pid) for holder in lock.holders] or [(lock.claimed_host, lock.claimed_pid)]
-            if len(lock.holders) == 1 and any(
-                each.age < waiter.stall_after for each in lock.holders[0].progress
-            ):
-                # A rank's build script may take the lock for it.
-                keys = keys if keys[0] in self._by_pid else [self._parents.get(keys[0], keys[0])]
+            if len(keys) == 1 and keys[0] not in self._by_pid and holder_progress(waiter):
+                keys = [
+                    self._parents.get(keys[0], keys[0])
+                ]  # A rank's build script may take the lock for it.
         return [self._by_pid[key] for key in keys if key in self._by_pid]
 
     @cached_property
     def _by_pid(self) -> dict[tuple[str, int], ProcessState]:
-        return {
-            (state.snapshot.host, state.snapshot.pid): state
-            for state in self.job.processes
-            if state.snapshot.pid
-        }
+        started = (state for state in self.job.processes if state.snapshot.pid)
+        return {(state.snapshot.host, state.snapshot.pid): state for state in started}
 
     @cached_property
     def _parents(self) -> dict[tuple[str, int], tuple[str, int]]:
-        return {
-            (key[0], child.pid): key
-            for key, state in self._by_pid.items()
-            for child in state.snapshot.children
-        }
+        parents = self._by_pid.items()
+        return {(key[0], child.pid): key for key, state in parents for child in state.snapshot.children}
 
     @cached_property
     def _by_endpoint(self) -> dict[tuple[str, str], ProcessState]:
-        states = self.job.processes
-        return {
-            _endpoint_key(state.snapshot.host, end): state
-            for state in states
-            for end in state.snapshot.endpoints
-        }
+        pairs = ((state, end) for state in self.job.processes for end in state.snapshot.endpoints)
+        return {_endpoint_key(state.snapshot.host, end): state for state, end in pairs}
 
     @cached_property
     def _builders(self) -> dict[tuple[str, str] | None, list[ProcessState]]:
         """Stacks show no holder. A process that runs a child from the function that takes the lock seems to be it."""
-        building = [state for state in reversed(self.job.processes) if state.wait.kind == "child"]
+        states = () if self.job.coverage.kernel else reversed(self.job.processes)
+        building = [state for state in states if state.wait.kind == "child"]
         return {(frame.file, frame.function): [state] for state in building for frame in state.thread.frames}
 
     def _members(self, collective: Collective) -> Iterable[ProcessState]:

@@ -106,7 +106,7 @@ def _roster(overview: Overview) -> str:
         marked = f' class="marked {overview.report.state}"' if is_culprit else ""
         rows += f"<tr{marked}>{''.join(f'<td>{escaped(cell)}</td>' for cell in cells)}</tr>"
     return (
-        '<section id="ranks"><h2>Ranks</h2><table><tr><th>ranks</th><th>standing</th><th>phase</th><th>hosts</th>'
+        '<section id="ranks"><h2>Ranks</h2><table><tr><th>ranks</th><th>state</th><th>phase</th><th>hosts</th>'
         f'</tr>{rows}</table><p class="dim">This input has no times, so there is no timeline.</p></section>'
     )
 

@@ -41,9 +41,8 @@ def _passed(function: ast.FunctionDef, calls: list[ast.Call]) -> Iterator[tuple[
     names = [each.arg for each in function.args.args if each.arg not in ("self", "cls")]
     for name in names + [each.arg for each in function.args.kwonlyargs]:
         for call in calls or [ast.Call(_UNTRACED, [], [])]:
-            given = dict(zip(names, call.args, strict=False)) | {
-                each.arg or "": each.value for each in call.keywords
-            }
+            given = {each.arg: each.value for each in call.keywords}
+            given.update(zip(names, call.args, strict=False))
             yield name, given.get(name, _UNTRACED)
 
 
@@ -77,12 +76,8 @@ def trace(expression: ast.Module, file: ast.Module) -> Communicator:
         node = pending.pop()
         if isinstance(node, ast.IfExp | ast.BoolOp):
             pending += [node.body, node.orelse] if isinstance(node, ast.IfExp) else node.values
-        elif (
-            isinstance(node, ast.Call)
-            and isinstance(node.func, ast.Attribute)
-            and node.func.attr in ("Dup", "Clone")
-        ):
-            pending.append(node.func.value)
+        elif isinstance(node, ast.Call) and called_name(node) in ("Dup", "Clone"):
+            pending.append(getattr(node.func, "value", _UNTRACED))
         elif not isinstance(node, ast.Constant) and (key := _key(node)) not in followed:
             followed.add(key)
             pending += values[key] if key else []

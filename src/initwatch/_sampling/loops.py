@@ -31,11 +31,8 @@ def called_name(call: ast.Call) -> str:
 
 
 def _calls(node: ast.AST, pattern: str = ".*") -> list[ast.Call]:
-    return [
-        each
-        for each in ast.walk(node)
-        if isinstance(each, ast.Call) and re.fullmatch(pattern, called_name(each))
-    ]
+    calls = (each for each in ast.walk(node) if isinstance(each, ast.Call))
+    return [call for call in calls if re.fullmatch(pattern, called_name(call))]
 
 
 def _contains(node: ast.AST, *kinds: type) -> bool:
@@ -58,11 +55,8 @@ def _asks(loop: ast.For | ast.While) -> bool:
     if isinstance(loop, ast.While) and _calls(loop.test):
         if not _calls(loop.test, _ABOUT_WORK) and not _contains(loop.test, ast.NamedExpr):
             return True
-    exits = [
-        each
-        for each in ast.walk(loop)
-        if isinstance(each, ast.If) and isinstance(each.body[0], ast.Break | ast.Return)
-    ]
+    tests = (each for each in ast.walk(loop) if isinstance(each, ast.If))
+    exits = [each for each in tests if isinstance(each.body[0], ast.Break | ast.Return)]
     # `if not chunk: break` is the end of the data, and no question.
     return any(not re.fullmatch(r"not \w+", ast.unparse(each.test)) for each in exits)
 

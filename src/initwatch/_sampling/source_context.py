@@ -27,9 +27,8 @@ class SourceContext(Struct, frozen=True):
 
 def _statement(lines: list[str]) -> str:
     lines = [line.strip()[:2000] for line in lines]
-    ends = dict(
-        token.end for token in statement_tokens(lines)
-    )  # By row, the column where its last token ends.
+    # By row, the column where its last token ends.
+    ends = dict(token.end for token in statement_tokens(lines))
     return "".join(lines[row - 1][:column] for row, column in ends.items())
 
 
@@ -76,24 +75,14 @@ def around(source: str, number: int) -> SourceContext:
     if not 0 < number <= len(lines):
         return SourceContext()
     code = _statement(lines[number - 1 : number + 30])[:200]
-    block, number_in_block = _block_around(lines, number - 1)
-    enclosing = _enclosing(block, number_in_block) if block else []
-    entered = [
-        node
-        for node in enclosing
-        if isinstance(node, ast.With) and node.body[0].lineno <= number_in_block > node.lineno
-    ]
-    holds = [
-        ast.unparse(item.context_expr)
-        for node in entered
-        for item in node.items
-        if not isinstance(item.context_expr, ast.Call)
-    ]
+    block, line = _block_around(lines, number - 1)
+    enclosing = _enclosing(block, line) if block else []
+    blocks = (node for node in enclosing if isinstance(node, ast.With) and node.lineno < line)
+    subjects = (item.context_expr for node in blocks if node.body[0].lineno <= line for item in node.items)
+    holds = [ast.unparse(subject) for subject in subjects if not isinstance(subject, ast.Call)]
     uses_mpi = "mpi4py" in source and bool(_IMPORTS_MPI4PY.search(source))
-    loop = next(
-        (loop_of(node, uses_mpi) for node in enclosing if isinstance(node, ast.For | ast.While)), None
-    )
+    loop = next((node for node in enclosing if isinstance(node, ast.For | ast.While)), None)
     owners = [call.owner for call in calls_in(code) if uses_mpi and MPI_METHODS.fullmatch(call.name)]
     owner, whole = (_parse(owners[0]), _parse(source)) if owners else (None, None)
     communicator = communicators.trace(owner, whole) if owner and whole else "unknown"
-    return SourceContext(code, tuple(holds[:8]), loop, communicator)
+    return SourceContext(code, tuple(holds[:8]), loop_of(loop, uses_mpi) if loop else None, communicator)

@@ -7,6 +7,7 @@ from .._model.evidence import Stack, Thread
 from .progress import ProgressMeter
 
 _MOST_PLACES = 256
+_MAY_BE_THE_WORLD = ("world", "default", "unknown")
 _FORMING = ("new_group", "new_subgroups", "split_group")  # These poll a store while they wait.
 
 
@@ -17,18 +18,9 @@ def _place(thread: Thread) -> tuple[Stack, bool]:
 
 def _identity(wait: Wait) -> object:
     """What must change for a thread to have come to another wait. A sleeper is not seen awake at every look."""
-    return (
-        wait.where
-        if wait.kind in SLEEP_KINDS
-        else (
-            wait.kind,
-            wait.call if wait.kind in PEER_KINDS else "",
-            wait.where,
-            wait.target,
-            wait.peer,
-            wait.thread,
-        )
-    )
+    if wait.kind in SLEEP_KINDS:
+        return wait.where
+    return wait.kind, wait.kind in PEER_KINDS and wait.call, wait.where, wait.target, wait.peer, wait.thread
 
 
 class _Track:
@@ -82,26 +74,21 @@ class StackHistory:
         stayed = thread.frames == before.frames
         if works and track.wait.kind in ("collective", "message", "gpu") and track.wait.call not in _FORMING:
             left = (wait.call, wait.where) != (track.wait.call, track.wait.where)
-            # A blocked gloo call neither wakes nor hears anything. A loop of them does both.
+            # A blocked gloo call neither wakes nor receives bytes. A loop of them does both.
             is_looping = thread.wakes and thread.blocked == "futex" and meter.has_traffic
             if left or is_looping:
-                of_all = track.wait.kind == "collective" and track.wait.members in (
-                    "world",
-                    "default",
-                    "unknown",
-                )
+                of_all = track.wait.kind == "collective" and track.wait.members in _MAY_BE_THE_WORLD
                 meter.note("collective" if of_all else "moved", thread.tid, now, target=track.wait.where)
         if _identity(wait) != _identity(track.wait):
             track.arrived = now
-        if stayed and _place(thread) not in track.places and len(track.places) < _MOST_PLACES:
-            if (
-                not thread.wakes
-                or thread.blocked not in ("", "futex")
-                or wait.kind in ("collective", "message")
-            ):
-                track.places.add(_place(thread))
-                if works and track.arrived is not None:
-                    meter.note("moved", thread.tid, track.arrived, target=wait.where)
+        # Coming to rest at a new place is progress. A thread that computes is only passing through.
+        rests = (
+            not thread.wakes or thread.blocked not in ("", "futex") or wait.kind in ("collective", "message")
+        )
+        if stayed and rests and _place(thread) not in track.places and len(track.places) < _MOST_PLACES:
+            track.places.add(_place(thread))
+            if works and track.arrived is not None:
+                meter.note("moved", thread.tid, track.arrived, target=wait.where)
         thread.arrived_sec = None if track.arrived is None else now - track.arrived
         track.thread, track.wait = thread, wait
         track.settled = thread if stayed and thread.blocked == before.blocked else None

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Iterator
+from itertools import product
 
 from .._model.claims import Basis, Kind, Members, Wait
 from .._model.evidence import Thread
@@ -19,9 +20,9 @@ from .syntax import Call, calls_in, split_at_commas, words_of
 _MPI_COLLECTIVES = (
     r"[Bb]arrier|[Bb]cast|[Aa]ll(reduce|gatherv?|toall[vw]?)|Reduce\w*|Gatherv?|Scatterv?|Split\w*|Dup"
 )
-MAYBE_MPI_COLLECTIVES = r"reduce|gather|scatter|[Ss]can|[Ee]xscan|Clone|Create\w*|Spawn|Merge|Disconnect"
-MAYBE_MPI_MESSAGES = r"(?i:s?send|recv|sendrecv|m?probe)"
-MPI_METHODS = re.compile(f"{_MPI_COLLECTIVES}|{MAYBE_MPI_COLLECTIVES}|{MAYBE_MPI_MESSAGES}")
+_MAYBE_MPI_COLLECTIVES = r"reduce|gather|scatter|[Ss]can|[Ee]xscan|Clone|Create\w*|Spawn|Merge|Disconnect"
+_MAYBE_MPI_MESSAGES = r"(?i:s?send|recv|sendrecv|m?probe)"
+MPI_METHODS = re.compile(f"{_MPI_COLLECTIVES}|{_MAYBE_MPI_COLLECTIVES}|{_MAYBE_MPI_MESSAGES}")
 _IMPORTS_MPI = re.compile(r"\b(from mpi4py import .*\bMPI\b|(from|import) (.* )?mpi4py \. MPI\b)")
 _LONG_SLEEP_SEC = 30.0
 
@@ -40,10 +41,8 @@ def _mpi_members(call: Call, thread: Thread) -> Members:
 
 
 def _is_mpi(call: Call, thread: Thread) -> bool:
-    has_mpi_keyword = not call.keywords.keys().isdisjoint(("root", "source", "dest", "tag"))
-    return bool(call.owner) and (
-        has_mpi_keyword or call.name == "Recv" or _mpi_members(call, thread) != "unknown"
-    )
+    by_arguments = call.name == "Recv" or call.keywords.keys() & {"root", "source", "dest", "tag"}
+    return bool(call.owner and by_arguments) or _mpi_members(call, thread) != "unknown"
 
 
 def _is_long_sleep(call: Call, thread: Thread) -> bool:
@@ -54,28 +53,24 @@ def _is_long_sleep(call: Call, thread: Thread) -> bool:
     return not call.positional or (seconds is not None and float(seconds[0]) >= _LONG_SLEEP_SEC)
 
 
+def _gets_from_a_socket(call: Call, thread: Thread) -> bool:
+    return len(call.positional) == 1 and thread.blocked == "socket"
+
+
 # Each rule: the kind of wait, a pattern for the name that is called, and a condition. The first that holds wins.
 CALL_RULES: dict[str, tuple[Kind, str, Callable[[Call, Thread], object]]] = {
     "tcp_store": ("rendezvous", "TCPStore", lambda call, thread: True),
     "mpi_init": ("mpi_init", "Init(_thread)?", lambda call, thread: call.owner.endswith("MPI")),
-    "torch_async": (
-        "collective",
-        TORCH_COLLECTIVES,
-        lambda call, thread: call.keywords.get("async_op") == "True",
-    ),
+    "torch_async": ("collective", TORCH_COLLECTIVES, lambda call, _: call.keywords.get("async_op") == "True"),
     "mpi_collective": ("collective", _MPI_COLLECTIVES, lambda call, thread: call.owner),
-    "mpi_collective_by_arguments": ("collective", MAYBE_MPI_COLLECTIVES, _is_mpi),
-    "mpi_message": ("message", MAYBE_MPI_MESSAGES, _is_mpi),
+    "mpi_collective_by_arguments": ("collective", _MAYBE_MPI_COLLECTIVES, _is_mpi),
+    "mpi_message": ("message", _MAYBE_MPI_MESSAGES, _is_mpi),
     "mpi_finalize": ("peers", "Finalize", lambda call, thread: call.owner.endswith("MPI")),
     "os_wait": ("child", r"system|wait\w*", lambda call, thread: call.owner == "os"),
     # With no Python frame under it, a wait() is that of torch's Work or Future, or of an MPI request.
     "native_wait": ("peers", "[Ww]ait(all|any|some)?", lambda call, thread: call.owner),
     # Likewise, a native get() that blocks on a socket is that of torch's Store.
-    "store_get": (
-        "peers",
-        "get",
-        lambda call, thread: len(call.positional) == 1 and thread.blocked == "socket",
-    ),
+    "store_get": ("peers", "get", _gets_from_a_socket),
     "gpu_call": ("gpu", r"synchronize|(cuda|cu)\w*Synchronize|nccl[A-Z]\w+", lambda call, thread: True),
     "flock": ("file_lock", "flock|lockf", lambda call, thread: True),
     "acquire": ("thread_lock", "acquire", lambda call, thread: call.owner),
@@ -89,12 +84,8 @@ CALL_RULES: dict[str, tuple[Kind, str, Callable[[Call, Thread], object]]] = {
 @functools.lru_cache(maxsize=1 << 12)
 def _candidates(code: str) -> list[tuple[str, Call]]:
     """The rules whose pattern fits a call on the line, in the table's order."""
-    return [
-        (name, call)
-        for name, rule in CALL_RULES.items()
-        for call in calls_in(code)
-        if re.fullmatch(rule[1], call.name)
-    ]
+    pairs = product(CALL_RULES, calls_in(code))
+    return [(name, call) for name, call in pairs if re.fullmatch(CALL_RULES[name][1], call.name)]
 
 
 def matching_rule(code: str, thread: Thread) -> tuple[str, Call] | None:
@@ -134,12 +125,11 @@ def claims(thread: Thread) -> Iterator[Wait]:
     code = running_line(thread)
     if thread.loop == "probes_ranks":
         yield Wait("probing", Basis.SOURCE)
-    if thread.call:  # A log has named the native call, whose line it lacks.
-        is_known = re.fullmatch(f"{_MPI_COLLECTIVES}|{TORCH_COLLECTIVES}", thread.call)
-        kind: Kind = (
-            "mpi_init" if thread.call.startswith("MPI_Init") else "collective" if is_known else "peers"
-        )
-        yield Wait(kind, Basis.SOURCE, thread.call)
+    if thread.call.startswith("MPI_Init"):  # A log has named the native call, whose line it lacks.
+        yield Wait("mpi_init", Basis.SOURCE, thread.call)
+    elif thread.call:
+        is_collective = re.fullmatch(f"{_MPI_COLLECTIVES}|{TORCH_COLLECTIVES}", thread.call)
+        yield Wait("collective" if is_collective else "peers", Basis.SOURCE, thread.call)
     if claim := _from_statement(code):
         yield claim
     if match := matching_rule(code, thread):

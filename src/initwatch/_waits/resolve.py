@@ -14,18 +14,7 @@ from typing import Any
 
 from msgspec import structs
 
-from .._model.claims import (
-    FILE_KINDS,
-    LOCK_KINDS,
-    NO_WAIT,
-    PEER_KINDS,
-    SLEEP_KINDS,
-    THREAD_KINDS,
-    Basis,
-    Kind,
-    Kinds,
-    Wait,
-)
+from .._model.claims import FILE_KINDS, LOCK_KINDS, PEER_KINDS, SLEEP_KINDS, THREAD_KINDS, Basis, Kinds, Wait
 from .._model.evidence import Thread
 from . import from_frames, from_kernel, from_source
 from .places import place, users_index
@@ -43,11 +32,8 @@ _EXPLAINS: tuple[tuple[Basis, Kinds, Kinds], ...] = (
     (Basis.FRAME, frozenset({"socket"}), frozenset({"unknown"})),
     (Basis.FRAME, THREAD_KINDS - {"thread_lock"} | {"idle", "child", "process"}, _INSIDE_PYTHON),
     (Basis.SOURCE, frozenset({"rendezvous", "mpi_init", "peers"}), _CONNECTED),
-    (
-        Basis.SOURCE,
-        PEER_KINDS - {"probing"},
-        THREAD_KINDS,
-    ),  # A log names the call, but not the thread that makes it.
+    # A log names the call, but not the thread that makes it.
+    (Basis.SOURCE, PEER_KINDS - {"probing"}, THREAD_KINDS),
     (Basis.SOURCE, frozenset({"collective", "message", "gpu", "process"}), _WAITING),
     (Basis.SOURCE, frozenset({"probing"}), _WAITING | SLEEP_KINDS),
     (Basis.SOURCE, SLEEP_KINDS, frozenset({"unknown"})),
@@ -55,9 +41,10 @@ _EXPLAINS: tuple[tuple[Basis, Kinds, Kinds], ...] = (
 )
 
 
-@functools.cache
-def _explains(basis: Basis, kind: Kind, stronger: Kind) -> bool:
-    return any(basis == row[0] and kind in row[1] and stronger in row[2] for row in _EXPLAINS)
+def _explains(claim: Wait, stronger: Wait) -> bool:
+    return any(
+        claim.basis == row[0] and claim.kind in row[1] and stronger.kind in row[2] for row in _EXPLAINS
+    )
 
 
 def _declared(thread: Thread) -> Iterator[Wait]:
@@ -77,17 +64,17 @@ def _as_lock(thread: Thread, wait: Wait, claims: list[Wait]) -> Wait:
     is_soft = "Soft" in thread.facts.get("class", "") or any(
         "_soft" in frame.file for frame in thread.frames[-4:]
     )
-    kind: Kind = "marker_lock" if is_soft or "marker_lock" in by_library else "file_lock"
-    return Wait(kind, wait.basis, target=thread.facts.get("path") or thread.target)
+    is_marker, path = is_soft or "marker_lock" in by_library, thread.facts.get("path") or thread.target
+    return Wait("marker_lock" if is_marker else "file_lock", wait.basis, target=path)
 
 
 def _resolve(thread: Thread) -> Wait:
     claims = sorted(
         (claim for source in _SOURCES for claim in source(thread)), key=lambda claim: -claim.basis
     )
-    wait = claims[0] if claims else NO_WAIT
+    wait = claims[0] if claims else Wait("unknown", Basis.NAME)
     for claim in claims[1:]:
-        if _explains(claim.basis, claim.kind, wait.kind):
+        if _explains(claim, wait):
             wait = claim
     if wait.kind in LOCK_KINDS:
         wait = _as_lock(thread, wait, claims)
@@ -103,7 +90,7 @@ def _resolve_cached(fields: tuple[Any, ...]) -> Wait:
 
 
 def wait_of(thread: Thread) -> Wait:
-    """Most ranks of a large job wait alike, so the answer is kept, by all but what tells one thread from another."""
+    """Cached, since most ranks of a large job wait alike. The key leaves out a thread's name, ids and age."""
     facts = tuple(thread.facts.items())
     alike = structs.replace(thread, name="", tid=min(thread.tid, 1), ident=0, arrived_sec=None, facts=facts)
     return _resolve_cached(structs.astuple(alike))

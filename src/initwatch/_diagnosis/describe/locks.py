@@ -35,11 +35,8 @@ def moving(found: Diagnosis, job: JobState) -> Words:
             f"{waits} for a lock that is changing hands", [f"{_named(lock)} has a new holder"], "wait"
         )
     evidence = [f"{_named(lock)} is held by {_process(work[0])}, which is {lately(work[1])}"]
-    return Words(
-        f"{waits} for a lock whose holder, pid {work[0].pid}, is at work",
-        evidence,
-        "wait; do not delete the lock",
-    )
+    step = "wait; do not delete the lock"
+    return Words(f"{waits} for a lock whose holder, pid {work[0].pid}, is at work", evidence, step)
 
 
 def holds_lock(found: Diagnosis, job: JobState) -> Words:
@@ -66,11 +63,8 @@ def unexamined(found: Diagnosis, job: JobState) -> Words:
         "a build that is going well and one that was killed look the same here",
         f"a rank that does not wait may hold it: {'; '.join(by_wait(free))}" if free else "",
     ]
-    return Words(
-        f"{waits} for a file lock",
-        evidence,
-        f"find the holder with {LOOK_AGAIN}; leave the lock file alone until then",
-    )
+    step = f"find the holder with {LOOK_AGAIN}; leave the lock file alone until then"
+    return Words(f"{waits} for a file lock", evidence, step)
 
 
 def outside_holder(found: Diagnosis, job: JobState) -> Words:

@@ -77,18 +77,12 @@ def blocked_io(found: Diagnosis, job: JobState) -> Words:
 def network(found: Diagnosis, job: JobState) -> Words:
     group, first = found.subjects, found.subjects[0]
     peer = first.wait.target or ("the name server" if first.wait.kind == "name_lookup" else "an unknown peer")
-    if first.wait.kind == "connect":
-        summary, fact = (
-            f"{who(group, 'cannot', 'cannot')} connect to {peer}",
-            "no answer to the connection comes",
-        )
-    else:
-        summary, fact = (
-            f"{who(group, 'waits', 'wait')} on a silent connection to {peer}",
-            "no byte goes to or comes",
-        )
     step = f"check {peer} and the route or proxy to it from {first.snapshot.host}; give the call a timeout"
-    return Words(summary, [f"{fact} from {peer}, in {line_of(first)}"], step)
+    if first.wait.kind == "connect":
+        fact = f"no answer to the connection comes from {peer}, in {line_of(first)}"
+        return Words(f"{who(group, 'cannot', 'cannot')} connect to {peer}", [fact], step)
+    fact = f"no byte goes to or comes from {peer}, in {line_of(first)}"
+    return Words(f"{who(group, 'waits', 'wait')} on a silent connection to {peer}", [fact], step)
 
 
 def thread_deadlock(found: Diagnosis, job: JobState) -> Words:
@@ -164,10 +158,8 @@ def _sign_of_life(state: ProcessState) -> str:
 
 def slow(found: Diagnosis, job: JobState) -> Words:
     # A rank that moves bytes comes first, since a file and a rate say the most.
-    shown = sorted(
-        found.subjects[:64],
-        key=lambda state: state.progress is None or state.progress.kind in ("moved", "cpu"),
-    )[:3]
+    group = found.subjects[:64]
+    shown = sorted(group, key=lambda each: not each.progress or each.progress.kind in ("moved", "cpu"))[:3]
     evidence = [f"{who([state], 'is', 'are')} {_sign_of_life(state)}" for state in shown]
     summary = f"{who(found.subjects, 'is', 'are')} slow: {_sign_of_life(shown[0])}"
     return Words(summary, evidence, "wait; if this is too slow, look at what it is doing")

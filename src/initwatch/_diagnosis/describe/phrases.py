@@ -88,9 +88,8 @@ def by_wait(group: Group, most: int = 4) -> list[str]:
     rest: list[int] = []
     for state in group:
         shown.get(state.wait, rest).append(state.rank)
-    parties: dict[str, list[int]] = defaultdict(
-        list
-    )  # Waits that differ only in their evidence read the same.
+    # Waits that differ only in their basis read the same.
+    parties: dict[str, list[int]] = defaultdict(list)
     for wait, ranks in shown.items():
         parties[in_wait(wait)] += ranks
     lines = [f"{rank_list(ranks)} {text}" for text, ranks in parties.items()]
@@ -104,10 +103,8 @@ def unobserved(job: JobState) -> tuple[str, str]:
         step = f"look at {rank_list(ranks)} first: dump its stacks, or find whether it still runs"
         return f"the log has no whole stack of {rank_list(ranks)}", step
     if all(snapshot.pid for snapshot in job.unobserved):
-        return (
-            f"the stack of {rank_list(ranks)} could not be read",
-            f"look at {rank_list(ranks)} first, with py-spy or a debugger",
-        )
+        step = f"look at {rank_list(ranks)} first, with py-spy or a debugger"
+        return f"the stack of {rank_list(ranks)} could not be read", step
     if job.coverage.arrivals:
         step = "give `initwatch run` --listen on one host and --connect on the others"
         return f"{rank_list(ranks)} joined the group but cannot be seen: {step}", step

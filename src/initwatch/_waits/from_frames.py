@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator
+
+from msgspec import structs
 
 from .._base import rank_sets
 from .._model.claims import Basis, Members, Wait
@@ -61,17 +62,18 @@ def _number(fact: str) -> int | None:
     return int(fact) if fact.isdecimal() and len(fact) < 30 else None
 
 
-def claims(thread: Thread) -> Iterator[Wait]:
+def claims(thread: Thread) -> tuple[Wait, ...]:
+    return _from_stack(thread.frames)
+
+
+def with_facts(wait: Wait, facts: dict[str, str]) -> Wait:
     """The facts that were read from a library's frame make its claim more exact."""
-    facts = thread.facts
-    for claim in _from_stack(thread.frames):
-        if claim.kind == "collective" and "group" in facts:
-            yield Wait("collective", Basis.FRAME, claim.call, members=_members(facts["group"]))
-        elif claim.kind == "message":
-            yield Wait(
-                "message", Basis.FRAME, claim.call, peer=_number(facts.get("src") or facts.get("dst", ""))
-            )
-        elif claim.kind == "join":
-            yield Wait("join", Basis.FRAME, thread=_number(facts.get("thread", "")) or 0)
-        else:
-            yield claim
+    if wait.basis != Basis.FRAME:
+        return wait
+    if wait.kind == "collective" and "group" in facts:
+        return structs.replace(wait, members=_members(facts["group"]))
+    if wait.kind == "message":
+        return structs.replace(wait, peer=_number(facts.get("src") or facts.get("dst", "")))
+    if wait.kind == "join":
+        return structs.replace(wait, thread=_number(facts.get("thread", "")) or 0)
+    return wait

@@ -90,7 +90,7 @@ def _resolve_cached(fields: tuple[Any, ...]) -> Wait:
 
 
 def wait_of(thread: Thread) -> Wait:
-    """Cached, since most ranks of a large job wait alike. The key leaves out a thread's name, ids and age."""
-    facts = tuple(thread.facts.items())
-    alike = structs.replace(thread, name="", tid=min(thread.tid, 1), ident=0, arrived_sec=None, facts=facts)
-    return _resolve_cached(structs.astuple(alike))
+    """Cached, since most ranks of a large job wait alike. The key leaves out what differs from rank to rank."""
+    of_lock = tuple((name, thread.facts[name]) for name in ("path", "class") if name in thread.facts)
+    alike = structs.replace(thread, name="", tid=min(thread.tid, 1), ident=0, arrived_sec=None, facts=of_lock)
+    return from_frames.with_facts(_resolve_cached(structs.astuple(alike)), thread.facts)

@@ -23,6 +23,10 @@ class Basis(IntEnum):
 Kind = Literal[
     # Waits for other ranks. `peers` does not say for which, and `probing` is a loop that polls them.
     "rendezvous", "mpi_init", "collective", "message", "peers", "probing", "gpu",
+    # Waits among an engine's processes: for its children to answer, or for its parent to do its part.
+    "workers", "parent",
+    # A process with nothing to do waits for work from its parent, or for requests from outside.
+    "work", "requests",
     # Waits for a file lock. A marker is a file whose existence is the lock.
     "file_lock", "marker_lock",
     # Waits for the outside world.
@@ -37,7 +41,16 @@ Kind = Literal[
 ]  # fmt: skip
 Kinds = frozenset[Kind]
 
-PEER_KINDS: Kinds = frozenset({"rendezvous", "mpi_init", "collective", "message", "peers", "probing", "gpu"})
+ENGINE_KINDS: Kinds = frozenset({"workers", "parent", "work", "requests"})
+PEER_KINDS: Kinds = ENGINE_KINDS | {
+    "rendezvous",
+    "mpi_init",
+    "collective",
+    "message",
+    "peers",
+    "probing",
+    "gpu",
+}
 LOCK_KINDS: Kinds = frozenset({"file_lock", "marker_lock"})
 FILE_KINDS: Kinds = frozenset({"file_system", "full_pipe"})
 NETWORK_KINDS: Kinds = frozenset({"connect", "socket", "name_lookup"})

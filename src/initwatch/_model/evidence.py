@@ -50,6 +50,7 @@ class Thread(Struct, omit_defaults=True, gc=False):
     holds: tuple[str, ...] = ()  # Subjects of the `with` blocks around its innermost line.
     communicator: Communicator = "unknown"  # What the source shows of the MPI communicator that it calls.
     loop: Literal["", "probes_ranks", "endless"] = ""  # What the source shows of the loop that it is in.
+    awaits: tuple[int, ...] = ()  # The pids at the other ends of the pipes and sockets that it waits on.
     call: str = ""  # From a log: the native call that it is in, such as `Barrier`.
 
 
@@ -158,6 +159,10 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     never_armed: bool = False  # Set by the monitor, for a worker whose exit it saw itself.
     process: str = ""  # Set by a witness that is a thread: lets a monitor on this host find the process.
     role: str = ""  # Set for a process that is not a rank, such as "EngineCore".
+    ancestors: Annotated[tuple[int, ...], _BOUNDED] = ()  # Their pids, the parent first.
+    helpers: Annotated[
+        tuple[Snapshot, ...], _BOUNDED
+    ] = ()  # Those of its descendants that it may be waiting for.
 
 
 class Coverage(Struct, frozen=True):

@@ -40,6 +40,21 @@ CAUSES: dict[str, State] = {
 }
 
 
+class ProcessName(Struct, frozen=True, omit_defaults=True):
+    """A watched process that is not a rank, as report.json names it."""
+
+    pid: int
+    host: str
+    role: str
+    rank: int | None = None  # The rank that it helps.
+
+    @staticmethod
+    def of(snapshot: Snapshot) -> ProcessName:
+        return ProcessName(
+            snapshot.pid, snapshot.host, snapshot.role, snapshot.rank if snapshot.rank >= 0 else None
+        )
+
+
 class Finding(Struct):
     cause: str
     culprits: list[int]
@@ -49,6 +64,7 @@ class Finding(Struct):
     next_step: str
     provisional: bool = False
     inferred: bool = False  # It rests on names, source text or a majority alone.
+    processes: list[ProcessName] = []  # Those at fault that are not ranks.
     # The rest is for the text, and not in report.json.
     waiting_in: list[str] = []  # Such as "ranks 0-1 in barrier (engine.py:88)".
     idle_sec: float = 0.0  # How long the culprits have shown no progress.
@@ -75,6 +91,7 @@ class Report(Struct):
     findings: list[Finding]
     snapshots: list[Snapshot]  # The whole roster in rank order, then any second claims.
     notes: list[str] = []  # What holds for the whole report, such as that initwatch is disabled.
+    processes: list[Snapshot] = []  # The watched processes that are not ranks. Each has a `role`.
 
     def to_dict(self) -> dict[str, Any]:
         roster = {seen.rank: seen for seen in reversed(self.snapshots) if seen.rank < self.world_size}
@@ -86,12 +103,16 @@ class Report(Struct):
             "findings": [finding_dict(finding) for finding in self.findings],
             "ranks": [_rank_dict(roster[rank]) for rank in sorted(roster)],
         }
+        if self.processes:
+            report["processes"] = [msgspec.to_builtins(ProcessName.of(each)) for each in self.processes]
         return {**report, "notes": list(self.notes)} if self.notes else report
 
 
 def finding_dict(finding: Finding) -> dict[str, Any]:
     fields: dict[str, Any] = msgspec.to_builtins(finding)
     del fields["waiting_in"], fields["idle_sec"], fields["in_collective"], fields["focus"]
+    if not finding.processes:
+        del fields["processes"]
     return {key: value for key, value in fields.items() if value is not False}  # Flags show only when set.
 
 

@@ -27,7 +27,8 @@ FAILED_AT = 4  # The thread that fails.
 EXIT_AT = 5  # The exit hook.
 WATCHER = 6  # The arming thread: the watcher's kernel thread id.
 ENDED_AT, ENDED_BY = 7, 8  # An ancestor that is about to signal the rank to end: the time, and its pid.
-_CELLS = 9
+OWNER = 9  # Whoever makes the state: its own pid. A forked child has the file open too, for a moment.
+_CELLS = 10
 ENDED_WITHIN_SEC = 60.0  # A rank that outlives such a signal for longer has not been ended by it.
 
 SLOTS = 128  # Phases open at once. Further ones are checkpoints without a name.

@@ -24,7 +24,7 @@ from .._base.decoding import encoding_of
 from .._base.errors import UsageError
 from .._base.settings import MOST_RANKS
 from .._model.evidence import Exit, Liveness, Snapshot, Span
-from .._model.report import FORMAT, Finding, Report, State
+from .._model.report import FORMAT, Finding, ProcessName, Report, State
 from .._render.text import plural
 from .layout import DETAILS, EVENTS, OLDER_EVENTS, REPORT, Details
 
@@ -75,6 +75,7 @@ class _PublicFinding(Struct):
     next_step: str = "read the monitor's log, which has the whole report"
     provisional: bool = False
     inferred: bool = False
+    processes: list[ProcessName] = []
 
     def finding(self) -> Finding:
         return Finding(**structs.asdict(self))
@@ -87,6 +88,7 @@ class _PublicReport(Struct):
     findings: list[_PublicFinding]
     ranks: list[_PublicRank]
     notes: list[str] = []
+    processes: list[ProcessName] = []
 
 
 class _Event(Struct):
@@ -123,7 +125,7 @@ def _check_format(number: int, path: Path) -> None:
 def _is_plausible(report: Report) -> bool:
     """False for values of the right type that would still crash a renderer, or make it run for ever."""
     times = [report.elapsed_sec]
-    for snapshot in report.snapshots:
+    for snapshot in (*report.snapshots, *report.processes):
         times += (snapshot.armed_sec, snapshot.elapsed_sec)
         times += filter(None, (snapshot.ready_sec, snapshot.ending_sec))
         times += (time for span in snapshot.spans for time in (span.start, span.end or 0.0))
@@ -162,7 +164,13 @@ def _from_report(path: Path) -> Report:
     public = _decode(path, _PublicReport)
     findings = [entry.finding() for entry in public.findings]
     snapshots = [entry.snapshot() for entry in public.ranks]
-    return Report(public.state, public.elapsed_sec, public.world_size, findings, snapshots, public.notes)
+    others = [
+        Snapshot(-1 if each.rank is None else each.rank, each.host, each.pid, role=each.role)
+        for each in public.processes
+    ]
+    return Report(
+        public.state, public.elapsed_sec, public.world_size, findings, snapshots, public.notes, others
+    )
 
 
 def _from_details(path: Path) -> Report:
@@ -278,7 +286,12 @@ def _with_details(report: Report, details: Report) -> Report:
         older.stage = "ready" if own.stage == "ready" else older.stage
         older.spans = tuple(span for span in older.spans if span.end is not None or span.name in own.phase)
         updated[id(own)] = older
-    return structs.replace(report, snapshots=[updated.get(id(own), own) for own in report.snapshots])
+    others = {ProcessName.of(each): each for each in details.processes}
+    return structs.replace(
+        report,
+        snapshots=[updated.get(id(own), own) for own in report.snapshots],
+        processes=[others.get(ProcessName.of(own), own) for own in report.processes],
+    )
 
 
 def _add_events(report: Report, events: Report) -> None:

@@ -1,0 +1,9 @@
+"""What initwatch knows of particular engines and libraries. Each has one file, and a line in ENGINES.
+
+The files are tables of names, and import nothing of the engine. A name that another version of the engine lacks
+simply never matches. Standard library only: these modules load in the job's processes.
+"""
+
+from . import python, torch, vllm
+
+ENGINES = (vllm.ENGINE, torch.ENGINE, python.ENGINE)

@@ -1,0 +1,17 @@
+"""torch's own processes: the launcher's agent, and a rank's loaders and compilers."""
+
+from .model import Engine, EngineWait, Role
+
+_LOADER = r"data/_utils/worker\.py"
+
+ENGINE = Engine(
+    roles=(
+        Role("torchrun agent", r"launcher/api\.py", "launch_agent"),
+        Role("DataLoader worker", _LOADER, "_worker_loop"),
+    ),
+    waits=(
+        EngineWait("workers", r"agent/server/api\.py", "_invoke_run", ""),
+        EngineWait("workers", r"multiprocessing/spawn\.py", "join", "wait"),
+        EngineWait("idle", _LOADER, "_worker_loop", "get"),
+    ),
+)

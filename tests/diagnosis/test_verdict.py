@@ -421,3 +421,35 @@ def test_a_wait_leads_through_a_process_that_is_no_rank(helps, culprits):
         sorted({0, 1, 2} - {*culprits}),
     )
     assert finding.summary.startswith("EngineCore (pid 7) is blocked")
+
+
+def test_most_ranks_in_one_unknown_wait_are_innocent_whoever_called_it():
+    def called_from(line):
+        waiting = thread("queue.next()", blocked="poll")
+        waiting.frames = (Frame("/job/main.py", line, "main"), *waiting.frames)
+        return waiting
+
+    snapshots = world(4, **{f"r{number}": rank(number, called_from(number)) for number in (1, 2, 3)})
+    assert causes(snapshots) == [("unknown", [])]
+
+
+def test_ranks_that_poll_together_are_not_blamed_beside_one_that_sleeps():
+    polling = {f"r{number}": rank(number, sleeping(wakes=True, line=20)) for number in (2, 3)}
+    assert causes(world(4, r0=rank(0, sleeping()), **polling)) == [("straggler", [0])]
+
+
+def test_a_functions_name_does_not_hide_a_silent_socket_when_nobody_is_missing():
+    def in_own_barrier(code, **fields):
+        return thread(code, ("/job/sync.py", "mpi_barrier"), **fields)
+
+    reading = rank(1, in_own_barrier("", blocked="socket", target="10.0.0.9:80"))
+    assert causes(world(4, r1=reading)) == [("network", [1])]
+    assert causes(world(4, r1=reading, r2=rank(2, sleeping()))) == [("straggler", [2])]
+
+
+@pytest.mark.parametrize(
+    ("communicator", "expected"), [("none", ("busy", [0])), ("unknown", ("unknown", []))]
+)
+def test_a_spin_in_reduce_is_a_wait_unless_the_call_is_another_librarys(communicator, expected):
+    reducing = thread("x.reduce(parts)", communicator=communicator)
+    assert causes(world(3, r0=rank(0, reducing, progress=did("cpu"), settings={"mpi4py": "4"}))) == [expected]

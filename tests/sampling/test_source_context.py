@@ -58,6 +58,15 @@ def test_a_file_that_does_not_parse_still_gives_its_line():
         ("comm = MPI.COMM_WORLD\nengine.comm.Barrier()", "unknown"),
         ("comm = MPI.COMM_WORLD if plain else make()\ncomm.Barrier()", "unknown"),
         ("from setup import world\nworld.Barrier()", "unknown"),
+        ("from setup import comm\ndef size():\n  comm = MPI.COMM_WORLD\ncomm.Barrier()", "unknown"),
+        ("from setup import comm\nif plain:\n  comm = MPI.COMM_WORLD\ncomm.Barrier()", "unknown"),
+        ("c = MPI.COMM_WORLD\ndef half():\n  c = w.Split(0)\ndef run():\n  c.Barrier()", "world"),
+        ("c = MPI.COMM_WORLD\ndef half():\n  global c\n  c = c.Split(0)\nc.Barrier()", "subset"),
+        ("def run():\n  c = MPI.COMM_WORLD\n  def step():\n    c.Barrier()", "world"),
+        ("from mpi4py.MPI import COMM_WORLD as w\nw.Barrier()", "world"),
+        ("import numpy as n\nn.add.reduce(x)", "none"),
+        ("import functools as comm\ncomm.reduce(add, x)", "none"),
+        ("import setup as np\nnp.comm.reduce(x)", "unknown"),
     ],
 )
 def test_a_communicator_is_known_by_where_it_comes_from_and_not_by_its_name(source, communicator):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 
 from msgspec import structs
 
@@ -17,7 +16,6 @@ from .focus import BINDING, focus
 from .model import ProcessState
 
 _COPIES_FROM_THE_GPU = ("item", "cpu", "tolist", "numpy")
-_NOT_MPI = re.compile(r"torch\b|np$|numpy\b|functools$|$")  # Modules with functions such as `gather`.
 _NO_THREAD = Thread("")
 # Bytes say the most, and so come before all of these.
 _ORDER_OF_PROGRESS = {"cpu": 1, "memory": 2, "moved": 3, "collective": 3, "unmeasured": 4}
@@ -38,7 +36,7 @@ def _with_process_evidence(wait: Wait, snapshot: Snapshot, thread: Thread, stall
     if snapshot.gpu and (copies or (has_stayed and any(age < half for age in spins))):
         return Wait("gpu", Basis.SOURCE, where=wait.where)
     for call in calls if spins and "mpi4py" in snapshot.settings else ():
-        if MPI_METHODS.fullmatch(call.name) and not _NOT_MPI.match(call.owner):
+        if MPI_METHODS.fullmatch(call.name) and call.owner and thread.communicator != "none":
             kind: Kind = "message" if call.name in ("recv", "send") else "peers"
             return Wait(kind, Basis.SOURCE, call.name, wait.where)
     return wait

@@ -10,7 +10,6 @@ from collections import defaultdict
 
 from .._model.claims import LOCK_KINDS, PEER_KINDS, Basis, Kinds
 from .._waits.from_source import running_line
-from .._waits.places import positions
 from .graph import Collective, Graph
 from .model import Diagnosis, Group, JobState, ProcessState, blame
 
@@ -30,25 +29,27 @@ def _is_unexplained(diagnosis: Diagnosis) -> bool:
     return diagnosis.cause == "straggler" and diagnosis.reason in ("stuck", "elsewhere", "quoted")
 
 
-def _majority_in_one_wait(suspects: Group, job: JobState) -> set[ProcessState]:
+def _in_one_unrecognised_wait(suspects: Group, job: JobState, has_other_roots: bool) -> set[ProcessState]:
     """When most ranks stand at the same place, an unrecognised wait there does not make them guilty.
 
-    With ranks out of sight, half of those in sight may be part of such a majority.
+    With ranks out of sight, half of those in sight may be part of such a majority. And where another process
+    is plainly at fault, two are enough, since they may well be waiting for it.
     """
     least = (len(job.ranks) + 1) // 2 if job.unobserved else len(job.ranks) // 2 + 1
+    if has_other_roots or any(state.wait.kind == "sleep" for state in suspects):
+        least = min(least, 2)
     parties = defaultdict(set)
-    for state in suspects if len(suspects) >= least else ():
-        cannot_end = (
-            state.wait.kind == "polling" and state.thread.loop == "endless"
-        )  # So it waits for nothing.
-        if state.wait.kind in _UNRECOGNISED and not cannot_end:
-            parties[positions(state.thread.frames)].add(state)
-    return next((party for party in parties.values() if len(party) >= least), set())
+    for state in suspects:
+        waits_for_nothing = state.wait.kind == "polling" and state.thread.loop == "endless"
+        if state.wait.kind in _UNRECOGNISED and not waits_for_nothing:
+            parties[state.wait.where].add(state)
+    return {state for party in parties.values() if len(party) >= least for state in party}
 
 
 def _awaited(suspects: Group, graph: Graph, has_other_roots: bool) -> Group:
     """For a job in which some rank is seen to wait, or is ready."""
-    job, excused = graph.job, _majority_in_one_wait(suspects, graph.job)
+    job = graph.job
+    excused = _in_one_unrecognised_wait(suspects, job, has_other_roots)
     awaited = [state for state in suspects if state not in excused]
     if not any(state.is_done for state in job.ranks.values()):
         awaited = [state for state in awaited if graph.callers(state) or state.wait.kind == "sleep"]

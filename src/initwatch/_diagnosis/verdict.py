@@ -7,9 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import structs
 
-from .._model.claims import FILE_KINDS, LOCK_KINDS, PEER_KINDS
+from .._model.claims import FILE_KINDS, LOCK_KINDS, NETWORK_KINDS, PEER_KINDS, Basis
 from .._model.evidence import LIVE, Coverage, Snapshot
 from .._model.report import CAUSES, Finding, Quote, State
+from .._waits import from_kernel
 from .._waits.places import positions
 from . import endings
 from .describe import describe
@@ -65,7 +66,25 @@ def diagnose(
 
 def _stalls(job: JobState) -> list[Diagnosis]:
     job.unobserved += [job.ranks.pop(rank).snapshot for rank in _too_little_seen(job)]
-    return find_roots(job)
+    found = find_roots(job)
+    return (
+        find_roots(job) if found and found[0].reason == "unknown" and _doubt_names(found[0], job) else found
+    )
+
+
+def _doubt_names(unknown: Diagnosis, job: JobState) -> bool:
+    """A function called `barrier` may wait for the others on a socket, but not if they are all there too.
+
+    So where nobody is missing and only some are in such a socket call, the kernel's word stands. True if so.
+    """
+    named = (state for state in unknown.subjects if state.wait.basis == Basis.NAME)
+    by_kernel = [(state, wait) for state in named for wait in from_kernel.claims(state.thread)]
+    on_network = [(state, wait) for state, wait in by_kernel if wait.kind in NETWORK_KINDS]
+    if job.unobserved or not 0 < 2 * len(on_network) <= len(unknown.subjects):
+        return False
+    for state, wait in on_network:
+        state.wait = structs.replace(wait, where=state.wait.where)
+    return True
 
 
 def _share_waits(states: Sequence[ProcessState]) -> None:

@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 Liveness = Literal["alive", "frozen", "stopped", "dead", "unreachable", "unseen"]
 # `exited`: it left with no error and without saying ready. The monitor decides whether that was success.
 Stage = Literal["starting", "ready", "failed", "exited"]
-Communicator = Literal["world", "subset", "unknown"]
+Communicator = Literal["world", "subset", "unknown", "none"]  # `none`: a library's function of the same name.
 
 # Checked as a message or a file is decoded. A witness keeps well within them.
 _BOUNDED = Meta(max_length=1024)

@@ -82,7 +82,8 @@ def around(source: str, number: int) -> SourceContext:
     holds = [ast.unparse(subject) for subject in subjects if not isinstance(subject, ast.Call)]
     uses_mpi = "mpi4py" in source and bool(_IMPORTS_MPI4PY.search(source))
     loop = next((node for node in enclosing if isinstance(node, ast.For | ast.While)), None)
-    owners = [call.owner for call in calls_in(code) if uses_mpi and MPI_METHODS.fullmatch(call.name)]
+    calls = (call for call in calls_in(code) if uses_mpi or call.name in ("reduce", "gather", "scatter"))
+    owners = [call.owner for call in calls if MPI_METHODS.fullmatch(call.name)]
     owner, whole = (_parse(owners[0]), _parse(source)) if owners else (None, None)
-    communicator = communicators.trace(owner, whole) if owner and whole else "unknown"
+    communicator = communicators.trace(owner, whole, number) if owner and whole else "unknown"
     return SourceContext(code, tuple(holds[:8]), loop_of(loop, uses_mpi) if loop else None, communicator)

@@ -37,7 +37,8 @@ def torch_members(call: Call) -> Members:
 
 def _mpi_members(call: Call, thread: Thread) -> Members:
     constants: dict[str, Members] = {"COMM_WORLD": "world", "COMM_SELF": "subset"}
-    return constants.get(call.owner.rpartition(".")[2], thread.communicator)
+    traced: Members = "unknown" if thread.communicator == "none" else thread.communicator
+    return constants.get(call.owner.rpartition(".")[2], traced)
 
 
 def _is_mpi(call: Call, thread: Thread) -> bool:

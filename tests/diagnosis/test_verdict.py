@@ -445,6 +445,8 @@ def test_a_functions_name_does_not_hide_a_silent_socket_when_nobody_is_missing()
     reading = rank(1, in_own_barrier("", blocked="socket", target="10.0.0.9:80"))
     assert causes(world(4, r1=reading)) == [("network", [1])]
     assert causes(world(4, r1=reading, r2=rank(2, sleeping()))) == [("straggler", [2])]
+    most = [rank(number, *reading.threads) for number in (1, 2, 3)]
+    assert causes([rank(0, thread("w.Barrier()", communicator="world")), *most]) == [("unknown", [])]
 
 
 @pytest.mark.parametrize(

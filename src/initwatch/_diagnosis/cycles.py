@@ -98,6 +98,8 @@ def odd_one_out(job: JobState, group: Group) -> Diagnosis | None:
     if len(parties) != 2 or any(state.wait.members not in ("unknown", "default", "world") for state in group):
         return None
     odd, most = sorted(parties.values(), key=len)
+    if most[0].wait.basis == Basis.NAME and most[0].thread.blocked in ("socket", "connect"):
+        return None  # They may just as well wait for a silent server.
     shorter, longer = sorted((party[0].wait.call.lower().replace("_", "") for party in (odd, most)), key=len)
     is_same_call = longer.endswith(shorter)  # As `mpi_barrier` and `Barrier` are.
     if len(odd) > 1 or len(most) < _LEAST_MAJORITY or is_same_call:

@@ -31,12 +31,12 @@ class Bench:
     """Does what the poller does."""
 
     def __init__(self, folder=None, size=None, ready_by="ranks"):
-        self.now, self.log, self._pids = 100.0, [], itertools.count(1000)
+        self.now, self.records, self._pids = 100.0, [], itertools.count(1000)
         self.log = SafeLog(self)
         self.job = Job(size, 600.0, self.log, report_dir=folder, ready_by=ready_by, clock=lambda: self.now)
 
     def warning(self, text):
-        self.log.append(text)
+        self.records.append(text)
 
     def tell(self, seen, **news):
         seen = structs.replace(seen, **news)
@@ -113,7 +113,7 @@ def test_an_answer_numbers_the_worlds_as_the_log_does():
     bench.wait(1.0)
     first, second = gravest_first(bench.job.reports())
     bench.log.flush(60)
-    assert "[world 2]" in bench.log[0]
+    assert "[world 2]" in bench.records[0]
     assert first.notes[0] == "this is world 2"
     assert first.notes[1].startswith("there are 2 worlds: 1 failed, 1 ")
     assert second.notes == ["this is world 1"]
@@ -140,7 +140,7 @@ def test_a_restart_replaces_the_attempt_and_its_late_ranks_are_turned_away():
     bench.end(fresh, signal="SIGKILL")
     assert bench.states() == ["failed"]
     bench.log.flush(5)
-    assert [line.partition("\n")[0].rpartition("died: ")[2] for line in bench.log] == [
+    assert [line.partition("\n")[0].rpartition("died: ")[2] for line in bench.records] == [
         "exited with status 1",
         "killed by SIGKILL [attempt 2]",
     ]
@@ -187,7 +187,7 @@ def test_of_ranks_killed_together_the_first_is_blamed_only_if_the_launcher_tells
     bench.job.note_status(Exit(status=status))
     bench.job.command_ended(Exit(status=status))
     bench.log.flush(5)
-    assert [each.culprits for each in bench.job.reports()[0].findings] == [culprits] and len(bench.log) == 1
+    assert [each.culprits for each in bench.job.reports()[0].findings] == [culprits] and len(bench.records) == 1
 
 
 def test_a_command_that_ends_well_does_not_make_ready_a_rank_that_was_never_heard_to_end():
@@ -203,7 +203,7 @@ def test_deaths_that_were_asked_for_are_no_news():
     ranks = [bench.arm(0), bench.arm(1)]
     bench.job.expect_endings()
     bench.end(*ranks, signal="SIGINT")
-    assert (bench.states(), bench.job.is_starting, bench.log) == (["starting"], False, [])
+    assert (bench.states(), bench.job.is_starting, bench.records) == (["starting"], False, [])
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ def test_a_program_that_terminates_its_workers_when_done_logs_nothing(family, si
     bench.end(worker, signal=signal)
     bench.wait(1.0)
     bench.log.flush(5)
-    assert len(bench.log) == records
+    assert len(bench.records) == records
 
 
 def test_the_folder_shows_the_gravest_world_with_its_own_history(tmp_path):
@@ -257,4 +257,4 @@ def test_too_many_worlds_at_once_cost_one_line():
     seen = [first_sighting(0, 2, pid, Origin(f"family {pid}")) for pid in range(MOST_WORLDS + 5)]
     assert sum(bench.job.find(each, bench.now) is None for each in seen) == 5
     bench.log.flush(5)
-    assert len(bench.log) == 1
+    assert len(bench.records) == 1

@@ -420,7 +420,10 @@ def test_a_wait_leads_through_a_process_that_is_no_rank(helps, culprits):
         culprits,
         sorted({0, 1, 2} - {*culprits}),
     )
-    assert finding.summary.startswith("EngineCore (pid 7) is blocked")
+    assert finding.summary.removeprefix("rank 1's ").startswith("EngineCore (pid 7) is blocked")
+    assert finding_dict(finding)["processes"] == [
+        {"pid": 7, "host": "node", "role": "EngineCore"} | ({"rank": 1} if culprits else {})
+    ]
 
 
 def test_most_ranks_in_one_unknown_wait_are_innocent_whoever_called_it():

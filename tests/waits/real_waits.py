@@ -296,6 +296,17 @@ def torch_store():
 
 
 @scenario("torch", "rendezvous", call="TCPStore")
+def torchrun_store():
+    from torch.distributed.elastic.rendezvous import RendezvousParameters, c10d_rendezvous_backend
+
+    nobody = socket.socket()
+    nobody.bind(("127.0.0.1", 0))
+    yield
+    endpoint = f"127.0.0.1:{nobody.getsockname()[1]}"
+    c10d_rendezvous_backend.create_backend(RendezvousParameters("c10d", endpoint, "job", 1, 1, is_host="0"))
+
+
+@scenario("torch", "rendezvous", call="TCPStore")
 def tcp_store():
     import torch.distributed as dist
 

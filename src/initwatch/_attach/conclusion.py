@@ -26,6 +26,7 @@ class Scene(Struct):
     finalized: list[int] = []  # Pids in which Python has shut down.
     guessed: list[int] = []  # Ranks that were numbered by the order of starting.
     refused: list[int] = []  # Pids that may not be read.
+    others: list[Snapshot] = []  # The processes that are not ranks.
 
 
 def _size(snapshots: Sequence[Snapshot]) -> int:
@@ -106,7 +107,8 @@ def conclude(scene: Scene) -> Report:
     report = Report("ready", scene.age + watched, size, [], [roster[rank] for rank in range(size)])
     note = "every rank exited while it was watched"
     if any(snapshot.stage != "ready" for snapshot in present):
-        report.findings = diagnose(snapshots, size, coverage=ATTACHED, unobserved=unobserved)
+        report.findings = diagnose(snapshots + scene.others, size, coverage=ATTACHED, unobserved=unobserved)
+        report.processes = scene.others
         report.state = state_of(report.findings)
         note = f"watched from outside for {seconds(watched)}; a longer pause in the work looks like a stall"
     report.notes = [note, *_limits(scene, unobserved)]

@@ -1,7 +1,7 @@
 """Watches an unarmed job for one period, and makes a report for each of its worlds.
 
 The first look covers every Python process under the given pids, to find out which are ranks. From then
-on only the ranks are sampled, eight times a period, as a witness would do it.
+on the ranks are sampled eight times a period, as a witness would do it, and so are the others that are not idle.
 """
 
 from __future__ import annotations
@@ -13,21 +13,28 @@ import os
 import time
 from collections.abc import Collection, Sequence
 
+from msgspec import structs
+
 from .._base.background import BackgroundQueue
 from .._base.errors import UsageError
-from .._base.launchers import local_size
+from .._base.launchers import is_helper_stack, launcher_identity, local_size
 from .._base.pids import ancestors
 from .._base.threads import accept_signals
-from .._model.evidence import Exit
+from .._model.claims import PEER_KINDS
+from .._model.evidence import Exit, Snapshot
 from .._model.report import Report
+from .._probes import procfs
 from .._probes.exits import exit_of_zombie
 from .._probes.limit import Limiter
+from .._sampling.helpers import note_awaited
+from .._sampling.outside import OutsideProcess
+from .._waits.resolve import wait_of
 from . import roles, search
 from .conclusion import Scene, conclude
-from .process import AttachedProcess
 
 _LOOKS_PER_PERIOD = 8
 _THREADS = 16
+_MOST_OTHERS = 32
 
 
 def attach(pids: Sequence[int], period: float) -> list[Report]:
@@ -36,23 +43,30 @@ def attach(pids: Sequence[int], period: float) -> list[Report]:
     with contextlib.ExitStack() as stack:
         limit = stack.enter_context(contextlib.closing(Limiter(1.0)))
         pythons, refused = search.python_processes(tree, pids, limit)
-        watched = {pid: stack.enter_context(contextlib.closing(AttachedProcess(pid))) for pid in pythons}
+        watched = {pid: stack.enter_context(contextlib.closing(OutsideProcess(pid))) for pid in pythons}
         _look_at_all(watched.values())
         refused += [pid for pid in pythons if isinstance(watched[pid].error, PermissionError)]
         readable = {_executable(pid) for pid in pythons if watched[pid].stacks}
         if refused and not readable:
             raise search.permission_error(refused[0], pids)
-        candidates = {pid: watched[pid].candidate(pid in named) for pid in pythons}
+        candidates = {pid: _candidate(watched[pid], pid in named) for pid in pythons}
         worlds = roles.worlds(list(candidates.values()))
-        watched = {member.process.pid: watched[member.process.pid] for world in worlds for member in world}
-        if not watched:
+        rank_of = {member.process.pid: member.rank for world in worlds for member in world}
+        if not rank_of:
             raise UsageError("none of the Python processes there is a rank: name the job's launcher")
+        others = [each for pid, each in watched.items() if pid not in rank_of and _may_matter(each)][
+            :_MOST_OTHERS
+        ]
+        watched = {pid: watched[pid] for pid in rank_of}
 
         def report(world: list[roles.Member]) -> Report:
             ranks = [watched[member.process.pid] for member in world]
             environ = ranks[0].environ
             scene = Scene(
-                [rank.snapshot(member, period) for rank, member in zip(ranks, world, strict=True)],
+                [
+                    rank.snapshot(member.rank, member.world_size, period)
+                    for rank, member in zip(ranks, world, strict=True)
+                ],
                 max(rank.age for rank in ranks),
                 local_size(environ),
                 dict(search.siblings_left_out([rank.pid for rank in ranks], tree, environ, limit)),
@@ -61,21 +75,65 @@ def attach(pids: Sequence[int], period: float) -> list[Report]:
                 [rank.pid for rank in ranks if rank.has_no_interpreter and _executable(rank.pid) in readable],
                 [member.rank for member in world if member.guessed],
                 refused,
+                _other_snapshots(others, world, rank_of, period),
             )
             return conclude(scene)
 
-        _watch(watched.values(), period, until=period)
+        _watch([*watched.values(), *others], period, until=period)
         if any(_needs_longer(report(world), period) for world in worlds):
-            _watch(watched.values(), period, until=2 * period)
+            _watch([*watched.values(), *others], period, until=2 * period)
         return [report(world) for world in _renumbered(candidates, watched) or worlds]
 
 
-def _look(process: AttachedProcess) -> None:
+def _candidate(process: OutsideProcess, named: bool) -> roles.Candidate:
+    """What `roles` needs to decide whether this is a rank. `named`: the user gave its pid."""
+    waits = [wait_of(thread) for thread in process.latest.threads]
+    main, stacks = process.raw_threads[0], process.stacks
+    rank, size = launcher_identity(process.environ)
+    command: list[str] = []
+    with contextlib.suppress(OSError):
+        command = process.limit("command", lambda: procfs.command(process.pid))
+    role = process.role
+    return roles.Candidate(
+        process.pid,
+        ancestors(process.pid),
+        " ".join(command),
+        named,
+        None if rank is None else (rank, size),
+        (stacks.rank, stacks.world_size) if stacks else (None, None),
+        process.environ.get("MASTER_PORT") or main["facts"].get("init_method", ""),
+        waits_for_peers=any(wait.kind in PEER_KINDS - {"workers"} for wait in waits),
+        waits_for_child=bool(waits) and waits[0].kind == "child",
+        # A spawner does not count: `roles` needs it, to see that its workers only inherit its variables.
+        is_helper=is_helper_stack([(file, function) for file, _, function in main["frames"]]),
+        coordinates=role is not None and not (role.is_rank or role.takes_tasks),
+    )
+
+
+def _may_matter(process: OutsideProcess) -> bool:
+    threads = process.latest.threads
+    return bool(threads) and wait_of(threads[0]).kind != "idle" and not procfs.is_witness(process.pid)
+
+
+def _other_snapshots(
+    others: list[OutsideProcess], world: list[roles.Member], rank_of: dict[int, int], period: float
+) -> list[Snapshot]:
+    """Each with the rank that it helps, if any. The helpers of other worlds' ranks are left out."""
+    own, found = {member.process.pid: member.rank for member in world}, []
+    for snapshot in (process.snapshot_by_role(period) for process in others):
+        helped = next((pid for pid in snapshot.ancestors if pid in rank_of), None)
+        if snapshot.liveness != "dead" and (helped is None or helped in own):
+            found.append(structs.replace(snapshot, rank=own.get(helped or 0, -1)))
+    return found
+
+
+def _look(process: OutsideProcess) -> None:
     accept_signals()  # py-spy inherits this thread's signal mask, and Ctrl-C must end it too.
     process.look()
+    note_awaited(process.latest, process.pid, process.limit)
 
 
-def _look_at_all(processes: Collection[AttachedProcess]) -> None:
+def _look_at_all(processes: Collection[OutsideProcess]) -> None:
     """On several threads, since each look mostly waits for py-spy."""
     errors: list[BaseException] = []
     queues = [BackgroundQueue("attach", errors.append, len(processes)) for _ in range(_THREADS)]
@@ -87,7 +145,7 @@ def _look_at_all(processes: Collection[AttachedProcess]) -> None:
         raise errors[0]
 
 
-def _watch(ranks: Collection[AttachedProcess], period: float, until: float) -> None:
+def _watch(ranks: Collection[OutsideProcess], period: float, until: float) -> None:
     """Samples the ranks until each has been watched for `until` seconds in all."""
     while min(rank.watched_sec for rank in ranks) < until:
         due = time.monotonic() + min(period / _LOOKS_PER_PERIOD, 2.0)
@@ -108,13 +166,13 @@ def _needs_longer(report: Report, period: float) -> bool:
 
 
 def _renumbered(
-    candidates: dict[int, roles.Candidate], watched: dict[int, AttachedProcess]
+    candidates: dict[int, roles.Candidate], watched: dict[int, OutsideProcess]
 ) -> list[list[roles.Member]]:
     """The worlds anew, if a worker has reached init_process_group, and so shown its rank, since the first look.
 
     Empty if none has, or if the new worlds would include a process that was not watched.
     """
-    latest = (process.candidate(candidates[pid].named) for pid, process in watched.items())
+    latest = (_candidate(process, candidates[pid].named) for pid, process in watched.items())
     changed = {
         now.pid: now
         for now in latest

@@ -32,6 +32,7 @@ class Candidate(Struct):
     waits_for_peers: bool = False
     waits_for_child: bool = False
     is_helper: bool = False  # Its stack shows a launcher or a library's helper.
+    coordinates: bool = False  # Its stack shows an engine's server or core.
 
 
 class Member(NamedTuple):
@@ -170,7 +171,11 @@ def worlds(processes: Sequence[Candidate]) -> list[list[Member]]:
 
     Where a rank occurs twice and no split explains it, they stay one world, so that the diagnosis reports it.
     """
-    working = [process for process in processes if not process.is_helper] or processes
+    # An engine's core that has started no workers is the rank itself.
+    parents = {pid for process in processes if not process.is_helper for pid in process.ancestors}
+    aside = {each.pid for each in processes if each.is_helper or (each.coordinates and each.pid in parents)}
+    aside |= {pid for process in processes if process.coordinates for pid in process.ancestors}
+    working = [process for process in processes if process.pid not in aside] or processes
     members = _by_launcher(working)
     if len(members) < 2 and not any(member.world_size != 1 for member in members):
         members = _by_stacks(working)  # A lone task of a launcher may start ranks of its own.

@@ -14,9 +14,9 @@ from .._base.launchers import launcher_identity
 from .._base.pids import ancestors
 from .._probes import procfs
 from .._probes.limit import Limiter
+from .._sampling.outside import environment
 
 MOST_PROCESSES = 512
-_PYTHON = re.compile(r"(.*/)?(lib)?python[^/]*$")
 
 
 def permission_error(pid: int, pids: Sequence[int]) -> UsageError:
@@ -83,14 +83,11 @@ def _is_witness(pid: int) -> bool:
 def _is_python(pid: int, limit: Limiter) -> bool:
     """Whether it is Python, or embeds libpython. Raises PermissionError for a process that may not be read."""
     try:
-        if _PYTHON.match(os.readlink(f"/proc/{pid}/exe")):
-            return True
-        mapped = limit(("maps", pid), lambda: procfs.mapped_files(pid))
+        return limit(("maps", pid), lambda: procfs.runs_python(pid, embedded_too=True))
     except PermissionError:
         raise
     except OSError:
         return False
-    return any(_PYTHON.match(path) and ".so" in path for path, _ in mapped)
 
 
 def python_processes(
@@ -113,16 +110,6 @@ def python_processes(
         raise permission_error(refused[0], asked_for)
     named = ", ".join(map(str, asked_for[:16]))
     raise UsageError(f"no Python process runs at or under pid {named}: name the job's launcher, or its ranks")
-
-
-def environment(pid: int, limit: Limiter) -> dict[str, str]:
-    """The variables that the process started with. Later changes to `os.environ` do not show."""
-    try:
-        data = limit(("environ", pid), lambda: procfs.read(f"/proc/{pid}/environ", 1 << 22))
-    except OSError:
-        return {}
-    pairs = (os.fsdecode(entry).partition("=") for entry in data.split(b"\0"))
-    return {name: value for name, _, value in pairs}
 
 
 def siblings_left_out(

@@ -5,8 +5,10 @@ A class's name is its tag on the wire, so renaming a class or a field breaks pee
 
 from __future__ import annotations
 
+from typing import Annotated
+
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from .._model.evidence import Snapshot
 from .._model.report import Report
@@ -19,6 +21,13 @@ class Sighting(Struct, tag=True):
 
     snapshot: Snapshot
     serial: int
+
+
+class Processes(Struct, tag=True):
+    """From the witness that `initwatch run` has started: the job's processes on its host that are not ranks."""
+
+    host: str
+    snapshots: Annotated[tuple[Snapshot, ...], Meta(max_length=256)]
 
 
 class Question(Struct, tag=True):
@@ -55,5 +64,5 @@ class Answer(Struct, tag=True):
 Malformed = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 encode = msgspec.msgpack.encode
 # Upward is to the monitor, and downward is from it.
-decode_upward = msgspec.msgpack.Decoder(Sighting | Question | Goodbye).decode
+decode_upward = msgspec.msgpack.Decoder(Sighting | Processes | Question | Goodbye).decode
 decode_downward = msgspec.msgpack.Decoder(Receipt | Answer).decode

@@ -146,6 +146,8 @@ def main(arguments: argparse.Namespace) -> int:
         missing = isinstance(error, FileNotFoundError)
         write_stderr(clean(f"initwatch run: {argv[0]}: {'command not found' if missing else error.strerror}"))
         return _NOT_FOUND if missing else _NOT_RUNNABLE
+    if watching is not None:
+        watching.watch_tree(command._pid)
     status = command.wait(watching.expect_endings if watching else lambda _: None)
     if watching is not None:
         _close(watching, status)

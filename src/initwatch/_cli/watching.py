@@ -37,6 +37,7 @@ class Watching:
         self._session: Session | None = None
         self._thread: OwnThread | None = None
         self._stop = Event()
+        self._period = options.period
         if address := options.connect:
             self.variables = arming_variables(environ, address, options.token, options.period)
             with contextlib.suppress(RuntimeError):  # No thread can start. The job does not need this check.
@@ -94,6 +95,12 @@ class Watching:
                 f"initwatch: no monitor answers at {address} (not listening, out of reach, or another "
                 "INITWATCH_TOKEN). The job runs on, and its ranks keep trying"
             )
+
+    def watch_tree(self, command: int) -> None:
+        from .._witness.tree import TreeWitness
+
+        address, token = self.variables["INITWATCH_MONITOR"], self.variables["INITWATCH_TOKEN"]
+        OwnThread("tree", lambda: TreeWitness(command, address, token, self._period).run()).start()
 
     def expect_endings(self, by_the_command: bool) -> None:
         if self._session is not None:

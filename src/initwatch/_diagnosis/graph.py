@@ -2,7 +2,10 @@
 
 A node is a process, or a `Collective`: one operation on one group. Those in a collective point to it, and it
 points to the members that are missing from it, which keeps the graph linear in the number of processes. A
-process that waits for a lock, a socket or a child points to the process at the other end, if that is the job's.
+process that waits for a lock, a socket or a relative points to the process at the other end, if that is the job's.
+
+The graph grows from the ranks. A process that is not a rank is in it only if some wait leads there, so a launcher
+that waits for all ranks does not make each of them look awaited.
 """
 
 from __future__ import annotations
@@ -14,10 +17,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from .._base.rank_sets import RankSet
-from .._model.claims import LOCK_KINDS, PEER_KINDS, Wait
+from .._model.claims import ENGINE_KINDS, LOCK_KINDS, PEER_KINDS, Wait
 from .._model.evidence import Stack
 from .causes import holder_progress
 from .model import JobState, ProcessState
+from .relatives import Relatives, key_of, may_hold_up
 
 _LOCK_FRAME = re.compile(r"file_baton|filelock|fasteners|portalocker|_fixes\.py|contextlib\.py|:__enter__$")
 
@@ -65,16 +69,29 @@ def _lock_taker(frames: Stack) -> tuple[str, str] | None:
 
 
 class Graph:
-    def __init__(self, job: JobState, at_fault: Iterable[ProcessState] = ()) -> None:
-        """Those that are `at_fault` whatever they wait in get no edges."""
+    def __init__(
+        self, job: JobState, at_fault: Iterable[ProcessState] = (), *, from_the_top: bool = False
+    ) -> None:
+        """Those that are `at_fault` whatever they wait in get no edges.
+
+        With `from_the_top`, it is the job's first processes that have yet to finish, and not its ranks.
+        """
         self.job = job
         self.edges: dict[Node, Sequence[Node]] = {}
         self.inside: dict[Collective, list[ProcessState]] = defaultdict(list)
         without_edges = set(at_fault)
-        for state in job.processes:
+        self._relatives = Relatives(job)
+        self._unfinished = (
+            self._relatives.tops() if from_the_top else [s for s in job.ranks.values() if not s.is_done]
+        )
+        pending = [*job.ranks.values(), *(self._unfinished if from_the_top else ())]
+        unreached = set(job.others).difference(pending)
+        for state in pending:  # It grows meanwhile.
             can_wait = state not in without_edges and state.liveness != "stopped"
             if can_wait and (awaited := self._awaited(state)):
                 self.edges[state] = awaited
+                pending += [node for node in awaited if isinstance(node, ProcessState) and node in unreached]
+                unreached.difference_update(awaited)
         self._unspecified = set(self.inside.get(UNSPECIFIED, ()))
         for collective in self.inside:
             self.edges[collective] = self._missing(collective)
@@ -83,15 +100,20 @@ class Graph:
         wait, snapshot = state.wait, state.snapshot
         if wait.peer in self.job.ranks:
             return (self.job.ranks[wait.peer],)
+        if wait.kind in ENGINE_KINDS and (relatives := self._relatives.of_engine(state)) is not None:
+            return relatives
         if wait.kind in PEER_KINDS:
             collective = _collective_of(wait)
             self.inside[collective].append(state)
             return (collective,)
+        if self.job.others and not state.is_done and (relatives := self._relatives.behind(state)):
+            return relatives
         found: Iterable[ProcessState | None] = ()
         if wait.kind in LOCK_KINDS:
             found = self.holders(state)
         elif wait.kind in ("socket", "connect"):
-            found = [self._by_endpoint.get(_endpoint_key(snapshot.host, wait.target))]
+            server = self._by_endpoint.get(_endpoint_key(snapshot.host, wait.target))
+            found = [server] if server and may_hold_up(server, state) else ()
         elif wait.kind == "child":
             found = [self._by_pid.get((snapshot.host, child.pid)) for child in snapshot.children]
         return () if state.is_done else tuple(other for other in found if other and other is not state)
@@ -113,8 +135,8 @@ class Graph:
 
     @cached_property
     def _by_pid(self) -> dict[tuple[str, int], ProcessState]:
-        started = (state for state in self.job.processes if state.snapshot.pid)
-        return {(state.snapshot.host, state.snapshot.pid): state for state in started}
+        """The ranks."""
+        return {key_of(state): state for state in self.job.ranks.values() if state.snapshot.pid}
 
     @cached_property
     def _parents(self) -> dict[tuple[str, int], tuple[str, int]]:
@@ -123,7 +145,8 @@ class Graph:
 
     @cached_property
     def _by_endpoint(self) -> dict[tuple[str, str], ProcessState]:
-        pairs = ((state, end) for state in self.job.processes for end in state.snapshot.endpoints)
+        """A forked helper has its rank's sockets too, so the ranks come last and win."""
+        pairs = ((state, end) for state in reversed(self.job.processes) for end in state.snapshot.endpoints)
         return {_endpoint_key(state.snapshot.host, end): state for state, end in pairs}
 
     @cached_property
@@ -178,8 +201,7 @@ class Graph:
 
     def holding_up_startup(self) -> set[Node]:
         """The ranks that are not ready, and all that they wait for."""
-        unready = (state for state in self.job.ranks.values() if not state.is_done)
-        return _reached(unready, lambda node: self.edges.get(node, ()))
+        return _reached(self._unfinished, lambda node: self.edges.get(node, ()))
 
     def closed_sets(self) -> Iterator[set[Node]]:
         """The sets of nodes that wait for nobody outside the set: cycles, and collectives that lack nobody."""

@@ -18,7 +18,7 @@ Reason = Literal[
     "holds_lock", "outside_holder", "no_holder", "lock_unexamined", "stale_lock",
     "rank_cycle", "thread_cycle", "blocked_io", "network", "diverged",
     "stuck", "elsewhere", "went_on", "odd_one_out", "unknown",
-    "arriving", "lock_moving", "in_step", "unmeasured", "slow", "busy",
+    "arriving", "lock_moving", "in_step", "unmeasured", "slow", "busy", "idle",
     "quoted",
 ]  # fmt: skip
 
@@ -40,6 +40,7 @@ REASONS: dict[Cause, tuple[Reason, ...]] = {
     "unknown": ("unknown",),
     "slow": ("arriving", "lock_moving", "in_step", "unmeasured", "slow"),
     "busy": ("busy",),
+    "idle": ("idle",),
 }
 _CAUSE_OF = {reason: cause for cause, reasons in REASONS.items() for reason in reasons}
 
@@ -134,6 +135,12 @@ class Diagnosis(Struct):
         quote = self.subjects[0].quote
         assert quote is not None
         return quote.cause
+
+    @property
+    def processes(self) -> Group:
+        """Those at fault that are not ranks."""
+        is_blame = self.reason not in ("unknown", "in_step", "idle")
+        return [state for state in self.subjects if state.snapshot.role and is_blame]
 
     @property
     def advances(self) -> bool:

@@ -28,19 +28,33 @@ def _ends(graph: Graph, candidates: Group) -> list[Diagnosis]:
         for state in graph.job.ranks.values()
         for progress in state.snapshot.progress
     )
-    groups: dict[tuple[Reason, Hashable], list[ProcessState]] = defaultdict(list)
+    groups: dict[tuple[Reason, Hashable, str], list[ProcessState]] = defaultdict(list)
     found = []
     for state in candidates:
-        key = own_cause(state, graph.job.coverage)
-        if in_step and key[0] in ("stuck", "went_on"):
-            groups["slow", None].append(state)
+        key = (*own_cause(state, graph.job.coverage), state.snapshot.role)
+        if state.wait.kind in ("work", "requests") and _is_only_asked_for_work(graph, state):
+            groups["idle", None, ""].append(state)
+        elif in_step and key[0] in ("stuck", "went_on"):
+            groups["slow", None, key[2]].append(state)
         elif waiter := _lock_waiter(graph, state, key[0]):
             found.append(cycles.holds_lock(state, waiter))
         else:
             groups[key].append(state)
-    for (reason, _), group in groups.items():
+    idle = groups.pop(("idle", None, ""), [])
+    for (reason, *_), group in groups.items():
         found.append(blame(reason, group, inferred=rests_on_source(reason, group[0])))
-    return found
+    return found + (
+        [Diagnosis("idle", idle, [])] if any(each.wait.kind == "requests" for each in idle) else []
+    )
+
+
+def _is_only_asked_for_work(graph: Graph, state: ProcessState) -> bool:
+    """Whether nobody needs anything of a process that has nothing to do. A shell waits only for it to end."""
+    callers = graph.callers(state)
+    is_running = state.liveness == "alive" and (not state.snapshot.phase or state.wait.kind == "work")
+    return is_running and all(
+        isinstance(each, ProcessState) and each.wait.kind in ("work", "child") for each in callers
+    )
 
 
 def _lock_waiter(graph: Graph, state: ProcessState, reason: Reason) -> ProcessState | None:
@@ -55,6 +69,7 @@ def _lock_waiter(graph: Graph, state: ProcessState, reason: Reason) -> ProcessSt
 
 def _only_awaited_workers(graph: Graph, found: list[Diagnosis]) -> list[Diagnosis]:
     """In a job that is stalled, a rank that advances is a cause only if somebody waits for it."""
+    found = [each for each in found if each.reason != "idle"] or found
     kept = [each for each in found if not each.advances]
     for each in found if kept else ():
         if each.advances and (awaited := [state for state in each.subjects if graph.callers(state)]):
@@ -81,8 +96,9 @@ def _add_waiters(graph: Graph, diagnosis: Diagnosis, presumed: Group) -> None:
     waiting = [state for state in graph.waiting_for(nodes).union(presumed) if state.rank not in culprits]
     if not graph.job.coverage.progress:  # A stack can show a wait, but never that a rank has stopped working.
         waiting = [state for state in waiting if state.wait.kind in suspects.WAITING]
+    at_fault = {state for each in parts for state in each.processes}
     diagnosis.waiting = by_rank(
-        state for state in waiting if state.liveness != "unseen" and not state.snapshot.role
+        state for state in waiting if state.liveness != "unseen" and state not in at_fault
     )
 
 
@@ -102,11 +118,11 @@ def _closed_sets(graph: Graph, relevant: set[Node]) -> tuple[list[Diagnosis], Gr
     return found, advancing
 
 
-def find_roots(job: JobState) -> list[Diagnosis]:
-    """The gravest first."""
+def find_roots(job: JobState, *, from_the_top: bool = False) -> list[Diagnosis]:
+    """The gravest first. `from_the_top` is as for `Graph`."""
     mismatch = rendezvous.mismatch(job)
     at_fault = set(mismatch.subjects if mismatch else ())
-    graph = Graph(job, at_fault)
+    graph = Graph(job, at_fault, from_the_top=from_the_top)
     relevant = graph.holding_up_startup()
     found, advancing = _closed_sets(graph, relevant)
     found += [mismatch] if mismatch else []
@@ -114,7 +130,11 @@ def find_roots(job: JobState) -> list[Diagnosis]:
     found += _ends(graph, [state for state in job.processes if state in ends])
     suspects.clear_lock_waiters(job, found)
     found, presumed = suspects.clear_presumed_waiters(graph, found)
-    found = _bounded(_only_awaited_workers(graph, found))
+    found = _bounded(
+        _only_awaited_workers(
+            graph, [each for each in found if each.reason != "idle" or not (presumed or advancing)]
+        )
+    )
     if not found and advancing and not presumed:
         found = [Diagnosis("in_step", advancing, [])]
     elif not found and (presumed or job.unobserved):

@@ -21,8 +21,18 @@ _NO_THREAD = Thread("")
 _ORDER_OF_PROGRESS = {"cpu": 1, "memory": 2, "moved": 3, "collective": 3, "unmeasured": 4}
 
 
+def _is_ready_for_input(wait: Wait, snapshot: Snapshot, thread: Thread) -> bool:
+    """A server that waits for clients, or a shell at its prompt."""
+    listens = any(end.startswith("*:") for end in snapshot.endpoints) and not snapshot.connecting
+    selects = wait.kind == "event_loop" or (wait.kind == "unknown" and thread.blocked == "poll")
+    reads_terminal = wait.kind == "pipe" and wait.target.startswith(("/dev/pts/", "/dev/tty"))
+    return not snapshot.phase and (wait.kind == "accept" or (listens and selects) or reads_terminal)
+
+
 def _with_process_evidence(wait: Wait, snapshot: Snapshot, thread: Thread, stall_after: float) -> Wait:
     """Waits that only show beside the rest of the process: its CPU time, its devices and its sockets."""
+    if snapshot.role and _is_ready_for_input(wait, snapshot, thread):
+        return Wait("requests", Basis.KERNEL, where=wait.where)
     if wait.kind == "event_loop" and snapshot.connecting:
         return Wait("connect", Basis.KERNEL, where=wait.where, target=snapshot.connecting[0])
     is_open = wait.kind == "unknown" or (wait.kind, wait.basis) == ("process", Basis.SOURCE)

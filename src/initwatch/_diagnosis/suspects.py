@@ -24,6 +24,8 @@ def lacks_source(state: ProcessState) -> bool:
 
 
 def _is_unexplained(diagnosis: Diagnosis) -> bool:
+    if diagnosis.processes:  # It is in the graph only because something is seen to wait for it.
+        return False
     if diagnosis.reason == "gil_held":  # MPI_Init holds the GIL too.
         return any(map(lacks_source, diagnosis.subjects))
     return diagnosis.cause == "straggler" and diagnosis.reason in ("stuck", "elsewhere", "quoted")
@@ -94,7 +96,7 @@ def _odd_among_themselves(suspects: Group, job: JobState) -> Group:
 
 def _guilty(suspects: Group, graph: Graph, others: list[Diagnosis]) -> Group:
     job = graph.job
-    if len(job.processes) == 1 and (suspects[0].quote or (job.coverage.progress and not job.unobserved)):
+    if len(job.ranks) == 1 and (suspects[0].quote or (job.coverage.progress and not job.unobserved)):
         return suspects
     if graph.edges or any(state.is_done for state in job.ranks.values()):
         return _awaited(suspects, graph, bool(others))
@@ -135,7 +137,7 @@ def clear_presumed_waiters(graph: Graph, found: list[Diagnosis]) -> tuple[list[D
 
 def clear_lock_waiters(job: JobState, found: list[Diagnosis]) -> None:
     """Where a lock's holder cannot be seen, another rank may be it. Those who wait for the lock are then innocent."""
-    free = (state.wait.kind not in WAITING or state.liveness == "stopped" for state in job.processes)
+    free = (state.wait.kind not in WAITING or state.liveness == "stopped" for state in job.ranks.values())
     could_be_a_rank = bool(job.unobserved) or any(free)
     unobserved = {(snapshot.host, snapshot.pid) for snapshot in job.unobserved}
     for each in found:

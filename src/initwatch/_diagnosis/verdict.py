@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from msgspec import structs
 
 from .._model.claims import FILE_KINDS, LOCK_KINDS, NETWORK_KINDS, PEER_KINDS, Basis
-from .._model.evidence import LIVE, Coverage, Snapshot
+from .._model.evidence import LIVE, Coverage, Snapshot, helpers_of
 from .._model.report import CAUSES, Finding, Quote, State
 from .._waits import from_kernel
 from .._waits.places import positions
@@ -34,15 +34,17 @@ def diagnose(
     quotes: Mapping[int, Quote] | None = None,
     alone: bool = False,
     provisional_after: float | None = None,
+    awaits_readiness: bool = False,
 ) -> list[Finding]:
     """The root causes, the gravest first.
 
     `unobserved`: ranks whose snapshots are to be passed over, since nobody looked at them or not wholly.
     `alone`: this is one rank's own view of its job.
     `provisional_after`: take this many seconds without progress for a stall, and mark the findings as provisional.
+    `awaits_readiness`: the job has yet to say that it is ready, so idle ranks do not mean that all is well.
     """
     job, passed_over = JobState({}, [], [], [], world_size, coverage, alone), set(unobserved)
-    for snapshot in sorted(snapshots, key=lambda each: each.rank):
+    for snapshot in (*sorted(snapshots, key=lambda each: each.rank), *helpers_of(snapshots)):
         stall_after = snapshot.period or math.inf
         if provisional_after is not None and not snapshot.paused:
             stall_after = min(stall_after, provisional_after)
@@ -60,8 +62,19 @@ def diagnose(
         return [describe(each, job) for each in _with_survivors(failures, job)]
     return [
         structs.replace(describe(each, job), provisional=provisional_after is not None)
-        for each in _stalls(job)
+        for each in _stalls_of_the_whole_job(job, awaits_readiness)
     ]
+
+
+def _stalls_of_the_whole_job(job: JobState, awaits_readiness: bool) -> list[Diagnosis]:
+    """The ranks come first. While none has started, or all are idle, the answer lies with their parents."""
+    has_started = any(state.snapshot.pid for state in job.ranks.values())
+    found = _stalls(job)
+    is_starting = awaits_readiness or any(state.snapshot.phase for state in job.others)
+    if not job.others or (has_started and not (is_starting and found and found[0].reason == "idle")):
+        return found
+    above = find_roots(job if has_started else structs.replace(job, ranks={}), from_the_top=True)
+    return [each for each in above if each.processes] or found or above
 
 
 def _stalls(job: JobState) -> list[Diagnosis]:
@@ -131,7 +144,8 @@ def _with_survivors(failures: list[Diagnosis], job: JobState) -> list[Diagnosis]
     living = [state for state in job.ranks.values() if state.snapshot.ending_sec is None]
     ranks = {state.rank: state for state in living if not endings.has_gone_wrong(state.snapshot)}
     survivors = structs.replace(job, ranks=ranks, surplus=[], unobserved=[], world_size=None)
-    failures[0].waiting = [node for node in Graph(survivors).edges if isinstance(node, ProcessState)]
+    waiting = Graph(structs.replace(survivors, others=[])).edges
+    failures[0].waiting = [node for node in waiting if isinstance(node, ProcessState)]
     if failures[0].culprits and endings.points_at_another_rank(job.ranks[failures[0].culprits[0]].snapshot):
         failures[0].culprits = [] if job.unobserved else failures[0].culprits
         # This rank may have timed out waiting for another, so also look for stalls among the survivors.

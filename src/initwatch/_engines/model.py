@@ -11,11 +11,14 @@ class Role:
     """A process has this role if it runs `function` of `file`. Both are patterns.
 
     A forked process still has its parent's frames, so the innermost match counts. `is_rank` is False for a
-    process that coordinates ranks or helps one.
+    process that coordinates ranks or helps one. One that `takes_tasks` works for its parent, which awaits the result.
     """
 
-    def __init__(self, name: str, file: str, function: str, *, is_rank: bool = False) -> None:
-        self.name, self.file, self.function, self.is_rank = name, file, function, is_rank
+    def __init__(
+        self, name: str, file: str, function: str, *, is_rank: bool = False, takes_tasks: bool = False
+    ) -> None:
+        self.name, self.file, self.function = name, file, function
+        self.is_rank, self.takes_tasks = is_rank, takes_tasks
 
 
 class EngineWait:

@@ -6,8 +6,8 @@ _POOL, _EXECUTOR = r"multiprocess(ing)?/pool\.py", r"futures/process\.py"
 
 ENGINE = Engine(
     roles=(
-        Role("pool worker", _POOL, "worker"),
-        Role("pool worker", _EXECUTOR, "_process_worker"),
+        Role("pool worker", _POOL, "worker", takes_tasks=True),
+        Role("pool worker", _EXECUTOR, "_process_worker", takes_tasks=True),
     ),
     waits=(
         EngineWait("idle", _POOL, "worker", "get"),

@@ -7,10 +7,11 @@ _LOADER = r"data/_utils/worker\.py"
 ENGINE = Engine(
     roles=(
         Role("torchrun agent", r"launcher/api\.py", "launch_agent"),
-        Role("DataLoader worker", _LOADER, "_worker_loop"),
+        Role("DataLoader worker", _LOADER, "_worker_loop", takes_tasks=True),
     ),
     waits=(
         EngineWait("workers", r"agent/server/api\.py", "_invoke_run", ""),
+        EngineWait("peers", r"dynamic_rendezvous\.py", "next_rendezvous", "run"),
         EngineWait("workers", r"multiprocessing/spawn\.py", "join", "wait"),
         EngineWait("idle", _LOADER, "_worker_loop", "get"),
     ),

@@ -55,6 +55,16 @@ LOCK_KINDS: Kinds = frozenset({"file_lock", "marker_lock"})
 FILE_KINDS: Kinds = frozenset({"file_system", "full_pipe"})
 NETWORK_KINDS: Kinds = frozenset({"connect", "socket", "name_lookup"})
 THREAD_KINDS: Kinds = frozenset({"join", "future", "queue", "event", "event_loop", "thread_lock"})
+# A thread in one of these may be waiting for a helper process.
+DELEGATING_KINDS: Kinds = THREAD_KINDS - {"thread_lock"} | {
+    "child",
+    "process",
+    "pipe",
+    "full_pipe",
+    "polling",
+    "unknown",
+}
+IDLE_KINDS: Kinds = frozenset({"idle", "work", "requests"})
 SLEEP_KINDS: Kinds = frozenset({"sleep", "polling"})
 
 # The members of a collective's group. Where they are not listed:

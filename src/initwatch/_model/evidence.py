@@ -9,14 +9,17 @@ The names of these classes' fields are on the wire and in details.json. Add to t
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 Liveness = Literal["alive", "frozen", "stopped", "dead", "unreachable", "unseen"]
 # `exited`: it left with no error and without saying ready. The monitor decides whether that was success.
 Stage = Literal["starting", "ready", "failed", "exited"]
 Communicator = Literal["world", "subset", "unknown", "none"]  # `none`: a library's function of the same name.
+
+MOST_ANCESTORS = 8  # In a snapshot.
 
 # Checked as a message or a file is decoded. A witness keeps well within them.
 _BOUNDED = Meta(max_length=1024)
@@ -163,6 +166,20 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     helpers: Annotated[
         tuple[Snapshot, ...], _BOUNDED
     ] = ()  # Those of its descendants that it may be waiting for.
+
+
+def helpers_of(ranks: Sequence[Snapshot]) -> list[Snapshot]:
+    """Each with its rank's number, phase and times. A rank that another rank has started is no helper."""
+    helpers = [
+        structs.replace(
+            helper, rank=rank.rank, host=rank.host, phase=rank.phase, period=rank.period, armed_sec=rank.armed_sec,
+            elapsed_sec=rank.elapsed_sec, quiet_sec=rank.quiet_sec, looked_sec=rank.looked_sec,
+        )
+        for rank in ranks
+        for helper in rank.helpers
+    ]  # fmt: skip
+    taken = {(rank.host, rank.pid) for rank in ranks} if helpers else ()
+    return [helper for helper in helpers if helper.role and (helper.host, helper.pid) not in taken]
 
 
 class Coverage(Struct, frozen=True):

@@ -7,15 +7,16 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from .evidence import Snapshot
+from .evidence import Snapshot, helpers_of
 
 FORMAT = 1
+_MOST_HELPERS = 1024
 INFERRED = " (inferred)"  # Ends the summary of such a finding.
 State = Literal["starting", "progressing", "stalled", "ready", "failed"]
 
 Cause = Literal[
     "died", "failed", "never_started", "unreachable", "stopped", "gil_held", "rendezvous", "lock_held", "stale_lock",
-    "deadlock", "blocked_io", "network", "diverged", "straggler", "unknown", "slow", "busy",
+    "deadlock", "blocked_io", "network", "diverged", "straggler", "unknown", "slow", "busy", "idle",
 ]  # fmt: skip
 
 # Every cause with its state, the gravest first. A report that is read back may have causes that are not here.
@@ -37,6 +38,7 @@ CAUSES: dict[str, State] = {
     "unknown": "stalled",
     "slow": "progressing",
     "busy": "progressing",
+    "idle": "progressing",
 }
 
 
@@ -70,6 +72,7 @@ class Finding(Struct):
     idle_sec: float = 0.0  # How long the culprits have shown no progress.
     in_collective: bool = False  # Some rank in it waits for other ranks.
     focus: dict[int, int] = {}  # By rank, the index of the thread that matters, unless it is 0.
+    process_focus: list[int] = []  # The same for each of `processes`.
 
 
 class Quote(Struct):
@@ -108,9 +111,24 @@ class Report(Struct):
         return {**report, "notes": list(self.notes)} if self.notes else report
 
 
+def watched_processes(
+    others: list[Snapshot], ranks: list[Snapshot], findings: list[Finding]
+) -> list[Snapshot]:
+    """For `Report.processes`: `others`, and the ranks' helpers. Of too many helpers, those at fault are kept."""
+    helpers = helpers_of(ranks)
+    at_fault = {name for finding in findings for name in finding.processes}
+    return others + sorted(helpers, key=lambda each: ProcessName.of(each) not in at_fault)[:_MOST_HELPERS]
+
+
 def finding_dict(finding: Finding) -> dict[str, Any]:
     fields: dict[str, Any] = msgspec.to_builtins(finding)
-    del fields["waiting_in"], fields["idle_sec"], fields["in_collective"], fields["focus"]
+    del (
+        fields["waiting_in"],
+        fields["idle_sec"],
+        fields["in_collective"],
+        fields["focus"],
+        fields["process_focus"],
+    )
     if not finding.processes:
         del fields["processes"]
     return {key: value for key, value in fields.items() if value is not False}  # Flags show only when set.

@@ -17,7 +17,7 @@ _LONG_PHASE_SEC = 30.0
 def verdict_of(report: Report) -> tuple[object, ...]:
     """A key that differs when the verdict has changed. It leaves out who is slowest, which changes all the time."""
     findings = (finding for finding in report.findings if finding_state(finding, report) != "progressing")
-    return report.state, *((finding.cause, tuple(finding.culprits)) for finding in findings)
+    return report.state, *((finding.cause, *finding.culprits, *finding.processes) for finding in findings)
 
 
 def _content(report: Report) -> object:
@@ -26,7 +26,13 @@ def _content(report: Report) -> object:
     key: list[object] = [report.state]
     for finding in report.findings:
         culprits = [by_rank[rank] for rank in finding.culprits[:8] if rank in by_rank]
-        key += finding.cause, finding.culprits, finding.waiting, [culprit.phase for culprit in culprits]
+        key += (
+            finding.cause,
+            finding.culprits,
+            finding.processes,
+            finding.waiting,
+            [culprit.phase for culprit in culprits],
+        )
         if finding_state(finding, report) != "progressing":  # The stack of a working rank always changes.
             key += (group.thread.frames for group in text.group_by_stack(culprits, finding.focus))
     return key
@@ -55,7 +61,7 @@ def _matters_after_startup(report: Report) -> bool:
     for finding in report.findings:
         # An idle server looks like a straggler or a network wait, but no other rank waits for it.
         could_be_idle = finding.cause in ("straggler", "network") and not finding.waiting
-        is_real = finding.in_collective or (finding.culprits and not could_be_idle)
+        is_real = finding.in_collective or finding.processes or (finding.culprits and not could_be_idle)
         if is_real and finding_state(finding, report) == "stalled":
             return True
     return False
@@ -80,7 +86,8 @@ class Announcer:
             report.state == "progressing"
             and report.elapsed_sec < self.due + delay
             and any(
-                finding.culprits and finding.idle_sec >= self._period - delay for finding in report.findings
+                (finding.culprits or finding.processes) and finding.idle_sec >= self._period - delay
+                for finding in report.findings
             )
         )
 

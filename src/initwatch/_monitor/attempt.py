@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from msgspec import structs
 
 from .._base.safe_log import SafeLog
@@ -14,10 +16,7 @@ from .origin import Origin
 from .outcome import ReadyBy
 from .world import World
 
-_NO_RANK = (
-    "No Python rank has been seen under this command: no process had a launcher's rank variable or called "
-    "init_process_group. Python's -E, -I and -S, and a replaced PYTHONPATH, keep initwatch out."
-)
+_NO_RANK = "No rank has started yet."
 
 
 def exited_cleanly(snapshot: Snapshot) -> bool:
@@ -37,6 +36,7 @@ class Attempt(World):
         folder: JobFolder | None,
         began: float,
         ready_by: ReadyBy,
+        other_processes: Callable[[Attempt, float], list[Snapshot]],
     ) -> None:
         # Number 0 is the placeholder, until the first rank arrives.
         self.number, self.origin = number, origin
@@ -49,7 +49,7 @@ class Attempt(World):
         self.ended_at: float | None = None
         self._claimed_size: int | None = None
         self._sessions: set[str] = set()
-        self._job_folder = folder
+        self._job_folder, self._find_other_processes = folder, other_processes
         self._is_silenced = self._was_muted = False
         # With no rank heard and no size given, nothing says that there is a rank to wait for.
         expects_no_rank = number == 0 and world_size is None
@@ -70,6 +70,9 @@ class Attempt(World):
         world = f"world {self.number}" if self.is_one_of_several else ""
         attempt = f"attempt {self.origin.attempt + 1}" if self.origin.attempt else ""
         return ", ".join(filter(None, (world, attempt)))
+
+    def _other_processes(self, now: float) -> list[Snapshot]:
+        return self._find_other_processes(self, now)
 
     def _say(self, record: str, fields: dict[str, object] | None = None) -> None:
         # If a stall was not logged, its clearing is not either.
@@ -109,7 +112,7 @@ class Attempt(World):
 
     def ask(self, now: float) -> Report:
         report = super().ask(now)
-        if self.number == 0 and self.is_blind and report.state != "failed":
+        if self.number == 0 and self.is_blind and report.state != "failed" and not report.processes:
             report.findings = []  # Provisional ones would blame a rank 0 that may not exist.
         if self.label:
             return structs.replace(report, notes=[*report.notes, f"this is {self.label}"])

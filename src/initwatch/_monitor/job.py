@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 
 from .._base.safe_log import SafeLog
@@ -26,6 +26,7 @@ from .attempt import Attempt, exited_cleanly
 from .command_end import CommandEnd
 from .origin import Origin
 from .outcome import ReadyBy
+from .processes import ProcessTable
 
 MOST_WORLDS = 512  # That are starting at one time.
 _MOST_ENDED = 16
@@ -54,13 +55,37 @@ class Job:
         self._dismissed: OrderedDict[str, None] = OrderedDict()  # Sessions, the oldest first.
         # By host and pid, the processes that have started a rank: that child, and when it was first heard.
         self._ancestors: OrderedDict[tuple[str, int], tuple[Snapshot, float]] = OrderedDict()
+        self._processes = ProcessTable()
         self._command_end = CommandEnd(awaits_url=ready_by == "host")
         # World 0 gives the folder and `status` something to show until the first rank arrives.
         self._placeholder: Attempt | None = self._make(world_size, Origin(), self._began)
 
     def _make(self, size: int | None, origin: Origin, began: float) -> Attempt:
         number = next(self._numbers)
-        return Attempt(number, origin, size, self._period, self._log, self._folder, began, self._ready_by)
+        return Attempt(
+            number,
+            origin,
+            size,
+            self._period,
+            self._log,
+            self._folder,
+            began,
+            self._ready_by,
+            self._other_processes,
+        )
+
+    def _other_processes(self, world: Attempt, now: float) -> list[Snapshot]:
+        foreign = (
+            each
+            for other in self._worlds
+            if other is not world and not other.over
+            for each in other.roster.held()
+        )
+        return self._processes.of_world(world.roster.held(), foreign, world.roster.began, now)
+
+    def take_processes(self, host: str, snapshots: Sequence[Snapshot], now: float) -> None:
+        if not self._command_end.is_expected(now):
+            self._processes.take(host, snapshots, now)
 
     @property
     def has_ranks(self) -> bool:
@@ -94,7 +119,8 @@ class Job:
 
     def reports(self) -> list[Report]:
         now = self._clock()
-        reports = [world.ask(now) for world in self.all() if self.has_ranks]
+        reports = [world.ask(now) for world in self.all()]
+        reports = [report for report in reports if self.has_ranks or report.processes]
         return sorted(reports, key=severity)
 
     def host_says_ready(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 from time import monotonic
 from typing import NamedTuple, Protocol
@@ -14,7 +14,7 @@ from .._base.masking import conceal
 from .._base.safe_log import SafeLog
 from .._base.threads import OwnThread, wait_for_end, wait_until
 from .._channel import messages
-from .._channel.messages import Answer, Goodbye, Question, Receipt, Sighting
+from .._channel.messages import Answer, Goodbye, Processes, Question, Receipt, Sighting
 from .._model.evidence import Snapshot
 from .._relay.handle import Relay, Reply, Unavailable
 from . import registry
@@ -42,6 +42,8 @@ class Worlds(Protocol):
 
     def all(self) -> Iterable[World]: ...
 
+    def take_processes(self, host: str, snapshots: Sequence[Snapshot], now: float) -> None: ...
+
 
 class OneWorld:
     def __init__(self, world: World) -> None:
@@ -52,6 +54,9 @@ class OneWorld:
 
     def all(self) -> Iterable[World]:
         return (self._world,)
+
+    def take_processes(self, host: str, snapshots: Sequence[Snapshot], now: float) -> None:
+        """A Monitor watches only the ranks that were armed for it."""
 
 
 class Poller:
@@ -69,6 +74,7 @@ class Poller:
         self._stopping = False
         self._closing = self._said_closing = False
         self._witnesses: dict[str, _ConnectedWitness] = {}  # By session, the longest silent first.
+        self._hosts: dict[str, bytes] = {}  # The peers that report the processes that are not ranks.
         self._turned_at = monotonic()
         self.deaf_at = -float("inf")  # The last time at which a message could have been lost.
         self._thread = OwnThread("monitor", self._run)
@@ -172,6 +178,8 @@ class Poller:
             return
         if isinstance(message, Sighting):
             self._take_sighting(peer, message, now)
+        elif isinstance(message, Processes):
+            self._take_processes(peer, message, now)
         elif isinstance(message, Goodbye):
             self._witnesses.pop(message.session, None)
         else:
@@ -192,9 +200,17 @@ class Poller:
         receipt.closing = self._closing
         self._reply([peer], receipt)
 
+    def _take_processes(self, peer: bytes, message: Processes, now: float) -> None:
+        self._worlds.take_processes(message.host, message.snapshots, now)
+        self._hosts[message.host] = peer
+        over = all(world.over for world in self._worlds.all())
+        self._reply([peer], Receipt(over=over, closing=self._closing))
+
     def order_looks(self) -> bool:
         """Has the ranks sampled now, where that could tell more. Returns whether any are. Needs the lock."""
-        live = (world for world in self._worlds.all() if world.roster.entries and not world.over)
+        live = (
+            world for world in self._worlds.all() if (world.roster.entries or self._hosts) and not world.over
+        )
         unsettled = [world for world in live if world.report.state != "stalled"]
         for world in unsettled:
             world.must_broadcast = True
@@ -209,3 +225,5 @@ class Poller:
     def _broadcast(self, world: World, receipt: Receipt) -> None:
         witnesses = (self._witnesses.get(snapshot.session) for snapshot in world.roster.held())
         self._reply([witness.peer for witness in witnesses if witness is not None], receipt)
+        if receipt.look:
+            self._reply(list(self._hosts.values()), receipt)

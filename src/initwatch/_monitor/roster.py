@@ -126,7 +126,7 @@ class Roster:
             self._stacks = {
                 thread.frames: thread.frames for held in self.held() for thread in held.threads[:4]
             }
-        for thread in snapshot.threads:
+        for thread in (*snapshot.threads, *(each for helper in snapshot.helpers for each in helper.threads)):
             thread.frames = self._stacks.setdefault(thread.frames, thread.frames)
         if snapshot.settings == self._settings:
             snapshot.settings = self._settings

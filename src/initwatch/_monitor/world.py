@@ -23,7 +23,7 @@ from .._channel.messages import Receipt
 from .._diagnosis import endings
 from .._diagnosis.verdict import diagnose, state_of
 from .._model.evidence import Exit, Snapshot
-from .._model.report import Finding, Report
+from .._model.report import Finding, Report, watched_processes
 from .._probes import procfs
 from .._render import text
 from .._store import layout
@@ -32,6 +32,7 @@ from .._store.writer import FolderWriter
 from . import outcome
 from .announcer import Announcer, verdict_of
 from .outcome import ReadyBy
+from .processes import adopt_workers
 from .roster import Roster
 
 _SETTLE_SEC = 0.5  # The longest that a new stall must hold before it is adopted.
@@ -136,6 +137,22 @@ class World:
         """Tells its records from those of a job's other worlds."""
         return ""
 
+    def _other_processes(self, now: float) -> list[Snapshot]:
+        """Those of its job that are not ranks, where they are watched."""
+        return []
+
+    def _diagnose(self, report: Report, provisional_after: float | None = None) -> None:
+        """Gives `report` its findings, and the helpers that they may name."""
+        others = [each for each in report.processes if each.rank < 0]
+        expects_ranks = self.roster.entries or self.roster.given_size or not others
+        report.findings = diagnose(
+            [*(report.snapshots if expects_ranks else ()), *others],
+            self.roster.given_size if provisional_after else self.roster.size,
+            provisional_after=provisional_after,
+            awaits_readiness=self._ready_by == "host",
+        )
+        report.processes = watched_processes(others, report.snapshots, report.findings)
+
     def _say(self, record: str, fields: dict[str, object] | None = None) -> None:
         self._log.say(record, fields)
 
@@ -184,9 +201,7 @@ class World:
             return self.report
         report = self._evaluate(now)
         if report.state == "starting" and not self.roster.all_done:
-            report.findings = diagnose(
-                report.snapshots, self.roster.given_size, provisional_after=_PROVISIONAL_SEC
-            )
+            self._diagnose(report, _PROVISIONAL_SEC)
         return report
 
     def _is_ready(self) -> bool:
@@ -198,7 +213,8 @@ class World:
         if is_ready := self._is_ready():
             self._events += roster.declare_ready(now, exited_too=self._ready_by != "host")
         elapsed, snapshots = now - roster.began, roster.snapshots(now)
-        report = Report("starting", elapsed, roster.size, [], snapshots, list(self._notes))
+        others = adopt_workers(snapshots, self._other_processes(now))
+        report = Report("starting", elapsed, roster.size, [], snapshots, list(self._notes), others)
         self._lapsed |= 0 < self.period <= elapsed
         has_failed = any(map(endings.has_gone_wrong, snapshots[: roster.size]))
         if is_ready:
@@ -211,8 +227,8 @@ class World:
             report.state, report.findings = "failed", self._failures(snapshots, has_failed)
         elif roster.all_done:
             report.notes.append(outcome.still_awaited(self._ready_by, len(roster.ready), len(roster.exited)))
-        elif self._lapsed and not self.is_blind:
-            report.findings = diagnose(snapshots, roster.size)
+        elif self._lapsed and (others or not self.is_blind):
+            self._diagnose(report)
             report.state = state_of(report.findings)
         return report
 
@@ -271,7 +287,11 @@ class World:
         if self._folder is None:
             return
         content = (
-            [(finding.cause, finding.culprits, finding.waiting) for finding in report.findings],
+            [
+                (finding.cause, finding.culprits, finding.processes, finding.waiting)
+                for finding in report.findings
+            ],
+            [(process.pid, process.role) for process in report.processes],
             [(snapshot.liveness, snapshot.phase, snapshot.stage) for snapshot in report.snapshots],
             report.notes,
         )

@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import re
 import struct
+from contextlib import suppress
 
 from . import mounts, procfs
 from .sockets import Socket
@@ -29,7 +30,8 @@ _CALLS = {
     "poll": ((23, 270, 232, 281, 441), (72, 22, 441)),
     "sleep": ((34, 35, 230), (101, 115)),
     "futex": ((202,), (98,)),
-    "child": ((61, 247), (260, 95)),
+    "child": ((61,), (260,)),
+    "child_by_id": ((247,), (95,)),
     "connect": ((42,), (203,)),
     "accept": ((43, 288), (202, 242)),
 }
@@ -46,7 +48,9 @@ _CHANNELS = (
     (r"do_wait", "child"),
     (r"poll|select", "poll"),
 )  # fmt: skip
-_POLLOUT = 4
+_POLLIN, _POLLOUT = 1, 4
+_MOST_POLLED = 256
+_P_PID = 1
 _LONG_TIMEOUT_MS = 5000
 _INT = 0xFFFFFFFF  # A C int is the low half of its register.
 
@@ -96,6 +100,10 @@ def _on_descriptor(target: str, writing: bool, waits_in: str, sockets: dict[str,
     return "", target
 
 
+def _in_epoll(pid: int, epoll: int) -> list[int]:
+    return list(map(int, re.findall(rb"tfd:\s+(\d+)", procfs.read(f"/proc/{pid}/fdinfo/{epoll}"))))
+
+
 def _polled_descriptor(
     pid: int, call: str, arguments: list[int], files: dict[int, str], sockets: dict[str, Socket]
 ) -> tuple[int, bool] | None:
@@ -106,8 +114,7 @@ def _polled_descriptor(
     is_epoll = call == "poll" and files.get(arguments[0] & _INT) == "anon_inode:[eventpoll]"
     if is_epoll and arguments[3] & _INT > _LONG_TIMEOUT_MS:
         # An event loop with no timer due soon and only one connection waits for that connection.
-        listed = re.findall(rb"tfd:\s+(\d+)", procfs.read(f"/proc/{pid}/fdinfo/{arguments[0]}"))
-        connections = [number for number in map(int, listed) if files.get(number) in sockets]
+        connections = [number for number in _in_epoll(pid, arguments[0]) if files.get(number) in sockets]
         if len(connections) == 1:
             return connections[0], False
     return None
@@ -116,9 +123,44 @@ def _polled_descriptor(
 def _without_target(call: str, first_argument: int) -> tuple[str, str]:
     if call == "poll" and first_argument == 0:
         return "sleep", ""  # Before Python 3.11, time.sleep() is a select() on no descriptors.
-    if call == "child" and first_argument & _INT in (0, _INT):  # waitpid(0 or -1), or waitid(P_ALL).
-        return "child", "any"
+    if call in ("child", "child_by_id"):  # For any child: waitpid(0 or -1), or waitid(P_ALL).
+        return "child", "any" if first_argument & _INT in (0, _INT) else ""
     return "poll" if call == "pollfds" else call, ""
+
+
+def _parsed(fields: list[bytes]) -> tuple[str, list[int]]:
+    """From the fields of /proc/PID/task/TID/syscall: the call's group in `_CALLS`, and its first arguments."""
+    if len(fields) < 7:
+        return "", []
+    return _KINDS.get(int(fields[0]), ""), [int(field, 16) for field in fields[1:5]]
+
+
+def _system_call(pid: int, tid: int) -> tuple[str, list[int]]:
+    return _parsed(procfs.read(f"/proc/{pid}/task/{tid}/syscall").split())
+
+
+def awaited_child(pid: int, tid: int) -> int | None:
+    """The pid of the child that a thread waits for, or 0 for any. None if it is in no such call."""
+    call, arguments = _system_call(pid, tid)
+    if call == "child":
+        return arguments[0] & _INT if arguments[0] & _INT <= _INT // 2 else 0
+    if call == "child_by_id":
+        return arguments[1] & _INT if arguments[0] & _INT == _P_PID else 0
+    return None
+
+
+def awaited_descriptors(pid: int, tid: int) -> tuple[list[int], bool]:
+    """Those of a thread's read, write, poll or epoll, and whether it writes. Can hang."""
+    call, arguments = _system_call(pid, tid)
+    if call == "pollfds":
+        polled = _memory(pid, arguments[0], 8 * min(arguments[1], _MOST_POLLED))
+        return [
+            descriptor for descriptor, events, _ in struct.iter_unpack("ihh", polled) if events & _POLLIN
+        ], False
+    if call == "poll":  # The first argument of select() is a count, which names no epoll.
+        with suppress(FileNotFoundError):
+            return _in_epoll(pid, arguments[0] & _INT), False
+    return [arguments[0] & _INT] if call in ("read", "write") else [], call == "write"
 
 
 def blocked_in(
@@ -133,7 +175,7 @@ def blocked_in(
     if len(fields) < 7:  # It is running, or (as "-1") blocked outside any system call, as in a page fault.
         faulting = fields[:1] == [b"-1"] and (state == "D" or waits_in == "file_system")
         return ("file_system", _faulting_file(pid)) if faulting else ("", "")
-    call, arguments = _KINDS.get(int(fields[0]), ""), [int(field, 16) for field in fields[1:5]]
+    call, arguments = _parsed(fields)
     target = files.get(arguments[0] & _INT, "")
     try:
         if call in ("read", "write", "descriptor", "connect", "accept"):

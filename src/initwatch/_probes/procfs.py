@@ -8,7 +8,9 @@ from __future__ import annotations
 import errno
 import functools
 import os
+import re
 import time
+from collections.abc import Container
 from contextlib import suppress
 
 from msgspec import Struct
@@ -20,6 +22,7 @@ _TICK = 1 / os.sysconf("SC_CLK_TCK") if hasattr(os, "sysconf") else 0.01
 _MOST_THREADS = 1024
 _MOST_DESCRIPTORS = 4096
 _MOST_DESCENDANTS = 256
+_PYTHON = re.compile(r"(.*/)?(lib)?python[^/]*$")
 STATES = {"R": "running", "S": "sleeping", "D": "in uninterruptible sleep", "T": "stopped",
           "t": "stopped by a debugger", "Z": "dead", "X": "dead", "I": "sleeping"}  # fmt: skip
 
@@ -98,6 +101,14 @@ def stat(pid: int, tid: int | None = None) -> Stat:
         started=int(fields[19]),
         exit_code=int(fields[49]) if len(fields) > 49 else 0,
     )
+
+
+def age(pid: int) -> float:
+    """Seconds since the process began, or 0 if that cannot be read."""
+    try:
+        return max(float(read("/proc/uptime").split()[0]) - stat(pid).started * _TICK, 0.0)
+    except OSError:
+        return 0.0
 
 
 def is_alive(pid: int) -> bool:
@@ -204,13 +215,13 @@ def children(pid: int, tids: list[int] | None = None) -> dict[int, int]:
     return found
 
 
-def descendants(pid: int, tids: list[int]) -> dict[int, int]:
-    """Each descendant, with the thread of `pid` that it descends from. Witnesses are left out."""
+def descendants(pid: int, tids: list[int] | None = None, leaving_out: Container[int] = ()) -> dict[int, int]:
+    """Each descendant, with the thread of `pid` that it descends from. Witnesses are left out too."""
     found: dict[int, int] = {}
     pending = list(children(pid, tids).items())
     while pending and len(found) < _MOST_DESCENDANTS:
         child, tid = pending.pop()
-        if child not in found and not is_witness(child):
+        if child not in found and child not in leaving_out and not is_witness(child):
             found[child] = tid
             pending += [(grandchild, tid) for grandchild in children(child)]
     return found
@@ -280,6 +291,13 @@ def mapped_files(pid: int) -> dict[tuple[str, int], int]:
             start, end = (int(address, 16) for address in fields[0].split(b"-"))
             found[path, int(fields[2], 16)] = end - start
     return found
+
+
+def runs_python(pid: int, *, embedded_too: bool = False) -> bool:
+    """Raises OSError if the process has gone or may not be read. With `embedded_too` it can hang."""
+    if _PYTHON.match(os.readlink(f"/proc/{pid}/exe")):
+        return True
+    return embedded_too and any(_PYTHON.match(path) and ".so" in path for path, _ in mapped_files(pid))
 
 
 def oom_kills() -> int:

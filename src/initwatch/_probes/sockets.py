@@ -18,7 +18,7 @@ from msgspec import Struct
 
 from . import procfs
 
-_SOCK_DIAG, _BY_FAMILY, _REQUEST_DUMP, _ERROR, _DONE, _INFO = 4, 20, 0x301, 2, 3, 2
+_SOCK_DIAG, _BY_FAMILY, _REQUEST, _REQUEST_DUMP, _ERROR, _DONE, _INFO = 4, 20, 1, 0x301, 2, 3, 2
 _ESTABLISHED, _SYN_SENT, _CLOSE_WAIT, _LISTEN = 1, 2, 8, 10
 _STATES = sum(1 << state for state in (_ESTABLISHED, _SYN_SENT, _CLOSE_WAIT, _LISTEN))
 _COUNTS = struct.Struct("=120xQQ16xI")  # In struct tcp_info: bytes_acked, bytes_received and data_segs_in.
@@ -63,28 +63,39 @@ def _records(data: bytes, length: struct.Struct) -> Iterator[tuple[int, bytes]]:
 _MESSAGE, _ATTRIBUTE = struct.Struct("=IH10x"), struct.Struct("=HH")
 
 
-def _socket_from(family: int, message: bytes) -> Socket:
-    """From a struct inet_diag_msg and its attributes. An old kernel's tcp_info is shorter, and gives zeros."""
-    state, local_port, peer_port, local, peer = struct.unpack_from("!xB2xHH16s16s", message)
-    info = dict(_records(message[72:], _ATTRIBUTE)).get(_INFO, b"").ljust(160, b"\0")
-    counts = _COUNTS.unpack_from(info)
-    return Socket(_endpoint(family, local, local_port), _endpoint(family, peer, peer_port), state, *counts)
+def attributes(data: bytes) -> dict[int, bytes]:
+    return dict(_records(data, _ATTRIBUTE))
 
 
-def _ask_kernel(family: int, wanted: set[str]) -> Iterator[tuple[str, Socket]]:
+def ask_kernel(request: bytes, *, dump: bool) -> Iterator[bytes]:
+    """The answers to one sock_diag request: all that match with `dump`, and else the one that it names."""
     with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _SOCK_DIAG) as netlink:
         netlink.settimeout(1.0)
-        request = struct.pack("=BBBxI48x", family, socket.IPPROTO_TCP, 1 << (_INFO - 1), _STATES)
-        netlink.send(struct.pack("=IHH8x", 16 + len(request), _BY_FAMILY, _REQUEST_DUMP) + request)
+        flags = _REQUEST_DUMP if dump else _REQUEST
+        netlink.send(struct.pack("=IHH8x", 16 + len(request), _BY_FAMILY, flags) + request)
         while True:
             for kind, body in _records(netlink.recv(1 << 16), _MESSAGE):
-                if kind == _DONE or (kind == _ERROR and family == socket.AF_INET6):
+                if kind == _DONE or (kind == _ERROR and request[0] == socket.AF_INET6):
                     return
                 if kind == _ERROR:
                     raise OSError("the kernel does not list sockets")
-                name = f"socket:[{struct.unpack_from('=I', body, 68)[0]}]"
-                if name in wanted:
-                    yield name, _socket_from(family, body)
+                yield body
+                if not dump:
+                    return
+
+
+def _socket_from(family: int, message: bytes) -> Socket:
+    """From a struct inet_diag_msg and its attributes. An old kernel's tcp_info is shorter, and gives zeros."""
+    state, local_port, peer_port, local, peer = struct.unpack_from("!xB2xHH16s16s", message)
+    counts = _COUNTS.unpack_from(attributes(message[72:]).get(_INFO, b"").ljust(160, b"\0"))
+    return Socket(_endpoint(family, local, local_port), _endpoint(family, peer, peer_port), state, *counts)
+
+
+def _listed(family: int, wanted: set[str]) -> Iterator[tuple[str, Socket]]:
+    request = struct.pack("=BBBxI48x", family, socket.IPPROTO_TCP, 1 << (_INFO - 1), _STATES)
+    for body in ask_kernel(request, dump=True):
+        if (name := f"socket:[{struct.unpack_from('=I', body, 68)[0]}]") in wanted:
+            yield name, _socket_from(family, body)
 
 
 def _read_table(pid: int, family: int, wanted: set[str]) -> Iterator[tuple[str, Socket]]:
@@ -108,5 +119,5 @@ def tcp_sockets(pid: int, files: dict[int, str]) -> tuple[dict[str, Socket], boo
     families = (socket.AF_INET, socket.AF_INET6) if wanted else ()
     with contextlib.suppress(OSError):
         if os.readlink(f"/proc/{pid}/ns/net") == os.readlink("/proc/self/ns/net"):
-            return {name: found for family in families for name, found in _ask_kernel(family, wanted)}, True
+            return {name: found for family in families for name, found in _listed(family, wanted)}, True
     return {name: found for family in families for name, found in _read_table(pid, family, wanted)}, False

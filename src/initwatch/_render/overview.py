@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._model.report import CAUSES, Finding, Report, State
+from .._model.report import CAUSES, Finding, ProcessName, Report, State
 
 _MOST_SEVERE_FIRST = ("failed", "stalled", "progressing", "starting", "ready")
 
@@ -18,7 +18,7 @@ def apparent_state(report: Report) -> State:
 
 
 def has_culprit(report: Report) -> bool:
-    return any(finding.culprits for finding in report.findings)
+    return any(finding.culprits or finding.processes for finding in report.findings)
 
 
 def severity(report: Report) -> tuple[int, bool]:
@@ -35,6 +35,7 @@ class Overview:
         # Reversed, so that where two processes claim a rank, the one in the roster wins.
         self.by_rank = {snapshot.rank: snapshot for snapshot in reversed(report.snapshots)}
         self.focus = {rank: index for finding in report.findings for rank, index in finding.focus.items()}
+        self.processes = {ProcessName.of(snapshot): snapshot for snapshot in report.processes}
         self.waiting = {rank for finding in report.findings for rank in finding.waiting}
         self.blamed: dict[int, Finding] = {}  # The most severe finding against each culprit, in that order.
         for finding in report.findings:

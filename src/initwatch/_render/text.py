@@ -38,8 +38,16 @@ def with_world(line: str, world: str) -> str:
     return f"{line} [{world}]" if world else line
 
 
+def is_idle_job(report: Report) -> bool:
+    return bool(report.findings) and report.findings[0].cause == "idle"
+
+
 def headline(report: Report, news: str = "", *, world: str = "", with_time: bool = True) -> str:
     """`news` is a sentence on what has changed since the last record."""
+    if is_idle_job(report):  # It is past its startup.
+        return with_world(
+            clean(" ".join(filter(None, ("initwatch:", news, f"IDLE: {report.findings[0].summary}")))), world
+        )
     outcome = "completed" if report.state == "ready" else "has not completed"
     timing = f"initialization {outcome} after {seconds(report.elapsed_sec)}." if with_time else ""
     verdict = "" if report.state == "ready" else clean(_verdict(report))
@@ -54,15 +62,30 @@ def _verdict(report: Report) -> str:
     first, *others = report.findings
     parts = [f"{state}{' (provisional)' if first.provisional else ''}: {first.summary}"]
     for other in others[:3]:
-        parts.append(f"also {other.cause}" + (f", {rank_list(other.culprits)}" if other.culprits else ""))
+        whom = (
+            rank_list(other.culprits)
+            if other.culprits
+            else ", ".join(each.role for each in other.processes[:1])
+        )
+        parts.append(f"also {other.cause}" + (f", {whom}" if whom else ""))
     if len(others) > 3:
         parts.append(f"and {len(others) - 3} more")
     return "; ".join(parts)
 
 
+def _process(finding: Finding, overview: Overview) -> str:
+    first, *rest = finding.processes
+    text = f"{first.role} ({first.host}, pid {first.pid})" + (f" and {len(rest)} more" if rest else "")
+    if first.rank is None and (snapshot := overview.processes.get(first)) and snapshot.phase:
+        text += f", phase {phase_path(snapshot.phase)}"
+    if first.rank is None and finding.idle_sec and finding_state(finding, overview.report) == "stalled":
+        text += f", no progress for {seconds(finding.idle_sec)}"
+    return text
+
+
 def _culprit(finding: Finding, overview: Overview) -> str:
     if not finding.culprits:
-        return "none can be named"
+        return _process(finding, overview) if finding.processes else "none can be named"
     known = filter(None, map(overview.by_rank.get, finding.culprits))
     culprits = [snapshot for snapshot in known if snapshot.liveness != "unseen"]
     where = list(dict.fromkeys(snapshot.host for snapshot in culprits if snapshot.host))
@@ -90,8 +113,11 @@ def _advice(finding: Finding, most_evidence: int) -> list[Field]:
 
 
 def finding_fields(finding: Finding, overview: Overview, most_evidence: int = _MOST_EVIDENCE) -> list[Field]:
-    found = [("culprit", _culprit(finding, overview)), _cause(finding)]
-    if finding.waiting:
+    found = [] if finding.cause == "idle" else [("culprit", _culprit(finding, overview))]
+    if finding.culprits and finding.processes:
+        found.append(("process", _process(finding, overview)))
+    found.append(_cause(finding))
+    if finding.waiting or finding.waiting_in:
         found.append(("waiting", "; ".join(finding.waiting_in) or rank_list(finding.waiting)))
     return found + _advice(finding, most_evidence)
 
@@ -153,6 +179,8 @@ def _thread_lines(
     if snapshot.liveness in ("dead", "unreachable"):
         age = ", when last seen"
     who = f"{rank_list(ranks)}, thread" if ranks else "Thread"
+    if snapshot.role:
+        who = f"{clean(snapshot.role, 80)} (pid {snapshot.pid}), thread"
     title = f'  {who} "{clean(thread.name)}"{age} (most recent call last):'
     return [title, *_frame_lines(thread.frames, most)]
 
@@ -173,12 +201,24 @@ def _group_lines(group: StackGroup, most_frames: int | None = None) -> list[str]
     for other in busy:
         lines += _thread_lines(other, first, [first.rank])
     if hidden := len(group.other_threads) - len(busy):
-        lines.append(f"  rank {first.rank} has {hidden} more {plural('thread', hidden)}, idle or not shown")
+        name = f"pid {first.pid}" if first.role else f"rank {first.rank}"
+        lines.append(f"  {name} has {hidden} more {plural('thread', hidden)}, idle or not shown")
     return lines + _status(first)
 
 
 def _status(snapshot: Snapshot) -> list[str]:
     return labelled(("status", line) for line in snapshot.status)
+
+
+def _process_stacks(finding: Finding, overview: Overview, every_stack: bool) -> list[str]:
+    """Of the processes at fault that are not ranks."""
+    groups: dict[Stack, StackGroup] = {}
+    for name, index in zip(finding.processes, finding.process_focus, strict=False):
+        if (snapshot := overview.processes.get(name)) and 0 <= index < len(snapshot.threads):
+            groups.setdefault(snapshot.threads[index].frames, StackGroup([snapshot], snapshot.threads[index]))
+    is_brief = not every_stack and finding_state(finding, overview.report) == "progressing"
+    shown = [group for group in groups.values() if group.thread.frames][: None if every_stack else 1]
+    return [line for group in shown for line in _group_lines(group, _OTHER_FRAMES if is_brief else None)]
 
 
 def _culprit_stacks(finding: Finding, overview: Overview, every_stack: bool) -> tuple[list[str], list[int]]:
@@ -205,11 +245,14 @@ def stack_lines(
     overview: Overview, every_stack: bool = False, hint: str = "see `initwatch status --stacks`"
 ) -> list[str]:
     """The culprits' stacks in full, then the commonest others in short. `hint` says how to get the rest."""
-    if overview.report.state == "ready":
+    if overview.report.state == "ready" or (is_idle_job(overview.report) and not every_stack):
         return []
     lines: list[str] = []
     shown: set[int] = set()
     for finding in overview.report.findings[: most_findings(every_stack)]:
+        if of_processes := _process_stacks(finding, overview, every_stack):
+            lines += of_processes  # A helper's rank only waits for it, and is shown with the rest.
+            continue
         more, ranks = _culprit_stacks(finding, overview, every_stack)
         lines += more
         shown.update(ranks)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import TypeVar
 
 from .._base.formatting import clean
@@ -41,6 +41,7 @@ class Process:
         self.files: dict[int, str] = {}
         self.sockets: dict[str, sockets.Socket] = {}
         self.children: dict[int, Process] = {}
+        self.leaving_out: Container[int] = ()  # Descendants that are not followed, nor are theirs.
         self.missing: list[str] = []
         # Whether the bytes that it moves in these ways can be counted.
         self.counts_files = self.counts_sockets = self.counts_mapped = False
@@ -148,7 +149,7 @@ class Process:
         return max(new or data, key=lambda key: data[key], default=("", 0))[0], bool(new)
 
     def _measure_children(self, roles: dict[int, Role]) -> None:
-        self._parents = procfs.descendants(self.pid, list(self.tasks))
+        self._parents = procfs.descendants(self.pid, list(self.tasks), self.leaving_out)
         known, self.children = self.children, {}
         # The newest first: a build's compilers come after the job's idle helpers.
         for pid in sorted(self._parents, reverse=True)[:_MOST_CHILDREN]:

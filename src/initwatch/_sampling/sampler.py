@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import time
+from collections.abc import Container
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -78,12 +79,16 @@ class Sampler:
             frames[at] = structs.replace(frames[at], code=clean(mask(self._context(*raw[at][:2]).code)))
         return tuple(frames)
 
-    def look(self, stacks: list[RawThread], leads: set[int], ours: set[int]) -> Snapshot:
+    def look(
+        self, stacks: list[RawThread], leads: set[int], ours: set[int], leaving_out: Container[int] = ()
+    ) -> Snapshot:
         """The evidence fields of a snapshot.
 
-        `stacks` are as from `_rank.stacks.capture`. `leads` holds Python's or the kernel's thread ids.
+        `stacks` are as from `_rank.stacks.capture`. `leads` holds Python's or the kernel's thread ids. The work
+        of the descendants in `leaving_out` does not count.
         """
         process = self._process
+        process.leaving_out = leaving_out
         try:
             process.read()
         except OSError as error:
@@ -138,6 +143,9 @@ class Sampler:
             gpu=any(_GPU.match(target) for target in process.files.values()),
             missing=tuple(dict.fromkeys(process.missing))[:8],
         )
+
+    def command(self) -> str:
+        return self._process.command().strip('"')
 
     def _thread(self, raw: RawThread, leads: set[int]) -> tuple[Thread, Loop]:
         process, frames = self._process, self.stack(raw["frames"])

@@ -16,7 +16,7 @@ from msgspec import structs
 
 from .._model.claims import FILE_KINDS, LOCK_KINDS, PEER_KINDS, SLEEP_KINDS, THREAD_KINDS, Basis, Kinds, Wait
 from .._model.evidence import Thread
-from . import from_frames, from_kernel, from_source
+from . import from_engines, from_frames, from_kernel, from_source
 from .places import place, users_index
 
 _WAITING: Kinds = frozenset({"unknown", "polling", "pipe"})  # How native code waits, when it does not spin.
@@ -53,7 +53,7 @@ def _declared(thread: Thread) -> Iterator[Wait]:
         yield Wait("file_lock", Basis.DECLARED)
 
 
-_SOURCES = (_declared, from_kernel.claims, from_frames.claims, from_source.claims)
+_SOURCES = (_declared, from_kernel.claims, from_engines.claims, from_frames.claims, from_source.claims)
 
 
 def _as_lock(thread: Thread, wait: Wait, claims: list[Wait]) -> Wait:
@@ -92,5 +92,7 @@ def _resolve_cached(fields: tuple[Any, ...]) -> Wait:
 def wait_of(thread: Thread) -> Wait:
     """Cached, since most ranks of a large job wait alike. The key leaves out what differs from rank to rank."""
     of_lock = tuple((name, thread.facts[name]) for name in ("path", "class") if name in thread.facts)
-    alike = structs.replace(thread, name="", tid=min(thread.tid, 1), ident=0, arrived_sec=None, facts=of_lock)
+    alike = structs.replace(
+        thread, name="", tid=min(thread.tid, 1), ident=0, arrived_sec=None, awaits=(), facts=of_lock
+    )
     return from_frames.with_facts(_resolve_cached(structs.astuple(alike)), thread.facts)

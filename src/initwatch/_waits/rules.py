@@ -62,13 +62,15 @@ RULES: dict[str, FrameRule] = {
     "inductor_timer": FrameRule("idle", r"compile_worker/timer\.py", "check", 8),
     "thread_pool": FrameRule("idle", r"futures/thread\.py", "_worker", 1),
     "process_pool": FrameRule("idle", r"futures/process\.py", "wait_result_broken_or_wakeup", 8),
-    "multiprocessing_pool": FrameRule("idle", r"multiprocessing/pool\.py", r"_handle_(workers|tasks|results)", 8),
+    "multiprocessing_pool": FrameRule("idle", r"multiprocess(ing)?/pool\.py", r"_handle_(workers|tasks|results)", 8),
     "queue_feeder": FrameRule("idle", r"multiprocessing/queues\.py", "_feed", 2),
     # Forming a group.
     "torch_init": FrameRule("rendezvous", _C10D, "init_process_group", DEEPEST,
                             *_locals("init_method", "rank", "world_size")),
     "torch_store": FrameRule("rendezvous", r"distributed/rendezvous\.py", "_create_c10d_store", DEEPEST,
                              *_locals("hostname", "port", "rank", "world_size"), call="TCPStore"),
+    "torchrun_store": FrameRule("rendezvous", r"c10d_rendezvous_backend\.py", "_create_tcp_store", 1,
+                                ("hostname", "host"), ("port", "port"), call="TCPStore"),
     # Waiting for other ranks.
     "torch_collective": FrameRule("collective", _C10D, TORCH_COLLECTIVES, DEEPEST, *_locals("group")),
     "torch_message": FrameRule("message", _C10D, r"(recv|send)(_object_list)?", DEEPEST, *_locals("src", "dst")),
@@ -87,8 +89,8 @@ RULES: dict[str, FrameRule] = {
     "portalocker": FrameRule("file_lock", r"portalocker/utils\.py", "acquire", DEEPEST, ("path", "self.filename")),
     # Waiting for the process's own children and threads.
     "subprocess_wait": FrameRule("child", r"subprocess\.py", "_?wait|_try_wait|_?communicate", 3),
-    "multiprocessing_child": FrameRule("child", r"multiprocessing/(popen_\w+|pool)\.py", "wait|poll", 4),
-    "multiprocessing_object": FrameRule("process", r"multiprocessing/(synchronize|connection|queues)\.py", ".*", 1),
+    "multiprocessing_child": FrameRule("child", r"multiprocess(ing)?/(popen_\w+|pool)\.py", "wait|poll", 4),
+    "multiprocessing_object": FrameRule("process", r"multiprocess(ing)?/(synchronize|connection|queues)\.py", ".*", 1),
     "thread_join": FrameRule("join", r"threading\.py", "join", 2, ("thread", "self._ident")),
     "future": FrameRule("future", r"futures/_base\.py", "result|exception|wait|as_completed", 3),
     "thread_queue": FrameRule("queue", r"queue\.py", "get|put|join", 2),

@@ -23,6 +23,7 @@ from .._probes import procfs, pyspy
 from .._rank.protocol import RankConfig
 from .._rank.shared_state import BEAT, WATCHER, SharedState
 from .._rank.watcher import TICK_SEC
+from .._sampling.helpers import Helpers
 from .._sampling.sampler import Sampler
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class SamplerThread:
         self._pid, self._lead = config["pid"], config["lead"]
         self._lead_without_frames = raw_thread("the thread that armed", *self._lead)
         self._sampler = Sampler(self._pid, 0.5)
+        self._helpers = Helpers(self._pid, self._sampler.limit)
         self._worker = Worker("sampler")
         self._answers: SimpleQueue[tuple[list[RawThread], dict[str, str]]] = SimpleQueue()
         self._closed = False
@@ -108,6 +110,7 @@ class SamplerThread:
         self._sampler.limit.seconds = min(max(period / 4, 0.3), 2.0)
         if self.latest is None or self.latest.stamp != stamp:
             self._sampler.start_afresh()
+            self._helpers = Helpers(self._pid, self._sampler.limit)
         answered = self._ask_watcher(stamp + period)
         stacks, missing, age = self._stacks, [_INSIDE] if self._inside else [], 0.0
         if not answered:
@@ -126,6 +129,8 @@ class SamplerThread:
             evidence,
             liveness="frozen" if frozen else evidence.liveness,
             stacks_age=age,
+            # From inside the rank, py-spy would be a child that the job did not make.
+            helpers=() if self._inside or not period else self._helpers.look(evidence, period),
             settings={clean(name): clean(value) for name, value in masked(self._settings).items()},
             missing=(*missing, *evidence.missing),
         )

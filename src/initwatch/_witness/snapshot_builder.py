@@ -10,9 +10,10 @@ from msgspec import structs
 
 from .._base.formatting import clean
 from .._base.masking import mask
+from .._base.pids import ancestors
 from .._base.settings import look_interval
 from .._diagnosis.endings import REQUESTS_TO_END
-from .._model.evidence import Exit, Failure, Frame, Snapshot, Span, Stage
+from .._model.evidence import MOST_ANCESTORS, Exit, Failure, Frame, Snapshot, Span, Stage
 from .._probes import procfs
 from .._probes.limit import Limiter
 from .._rank import shared_state as shared
@@ -42,6 +43,7 @@ class SnapshotBuilder:
         self._failed_in: tuple[str, ...] = ()
         self._was_interrupted = False  # Its failure is a KeyboardInterrupt or a SystemExit.
         self._fingerprint = ""
+        self._ancestors = ancestors(config["pid"])[:MOST_ANCESTORS]
         self._sender = (0, "")  # The pid of the last ancestor to signal the rank, and its description.
         if inside:  # A witness thread cannot report a death, so let a monitor on this host find the process.
             with contextlib.suppress(OSError):
@@ -162,4 +164,5 @@ class SnapshotBuilder:
             # If a ready rank crashes in its own teardown, the startup has not failed.
             exit=Exit(status=0) if self.exit and stage == "ready" and self.exit_began else self.exit,
             process=self._fingerprint,
+            ancestors=self._ancestors,
         )

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..._model.claims import PEER_KINDS
-from ..._model.report import INFERRED, Finding
+from ..._model.report import INFERRED, Finding, ProcessName
 from ..model import Diagnosis, JobState, Reason, ranks_of
 from . import failures, groups, locks, no_culprit, own
-from .phrases import Words, by_wait, says, unobserved
+from .phrases import Words, by_wait, unobserved, who
 
 WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
     "died": failures.died,
@@ -43,8 +43,10 @@ WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
     "unmeasured": own.unmeasured,
     "slow": own.slow,
     "busy": own.busy,
+    "idle": no_culprit.idle,
     "quoted": own.quoted,
 }
+_MOST_PROCESSES = 64
 _WHY_INFERRED = "this is inferred from names, source text or where most ranks stand, and not seen directly"
 
 
@@ -53,8 +55,10 @@ def _words(parts: list[Diagnosis], job: JobState) -> Words:
     words = [WORDS[each.reason](each, job) for each in parts[:6]]
     if len(parts) == 1:
         return words[0]
-    ranks = [state.rank for each in parts for state in each.subjects]
-    summary = f"{says(ranks, 'has', 'have')} {len(parts)} more faults of this kind, each with its own details"
+    subjects = [state for each in parts for state in each.subjects]
+    summary = (
+        f"{who(subjects, 'has', 'have')} {len(parts)} more faults of this kind, each with its own details"
+    )
     return Words(summary, [each.summary for each in words], words[0].next_step)
 
 
@@ -62,7 +66,8 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
     parts = [diagnosis, *diagnosis.more]
     summary, evidence, next_step = _words(parts, job)
     ranks, waiters = sorted({rank for each in parts for rank in each.culprits}), diagnosis.waiting
-    culprits = [job.ranks[rank] for rank in ranks if rank in job.ranks]
+    processes = [state for each in parts for state in each.processes][:_MOST_PROCESSES]
+    culprits = [*processes, *(job.ranks[rank] for rank in ranks if rank in job.ranks)]
     if inferred := any(each.inferred for each in parts):
         summary += INFERRED
         evidence.insert(1, _WHY_INFERRED)
@@ -81,8 +86,14 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
         list(dict.fromkeys(filter(None, evidence))),
         next_step,
         inferred=inferred,
+        processes=[ProcessName.of(state.snapshot) for state in processes],
+        process_focus=[state.index for state in processes],
         waiting_in=by_wait(waiters),
         idle_sec=min((min(state.idle, state.snapshot.quiet_sec) for state in culprits), default=0.0),
         in_collective=any(state.wait.kind in PEER_KINDS for state in (*culprits, *waiters)),
-        focus={state.rank: state.index for state in (*culprits, *waiters) if state.index},
+        focus={
+            state.rank: state.index
+            for state in (*culprits, *waiters)
+            if state.index and not state.snapshot.role
+        },
     )

@@ -8,7 +8,7 @@ from ..._base.formatting import rank_list
 from ..cycles import assumes_the_world
 from ..model import Diagnosis, Group, JobState, Mismatch, ranks_of
 from ..rendezvous import address_of, is_connected
-from .phrases import Words, by_wait, differences, in_wait, name_of, says, who
+from .phrases import Words, by_wait, differences, in_wait, name_of, names, says, who
 
 _FIND_THE_BRANCH = (
     "find the branch that sent them different ways, such as a cache that only some ranks found warm"
@@ -42,7 +42,7 @@ def _wrong_rank(found: Mismatch, job: JobState) -> tuple[str, str]:
 
 
 def mismatch(found: Diagnosis, job: JobState) -> Words:
-    wrong, settings = found.mismatch, _differences(job.processes)
+    wrong, settings = found.mismatch, _differences(list(job.ranks.values()))
     assert wrong is not None
     if not wrong.right:
         summary, fact = _wrong_rank(wrong, job)
@@ -72,7 +72,7 @@ def no_store(found: Diagnosis, job: JobState) -> Words:
     else:
         summary = f"{who(cut_off, 'has', 'have')} no connection to the store at {host}:{port}"
         step = f"check that {host} names the host of rank 0 from everywhere, and that port {port} is open"
-    evidence = [f"no connection to port {port} is established from {rank_list(ranks_of(cut_off))}"]
+    evidence = [f"no connection to port {port} is established from {names(cut_off)}"]
     if listener is not None:
         evidence.append(f"rank {listener.rank} listens on port {port} on {listener.host}")
     return Words(summary, evidence + _differences(forming), step)

@@ -41,7 +41,7 @@ def moving(found: Diagnosis, job: JobState) -> Words:
 
 def holds_lock(found: Diagnosis, job: JobState) -> Words:
     holder, waiter = found.subjects[0], found.related[0]
-    name, lock = holder.snapshot.role or f"rank {holder.rank}", waiter.lock or Lock(waiter.wait.target)
+    name, lock = f"rank {holder.rank}", waiter.lock or Lock(waiter.wait.target)
     evidence = [f"{_named(lock)} is held by {name}, pid {holder.snapshot.pid}, which makes no progress"]
     if holder.thread.frames and holder is not waiter:
         evidence.append(f"{name} is in {line_of(holder)}")

@@ -4,7 +4,18 @@ from ..._base.formatting import seconds
 from ..._model.claims import PEER_KINDS
 from ..._waits.places import positions
 from ..model import Diagnosis, Group, JobState, by_rank
-from .phrases import LOOK_AGAIN, Words, by_wait, differences, hosts_of, in_wait, says, unobserved, who
+from .phrases import (
+    LOOK_AGAIN,
+    Words,
+    by_wait,
+    differences,
+    hosts_of,
+    in_wait,
+    line_of,
+    says,
+    unobserved,
+    who,
+)
 
 _NOTHING_ELSE = "no rank is missing, stopped, or seen waiting for a lock, a file or a socket"
 
@@ -24,12 +35,18 @@ def _advice(group: Group, job: JobState) -> str:
 
 
 def _ruled_out(group: Group, job: JobState) -> list[str]:
-    snapshots = [state.snapshot for state in job.processes]
+    snapshots = [state.snapshot for state in job.ranks.values() or group]
     idle = seconds(min(min(state.idle, state.snapshot.quiet_sec) for state in group))
     limit = ", as far as could be seen" if any(snapshot.missing for snapshot in snapshots) else ""
     lines = [f"ruled out: {_NOTHING_ELSE}{limit}; no progress for {idle}"]
     agree = [f"the group's settings and library versions agree ({hosts_of(snapshots)})"]
     return lines + (differences(snapshots) or agree) if any(each.settings for each in snapshots) else lines
+
+
+def idle(found: Diagnosis, job: JobState) -> Words:
+    asking = [state for state in found.subjects if state.wait.kind == "requests"]
+    summary = f"the job is idle: {who(asking, 'waits', 'wait')} for requests"
+    return Words(summary, [f"nothing is asked of it, in {line_of(asking[0])}"], "nothing needs doing")
 
 
 def unknown(found: Diagnosis, job: JobState) -> Words:

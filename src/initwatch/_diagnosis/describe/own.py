@@ -8,14 +8,14 @@ from ..._model.report import INFERRED
 from ..causes import thread_cycle
 from ..model import Diagnosis, Group, JobState, ProcessState, ranks_of
 from .failures import ended
-from .phrases import LOOK_AGAIN, Words, activity, hosts_of, in_phase, lately, line_of, name_of, who
+from .phrases import LOOK_AGAIN, Words, activity, hosts_of, in_phase, lately, line_of, name_of, names, who
 
 
 def _shared_place(group: Group) -> str:
     """Where they are, without putting one rank at another's line."""
     where = group[0].wait.where
     is_shared = all(state.wait.where == where for state in group)
-    return where if is_shared or not where else f"{where} for rank {group[0].rank}"
+    return where if is_shared or not where else f"{where} for {names(group[:1])}"
 
 
 def never_started(found: Diagnosis, job: JobState) -> Words:
@@ -102,6 +102,13 @@ def stuck(found: Diagnosis, job: JobState) -> Words:
     verbs = {"polling": "polls in a loop", "sleep": "sleeps", "unknown": "sits", "idle": "sits"}
     doing = verbs.get(wait.kind, f"is in {name_of(wait)},")
     evidence = [f"it {doing} in {line_of(first)}" if first.thread.frames else "its stack could not be read"]
+    if snapshot.role and not first.thread.frames:
+        step = f"find what it waits for, as with `cat /proc/{snapshot.pid}/stack` or a debugger"
+        return Words(
+            f"{who(found.subjects, 'is', 'are')} stuck",
+            [f"it {doing.rstrip(',')}, and shows no Python stack"],
+            step,
+        )
     if snapshot.rereading:
         evidence.append(f"it reads {snapshot.rereading} over and over, which is no progress")
     for child in snapshot.children[:2] if wait.kind in ("child", "pipe") else ():
@@ -151,6 +158,8 @@ def _sign_of_life(state: ProcessState) -> str:
         return f"out of reach for {seconds(snapshot.silent_sec)}, less than its period"
     if has_lapsed:
         return f"not yet watched for a whole period{where}"
+    if snapshot.role:
+        return f"within its period{where}, with no progress seen yet"
     if state.has_checkpoint:
         return f"within its period{where}, with a checkpoint {seconds(snapshot.quiet_sec)} ago"
     return f"within its period{where}, armed {seconds(snapshot.elapsed_sec)} ago with no progress seen yet"

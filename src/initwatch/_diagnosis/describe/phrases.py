@@ -27,6 +27,7 @@ _WAITS: dict[Kind, str] = {
     "process": "a wait for another process", "join": "a wait for a thread", "future": "a wait for a future",
     "queue": "a wait on a queue", "event": "a wait for an event", "event_loop": "a wait for events",
     "thread_lock": "a thread lock", "sleep": "sleep", "polling": "sleep", "idle": "", "unknown": "",
+    "work": "a wait for work", "requests": "a wait for requests",
     "file_lock": "a wait for a lock", "marker_lock": "a wait for a lock",
 }  # fmt: skip
 
@@ -42,11 +43,26 @@ def says(ranks: Sequence[int], singular: str, plural: str) -> str:
     return f"{rank_list(ranks)} {singular if len(set(ranks)) == 1 else plural}"
 
 
+def names(group: Group) -> str:
+    """`ranks 0-1`. A process that is not a rank goes by its role: `rank 1's DataLoader worker (pid 7)`."""
+    ranks = [state.rank for state in group if not state.snapshot.role]
+    told = [rank_list(ranks)] if ranks else []
+    by_role = defaultdict(list)
+    for state in group if len(ranks) < len(group) else ():
+        by_role[state.snapshot.role].append(state)
+    by_role.pop("", None)
+    for role, alike in list(by_role.items())[:3]:
+        owners = rank_list(helped) if (helped := ranks_of(alike)) else ""
+        if len(alike) == 1:
+            told.append((f"{owners}'s " if owners else "") + f"{role} (pid {alike[0].snapshot.pid})")
+        else:
+            told.append(f"{len(alike)} {role} processes" + (f" of {owners}" if owners else ""))
+    return ", ".join(told)
+
+
 def who(group: Group, singular: str, plural: str) -> str:
-    """As `says`, but a process that is not a rank goes by its role."""
-    if role := group[0].snapshot.role:
-        return f"{role} (pid {group[0].snapshot.pid}) {singular}"
-    return says(ranks_of(group), singular, plural)
+    """As `says`, for any processes."""
+    return f"{names(group)} {singular if len(group) == 1 else plural}"
 
 
 def in_phase(snapshot: Snapshot) -> str:
@@ -84,16 +100,16 @@ def in_wait(wait: Wait) -> str:
 def by_wait(group: Group, most: int = 4) -> list[str]:
     """`ranks 0-1 in barrier (engine.py:88)`, the largest party first."""
     sizes = Counter(state.wait for state in group)
-    shown: dict[Wait, list[int]] = {wait: [] for wait in nlargest(most, sizes, sizes.__getitem__)}
-    rest: list[int] = []
+    shown: dict[Wait, list[ProcessState]] = {wait: [] for wait in nlargest(most, sizes, sizes.__getitem__)}
+    rest: list[ProcessState] = []
     for state in group:
-        shown.get(state.wait, rest).append(state.rank)
+        shown.get(state.wait, rest).append(state)
     # Waits that differ only in their basis read the same.
-    parties: dict[str, list[int]] = defaultdict(list)
-    for wait, ranks in shown.items():
-        parties[in_wait(wait)] += ranks
-    lines = [f"{rank_list(ranks)} {text}" for text, ranks in parties.items()]
-    return [*lines, f"{rank_list(rest)} elsewhere"] if rest else lines
+    parties: dict[str, list[ProcessState]] = defaultdict(list)
+    for wait, party in shown.items():
+        parties[in_wait(wait)] += party
+    lines = [f"{names(party)} {text}" for text, party in parties.items()]
+    return [*lines, f"{names(rest)} elsewhere"] if rest else lines
 
 
 def unobserved(job: JobState) -> tuple[str, str]:
@@ -144,8 +160,8 @@ def differences(snapshots: Sequence[Snapshot]) -> list[str]:
         if snapshot.settings:
             alike[tuple(snapshot.settings.items())].append(snapshot)
     lines = []
-    names = sorted({name for settings in alike for name, _ in settings})
-    for name in names if len(alike) > 1 else ():
+    variables = sorted({name for settings in alike for name, _ in settings})
+    for name in variables if len(alike) > 1 else ():
         values: dict[str, list[Snapshot]] = defaultdict(list)
         for group in alike.values():
             # A library that a rank has not imported yet is no difference.

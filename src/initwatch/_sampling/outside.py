@@ -1,30 +1,31 @@
-"""Samples one unarmed process repeatedly, and gives the snapshot that its witness would have sent."""
+"""Samples a process that has no watcher, and gives the snapshot that its witness would have sent."""
 
 from __future__ import annotations
 
-import contextlib
+import os
 import socket
 import time
 from collections import deque
+from collections.abc import Container
 from typing import TYPE_CHECKING
 
-import psutil
 from msgspec import structs
 
 from .._base.formatting import clean
-from .._base.launchers import group_variables, is_helper_stack, launcher_identity
+from .._base.launchers import group_variables
 from .._base.masking import masked
 from .._base.pids import ancestors
 from .._base.raw_stacks import raw_thread
+from .._engines.model import Role
 from .._model.claims import PEER_KINDS
-from .._model.evidence import Exit, Snapshot
+from .._model.evidence import MOST_ANCESTORS, Exit, Snapshot
 from .._probes import procfs
 from .._probes.exits import exit_of_zombie
-from .._sampling.sampler import Sampler
+from .._probes.limit import Limiter
+from .._waits.from_engines import role_of
 from .._waits.resolve import wait_of
-from . import search
-from .roles import Candidate, Member
-from .stacks import NoInterpreter, StackReader, StackSample
+from .outside_stacks import NoInterpreter, StackReader, StackSample
+from .sampler import Sampler
 
 if TYPE_CHECKING:
     from .._base.raw_stacks import RawThread
@@ -33,22 +34,39 @@ _PROBE_SEC = 1.0
 _LOOKS_TO_BE_FROZEN = 3
 
 
-class AttachedProcess:
-    """One process under `attach`. Only one thread may use it at a time."""
+def environment(pid: int, limit: Limiter) -> dict[str, str]:
+    """The variables that the process started with. Later changes to `os.environ` do not show."""
+    try:
+        data = limit(("environ", pid), lambda: procfs.read(f"/proc/{pid}/environ", 1 << 22))
+    except OSError:
+        return {}
+    pairs = (os.fsdecode(entry).partition("=") for entry in data.split(b"\0"))
+    return {name: value for name, _, value in pairs}
+
+
+def is_python(pid: int) -> bool:
+    try:
+        return procfs.runs_python(pid)
+    except OSError:
+        return False
+
+
+class OutsideProcess:
+    """Only one thread may use it at a time."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self._sampler = Sampler(pid, _PROBE_SEC)
-        self._reader = StackReader(pid, self._sampler.limit)
-        self.environ = search.environment(pid, self._sampler.limit)
-        self.age = 0.0
-        with contextlib.suppress(psutil.Error):
-            self.age = max(time.time() - psutil.Process(pid).create_time(), 0.0)
+        self.limit = self._sampler.limit
+        self._reader = StackReader(pid, self.limit)
+        self.environ = environment(pid, self.limit)
+        self.age = procfs.age(pid)
+        self.role: Role | None = None  # The last that its stack has shown.
         self.error: OSError | None = None  # Why the latest look read no stacks.
         self.stacks: StackSample | None = None
         self._stacks_read_at = 0.0
-        self._latest = Snapshot(0)
-        self._look_times: list[float] = []
+        self.latest = Snapshot(0)
+        self._look_times: list[float] = []  # The first and the last.
         # For each recent look, the tid and frames of the thread that held the GIL.
         self._gil_holders: deque[tuple[int, object] | None] = deque([None], maxlen=_LOOKS_TO_BE_FROZEN)
         # When its death was noticed, and how it ended.
@@ -64,16 +82,22 @@ class AttachedProcess:
         return isinstance(self.error, NoInterpreter)
 
     @property
-    def _raw_threads(self) -> list[RawThread]:
+    def raw_threads(self) -> list[RawThread]:
         """Without stacks, the kernel can still say what the main thread does."""
         return self.stacks.threads if self.stacks else [raw_thread("MainThread", 0, self.pid)]
 
     def close(self) -> None:
         self._sampler.close()
 
-    def look(self) -> None:
+    def start_afresh(self) -> None:
+        """After a checkpoint."""
+        self._sampler.start_afresh()
+        self._look_times = []
+
+    def look(self, *, with_stacks: bool = True, leaving_out: Container[int] = ()) -> None:
+        """Without `with_stacks`, the last stacks stand. `leaving_out` is as for `Sampler.look`."""
         try:
-            stacks = self._reader.read()
+            stacks = self._reader.read() if with_stacks else None
         except OSError as error:
             self.error, stacks = error, None
         if self._death or not procfs.is_alive(self.pid):
@@ -81,33 +105,17 @@ class AttachedProcess:
             return
         if stacks is not None:
             self.stacks, self.error, self._stacks_read_at = stacks, None, time.monotonic()
-        threads = self._raw_threads
-        self._latest = self._sampler.look(threads, {threads[0]["tid"]}, set())
-        self._look_times.append(time.monotonic())
+        threads = self.raw_threads
+        self.latest = self._sampler.look(threads, {threads[0]["tid"]}, set(), leaving_out)
+        self.role = (self.latest.threads and role_of(self.latest.threads[0].frames)) or self.role
+        self._look_times[1:] = [time.monotonic()]
         holder = None if stacks is None or stacks.gil is None else stacks.threads[stacks.gil]
         self._gil_holders.append(None if holder is None else (holder["tid"], holder["frames"]))
 
-    def candidate(self, named: bool) -> Candidate:
-        """What `roles` needs to decide whether this is a rank. `named`: the user gave its pid."""
-        waits = [wait_of(thread) for thread in self._latest.threads]
-        main = self._raw_threads[0]
-        rank, size = launcher_identity(self.environ)
-        command: list[str] = []
-        with contextlib.suppress(OSError):
-            command = self._sampler.limit("command", lambda: procfs.command(self.pid))
-        return Candidate(
-            self.pid,
-            ancestors(self.pid),
-            " ".join(command),
-            named,
-            None if rank is None else (rank, size),
-            (self.stacks.rank, self.stacks.world_size) if self.stacks else (None, None),
-            self.environ.get("MASTER_PORT") or main["facts"].get("init_method", ""),
-            waits_for_peers=any(wait.kind in PEER_KINDS for wait in waits),
-            waits_for_child=bool(waits) and waits[0].kind == "child",
-            # A spawner does not count: `roles` needs it, to see that its workers only inherit its variables.
-            is_helper=is_helper_stack([(file, function) for file, _, function in main["frames"]]),
-        )
+    def snapshot_by_role(self, period: float) -> Snapshot:
+        """For a process that is not a rank. With no known role, it goes by its command."""
+        role = self.role.name if self.role else self._sampler.command()
+        return structs.replace(self.snapshot(-1, None, period), role=role or "a process", settings={})
 
     def _is_frozen(self) -> bool:
         """Whether one thread has held the GIL on one line over the last looks, while it waits.
@@ -117,11 +125,11 @@ class AttachedProcess:
         holder = self._gil_holders[-1]
         if holder is None or self._gil_holders.count(holder) < _LOOKS_TO_BE_FROZEN:
             return False
-        threads = (thread for thread in self._latest.threads if thread.tid == holder[0])
+        threads = (thread for thread in self.latest.threads if thread.tid == holder[0])
         return any(thread.blocked or wait_of(thread).kind in PEER_KINDS for thread in threads)
 
-    def snapshot(self, member: Member, period: float) -> Snapshot:
-        latest, now = self._latest, time.monotonic()
+    def snapshot(self, rank: int, world_size: int | None, period: float) -> Snapshot:
+        latest, now = self.latest, time.monotonic()
         watched = self._look_times[-1] - self._look_times[0] if self._look_times else 0.0
         missing = [f"its stacks could not be read: {clean(str(self.error))}"] if self.error else []
         if self.stacks is not None and self.stacks.without_locals:
@@ -129,10 +137,11 @@ class AttachedProcess:
         liveness = "frozen" if latest.liveness == "alive" and self._is_frozen() else latest.liveness
         return structs.replace(
             latest,
-            rank=member.rank,
-            world_size=member.world_size,
+            rank=rank,
+            world_size=world_size,
             host=clean(socket.gethostname()),
             pid=self.pid,
+            ancestors=ancestors(self.pid)[:MOST_ANCESTORS],
             liveness="dead" if self._death else liveness,
             period=period,
             # An unarmed process has no checkpoints, and nothing is known of the time before the first look.

@@ -15,9 +15,9 @@ import msgspec
 from msgspec import Struct
 
 from .._probes import procfs, pyspy
+from .._probes.attributes import read_attributes, read_text
 from .._probes.limit import Limiter
 from .._waits.frame_facts import UNREAD_GROUP, WHOLE_WORLD, facts_to_read
-from .attributes import read_attributes, read_text
 
 if TYPE_CHECKING:
     from .._base.raw_stacks import RawThread

@@ -1,0 +1,103 @@
+"""The waits that lead up and down a job's tree of processes.
+
+An engine's own frames say that a process waits for its workers or its parent. Otherwise the kernel says whose
+pipe, socket or exit is awaited. A process that is idle holds nobody up, so no wait leads to it: a loader worker
+that waits for its next index is not why its rank hangs.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import cached_property
+
+from .._model.claims import DELEGATING_KINDS, ENGINE_KINDS, IDLE_KINDS, LOCK_KINDS, PEER_KINDS, Kinds
+from .._waits.from_engines import role_of
+from .model import JobState, ProcessState
+
+Key = tuple[str, int]  # A host and a pid.
+_ON_A_PIPE: Kinds = frozenset({"process", "pipe"})
+_LEADS_ON = DELEGATING_KINDS - {"join", "future", "queue", "event"} | PEER_KINDS | IDLE_KINDS
+
+
+def key_of(state: ProcessState) -> Key:
+    return state.snapshot.host, state.snapshot.pid
+
+
+def may_hold_up(other: ProcessState, waiter: ProcessState) -> bool:
+    """Whether a process at the other end of a pipe or a socket can be the reason that nothing comes."""
+    if not other.snapshot.role:
+        return True
+    if other.snapshot.host == waiter.snapshot.host and waiter.snapshot.pid in other.snapshot.ancestors:
+        # A child that reads from a pipe is waiting for its next task.
+        return other.wait.kind not in IDLE_KINDS | _ON_A_PIPE
+    # A parent or a sibling may well be waiting for the waiter, so it counts only if it plainly does not.
+    return other.wait.kind not in _LEADS_ON
+
+
+class Relatives:
+    def __init__(self, job: JobState) -> None:
+        self._job = job
+
+    @cached_property
+    def _by_pid(self) -> dict[Key, ProcessState]:
+        return {key_of(state): state for state in reversed(self._job.processes) if state.snapshot.pid}
+
+    @cached_property
+    def _children(self) -> dict[ProcessState | None, list[ProcessState]]:
+        children = defaultdict(list)
+        for state in self._by_pid.values():
+            children[self.parent(state)].append(state)
+        return children
+
+    @cached_property
+    def _a_rank_waits_for_ranks(self) -> bool:
+        return any(state.wait.kind in PEER_KINDS - ENGINE_KINDS for state in self._job.ranks.values())
+
+    def parent(self, state: ProcessState) -> ProcessState | None:
+        """Its nearest ancestor that is watched."""
+        above = (self._by_pid.get((state.snapshot.host, pid)) for pid in state.snapshot.ancestors)
+        return next((each for each in above if each is not None and each is not state), None)
+
+    def tops(self) -> list[ProcessState]:
+        """The processes that `run` has started: one on each host."""
+        return [state for state in self._children[None] if state.snapshot.role]
+
+    def of_engine(self, state: ProcessState) -> list[ProcessState] | None:
+        """For a wait in ENGINE_KINDS. None if the other side is not in sight."""
+        kind = state.wait.kind
+        if kind == "requests":
+            return []
+        if kind == "workers":
+            busy = (each for each in self._children[state] if each.wait.kind not in IDLE_KINDS | {"parent"})
+            return [each for each in busy if not each.is_done] or None
+        if (parent := self.parent(state)) is None:
+            return None
+        # An idle worker that its parent or the other ranks still wait for has left its task too early.
+        is_missed = parent.wait.kind == "workers" or (
+            parent.wait.kind == "requests" and self._a_rank_waits_for_ranks
+        )
+        return [] if kind == "work" and is_missed else [parent]
+
+    def behind(self, state: ProcessState) -> list[ProcessState]:
+        """The relatives that hold up a process whose wait says nothing of other ranks."""
+        kind, thread, is_rank = state.wait.kind, state.thread, not state.snapshot.role
+        is_through_child = "child" in thread.facts and (kind not in LOCK_KINDS or not is_rank)
+        if not (kind in DELEGATING_KINDS or is_through_child) or (is_rank and not state.is_stuck):
+            return []
+        children = self._children[state]
+        if not is_rank and (kind == "polling" or not thread.frames):  # As a launcher or a shell does.
+            return [each for each in children if each.wait.kind not in IDLE_KINDS or kind == "child"]
+        ends = [self._by_pid.get((state.snapshot.host, pid)) for pid in thread.awaits]
+        # Forked processes inherit a pipe, so with several holders only a descendant is taken for the writer.
+        found = [
+            each for each in ends if each and each.snapshot.role and (len(ends) == 1 or each in children)
+        ]
+        found += [each for each in children if each.snapshot.role and _is_library_worker(each)]
+        return list(dict.fromkeys(each for each in found if may_hold_up(each, state)))
+
+
+def _is_library_worker(state: ProcessState) -> bool:
+    """A pool's results reach its owner through other threads, so the kernel does not show that wait."""
+    threads = state.snapshot.threads
+    role = role_of(threads[0].frames) if threads else None
+    return role is not None and role.takes_tasks

@@ -1,0 +1,77 @@
+"""The processes under a command that are not ranks, and which of them belong to which world. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+from msgspec import structs
+
+from .._model.claims import IDLE_KINDS
+from .._model.evidence import Snapshot
+from .._waits.from_engines import role_of
+from .._waits.resolve import wait_of
+
+_FORGET_SEC = 90.0  # A host's list is dropped when it has not been renewed for this long.
+_NOT_ARMED = "it has not armed yet, so its rank is inferred from the order of starting"
+Key = tuple[str, int]  # A host and a pid.
+
+
+class ProcessTable:
+    def __init__(self) -> None:
+        self._by_host: dict[str, tuple[float, Sequence[Snapshot]]] = {}
+
+    def take(self, host: str, snapshots: Sequence[Snapshot], now: float) -> None:
+        self._by_host[host] = now, [each for each in snapshots if each.role]
+
+    def of_world(
+        self, own: Collection[Snapshot], foreign: Iterable[Snapshot], began: float, now: float
+    ) -> list[Snapshot]:
+        """All but the ranks, what lies below them, and what leads only to the ranks of other worlds.
+
+        `own` are the world's ranks and `foreign` the others. `began` is when the world began.
+        """
+        if not self._by_host:
+            return []
+        foreign = list(foreign)
+        ranks = {(each.host, each.pid) for each in (*own, *foreign)}
+        left_out = ranks | (_above(foreign) - _above(own))
+        return [
+            structs.replace(each, armed_sec=heard_at - each.elapsed_sec - began)
+            for host, (heard_at, snapshots) in self._by_host.items()
+            for each in snapshots
+            if now - heard_at < _FORGET_SEC
+            and left_out.isdisjoint((host, pid) for pid in (each.pid, *each.ancestors))
+        ]
+
+
+def _above(ranks: Iterable[Snapshot]) -> set[Key]:
+    return {(each.host, pid) for each in ranks for pid in each.ancestors}
+
+
+def _may_become_a_rank(process: Snapshot) -> bool:
+    if not process.threads or not (main := process.threads[0]).frames:
+        return False
+    role = role_of(main.frames)
+    return (role is None or role.is_rank) and wait_of(main).kind not in IDLE_KINDS
+
+
+def adopt_workers(roster: list[Snapshot], others: list[Snapshot]) -> list[Snapshot]:
+    """Puts workers that have no rank yet in the places of the ranks that are missing. Returns the other processes.
+
+    That is done only if they are siblings of the known ranks, and exactly as many as are missing. A parent
+    starts its workers in the order of their ranks.
+    """
+    gaps = [at for at, each in enumerate(roster) if each.liveness == "unseen"] if others else []
+    if not gaps:
+        return others
+    parents = {(each.host, each.ancestors[:1]) for each in roster if each.ancestors}
+    workers = [
+        each for each in others if (each.host, each.ancestors[:1]) in parents and _may_become_a_rank(each)
+    ]
+    if len(workers) != len(gaps) or len({each.host for each in workers}) > 1:
+        return others
+    for at, worker in zip(gaps, sorted(workers, key=lambda each: each.pid), strict=True):
+        missing = (*worker.missing, _NOT_ARMED)
+        roster[at] = structs.replace(worker, rank=roster[at].rank, role="", automatic=True, missing=missing)
+    adopted = {(each.host, each.pid) for each in workers}
+    return [each for each in others if (each.host, each.pid) not in adopted]

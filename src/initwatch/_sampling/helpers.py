@@ -1,0 +1,104 @@
+"""Looks beyond a process that has stopped advancing: at whom its threads wait for, and at its Python descendants.
+
+Reading another process's stacks takes a run of py-spy, and a rank may have dozens of loader workers. So the
+helpers are read only once the rank has shown no progress for a while, and then only now and again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+
+from msgspec import structs
+
+from .._base.pids import ancestors
+from .._model.claims import DELEGATING_KINDS, IDLE_KINDS
+from .._model.evidence import Snapshot, Thread
+from .._probes import links, procfs
+from .._probes.limit import Limiter
+from .._waits.resolve import wait_of
+from .outside import OutsideProcess, is_python
+
+_MOST_HELPERS = 16
+_MOST_THREADS = 8  # Of each helper.
+_ON_A_PROCESS = ("child", "poll", "pipe_read", "pipe_write")
+_BETWEEN_LOOKS_SEC = 0.05
+_BUDGET_SEC = 3.0  # For all helpers together. The rank's own sample waits for them.
+
+
+def note_awaited(evidence: Snapshot, pid: int, limit: Limiter) -> None:
+    """Fills in `awaits` of the threads that may be waiting for a descendant, the parent or a sibling."""
+    threads = [thread for thread in evidence.threads if thread.lead or not thread.daemon]
+    threads = [each for each in threads if each.blocked in _ON_A_PROCESS or "child" in each.facts][
+        :_MOST_THREADS
+    ]
+    if not threads:
+        return
+    parent = ancestors(pid)[:1]
+    among = {
+        *procfs.descendants(pid),
+        *parent,
+        *(each for one in parent for each in procfs.children(one)),
+    } - {pid}
+    among = {each for each in among if not procfs.is_witness(each)}
+    with contextlib.suppress(OSError):
+        files = procfs.descriptors(pid)
+        for thread in threads:
+            thread.awaits = limit(
+                ("awaited", thread.tid), functools.partial(links.awaited, pid, thread.tid, files, among)
+            )
+
+
+def _may_wait_for_a_helper(thread: Thread) -> bool:
+    return (thread.lead or not thread.daemon) and (
+        wait_of(thread).kind in DELEGATING_KINDS or "child" in thread.facts
+    )
+
+
+class Helpers:
+    """The helpers of one rank, since its last checkpoint."""
+
+    def __init__(self, pid: int, limit: Limiter) -> None:
+        self._pid, self._limit = pid, limit
+        self._began = time.monotonic()
+        self._read_at = 0.0
+        self._snapshots: tuple[Snapshot, ...] = ()
+
+    def look(self, evidence: Snapshot, period: float) -> tuple[Snapshot, ...]:
+        """`evidence` is the rank's latest sample."""
+        now = time.monotonic()
+        idle = min([now - self._began, *(progress.age for progress in evidence.progress)])
+        if idle < period / 3 or not any(map(_may_wait_for_a_helper, evidence.threads)):
+            self._read_at = 0.0
+            return ()
+        note_awaited(evidence, self._pid, self._limit)
+        if not self._read_at or now - self._read_at > period:
+            self._snapshots = self._read({pid for thread in evidence.threads for pid in thread.awaits})
+            self._read_at = time.monotonic()
+        return self._snapshots
+
+    def _read(self, awaited: set[int]) -> tuple[Snapshot, ...]:
+        """Those that are not idle. The awaited are read first, then the newest."""
+        pids = sorted(procfs.descendants(self._pid), key=lambda pid: (pid not in awaited, -pid))
+        give_up, processes = time.monotonic() + _BUDGET_SEC, []
+        with contextlib.ExitStack() as stack:
+            for pid in list(filter(is_python, pids))[:_MOST_HELPERS]:
+                if time.monotonic() < give_up:
+                    processes.append(stack.enter_context(contextlib.closing(OutsideProcess(pid))))
+                    processes[-1].look()
+            time.sleep(_BETWEEN_LOOKS_SEC if processes else 0)
+            for process in processes:  # It takes two looks to tell a thread that sleeps from one that polls.
+                process.look(with_stacks=False)
+            snapshots = [
+                process.snapshot_by_role(0.0)
+                for process in processes
+                if process.stacks and process.latest.threads
+            ]
+        return tuple(_at_rest(each) for each in snapshots if wait_of(each.threads[0]).kind not in IDLE_KINDS)
+
+
+def _at_rest(helper: Snapshot) -> Snapshot:
+    """Two looks a moment apart say nothing of progress. The rank's own samples count that of its descendants."""
+    threads = tuple(structs.replace(thread, arrived_sec=None) for thread in helper.threads[:_MOST_THREADS])
+    return structs.replace(helper, threads=threads, progress=())

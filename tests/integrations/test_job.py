@@ -187,7 +187,9 @@ def test_of_ranks_killed_together_the_first_is_blamed_only_if_the_launcher_tells
     bench.job.note_status(Exit(status=status))
     bench.job.command_ended(Exit(status=status))
     bench.log.flush(5)
-    assert [each.culprits for each in bench.job.reports()[0].findings] == [culprits] and len(bench.records) == 1
+    assert [each.culprits for each in bench.job.reports()[0].findings] == [culprits] and len(
+        bench.records
+    ) == 1
 
 
 def test_a_command_that_ends_well_does_not_make_ready_a_rank_that_was_never_heard_to_end():

@@ -90,14 +90,11 @@ def _candidate(process: OutsideProcess, named: bool) -> roles.Candidate:
     waits = [wait_of(thread) for thread in process.latest.threads]
     main, stacks = process.raw_threads[0], process.stacks
     rank, size = launcher_identity(process.environ)
-    command: list[str] = []
-    with contextlib.suppress(OSError):
-        command = process.limit("command", lambda: procfs.command(process.pid))
     role = process.role
     return roles.Candidate(
         process.pid,
         ancestors(process.pid),
-        " ".join(command),
+        " ".join(process.command),
         named,
         None if rank is None else (rank, size),
         (stacks.rank, stacks.world_size) if stacks else (None, None),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import time
@@ -13,7 +14,7 @@ from msgspec import structs
 
 from .._base.formatting import clean
 from .._base.launchers import group_variables
-from .._base.masking import masked
+from .._base.masking import mask, masked
 from .._base.pids import ancestors
 from .._base.raw_stacks import raw_thread
 from .._engines.model import Role
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 _PROBE_SEC = 1.0
 _LOOKS_TO_BE_FROZEN = 3
+_LONGEST_ROLE = 60
 
 
 def environment(pid: int, limit: Limiter) -> dict[str, str]:
@@ -61,6 +63,8 @@ class OutsideProcess:
         self._reader = StackReader(pid, self.limit)
         self.environ = environment(pid, self.limit)
         self.age = procfs.age(pid)
+        self.command: list[str] = []
+        self._read_command()
         self.role: Role | None = None  # The last that its stack has shown.
         self.error: OSError | None = None  # Why the latest look read no stacks.
         self.stacks: StackSample | None = None
@@ -89,6 +93,10 @@ class OutsideProcess:
     def close(self) -> None:
         self._sampler.close()
 
+    def _read_command(self) -> None:
+        with contextlib.suppress(OSError):
+            self.command = self.limit("command", lambda: procfs.command(self.pid))
+
     def start_afresh(self) -> None:
         """After a checkpoint."""
         self._sampler.start_afresh()
@@ -105,6 +113,7 @@ class OutsideProcess:
             return
         if stacks is not None:
             self.stacks, self.error, self._stacks_read_at = stacks, None, time.monotonic()
+        self._read_command()  # It changes at an exec(), and when the process sets its title.
         threads = self.raw_threads
         self.latest = self._sampler.look(threads, {threads[0]["tid"]}, set(), leaving_out)
         self.role = (self.latest.threads and role_of(self.latest.threads[0].frames)) or self.role
@@ -114,7 +123,8 @@ class OutsideProcess:
 
     def snapshot_by_role(self, period: float) -> Snapshot:
         """For a process that is not a rank. With no known role, it goes by its command."""
-        role = self.role.name if self.role else self._sampler.command()
+        words = (os.path.basename(word) if word.startswith("/") else word for word in self.command[:16])
+        role = self.role.name if self.role else clean(mask(" ".join(" ".join(words).split())), _LONGEST_ROLE)
         return structs.replace(self.snapshot(-1, None, period), role=role or "a process", settings={})
 
     def _is_frozen(self) -> bool:

@@ -144,9 +144,6 @@ class Sampler:
             missing=tuple(dict.fromkeys(process.missing))[:8],
         )
 
-    def command(self) -> str:
-        return self._process.command().strip('"')
-
     def _thread(self, raw: RawThread, leads: set[int]) -> tuple[Thread, Loop]:
         process, frames = self._process, self.stack(raw["frames"])
         places = dict.fromkeys((innermost_index(frames), users_index(frames))) if frames else {}

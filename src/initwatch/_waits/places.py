@@ -13,7 +13,8 @@ _IMPORTING = re.compile(
     r"|.*/initwatch/_integrations/auto\.py$"
 )
 _LIBRARY = re.compile(
-    r"<frozen |.*[/\\](site|dist)-packages[/\\](torch|filelock|mpi4py|urllib3|requests|httpx|httpcore|tqdm)[/\\.]"
+    r"<frozen |.*[/\\](site|dist)-packages[/\\]"
+    r"(torch|filelock|mpi4py|urllib3|requests|httpx|httpcore|tqdm|zmq|multiprocess)[/\\.]"
     r"|(?!.*(site|dist)-packages).*[/\\][Ll]ib(64)?[/\\](python3[.\d]*t?[/\\]|\w+\.py$)|.*[/\\]initwatch[/\\]_(?!demo)"
     r"|(torch|filelock|concurrent)/|(threading|c10d_logger|distributed_c10d|subprocess|socket|queue)\.py$"
 )

@@ -1,0 +1,120 @@
+"""Waits among an engine's processes, and between a rank and its helpers, on made-up snapshots."""
+
+import pytest
+
+from initwatch._diagnosis.verdict import diagnose
+from initwatch._model.evidence import Snapshot
+from initwatch._monitor.processes import ProcessTable, adopt_workers
+from tests.snapshots import PERIOD, collective, did, rank, sleeping, thread, world
+
+EXECUTOR, CORE = "/v/vllm/v1/executor/multiproc_executor.py", "/v/vllm/v1/engine/core.py"
+LOADER = "/v/site-packages/torch/utils/data/_utils/worker.py"
+QUEUE = "/lib/python3.11/multiprocessing/queues.py"
+IDLE_WORKER = thread("", (EXECUTOR, "worker_busy_loop"), ("shm_broadcast.py", "dequeue"))
+LOADED_WORKER = thread("", (EXECUTOR, "worker_main"), ("shm_broadcast.py", "wait_until_ready"))
+IDLE_CORE = thread("", (CORE, "_process_input_queue"), ("/lib/python3.11/queue.py", "get"))
+CALLING_CORE = thread("", (EXECUTOR, "get_response"), ("shm_broadcast.py", "dequeue"))
+STARTING_CORE = thread("", (EXECUTOR, "wait_for_ready"), ("connection.py", "wait"))
+STARTING_SERVER = thread("", ("/v/vllm/v1/engine/utils.py", "wait_for_engine_startup"), ("poll.py", "poll"))
+SERVING = thread("uvloop.run(main())", blocked="poll")
+
+
+def process(role, pid, main, *ancestors, **fields):
+    return rank(-1, main, role=role, pid=pid, ancestors=ancestors, **fields)
+
+
+def engine(server, core, *workers):
+    ranks = [rank(number, main, ancestors=(8, 7)) for number, main in enumerate(workers)]
+    return [
+        process("API server", 7, server, endpoints=("*:8000",)),
+        process("EngineCore", 8, core, 7),
+        *ranks,
+    ]
+
+
+def told(snapshots, size=None, **options):
+    found = diagnose(snapshots, size, **options)
+    return [(each.cause, each.culprits, [process.pid for process in each.processes]) for each in found]
+
+
+@pytest.mark.parametrize(
+    ("job", "expected"),
+    [
+        (engine(SERVING, IDLE_CORE, IDLE_WORKER, IDLE_WORKER), ("idle", [], [])),
+        (engine(sleeping(), IDLE_CORE, IDLE_WORKER, IDLE_WORKER), ("idle", [], [])),
+        (engine(STARTING_SERVER, sleeping(), IDLE_WORKER, IDLE_WORKER), ("straggler", [], [8])),
+        (engine(SERVING, sleeping(), IDLE_WORKER, IDLE_WORKER), ("straggler", [], [8])),
+        (engine(STARTING_SERVER, STARTING_CORE, LOADED_WORKER, sleeping()), ("straggler", [1], [])),
+        (engine(SERVING, CALLING_CORE, IDLE_WORKER, thread("native.call()")), ("straggler", [1], [])),
+        (engine(SERVING, CALLING_CORE, collective("all_reduce"), IDLE_WORKER), ("straggler", [1], [])),
+        (engine(SERVING, IDLE_CORE, collective("all_reduce"), IDLE_WORKER), ("straggler", [1], [])),
+        (engine(SERVING, CALLING_CORE, collective(), collective()), ("unknown", [], [])),
+        (engine(SERVING, CALLING_CORE, IDLE_WORKER, IDLE_WORKER), ("unknown", [], [])),
+        (engine(SERVING, IDLE_CORE, IDLE_WORKER, IDLE_WORKER)[2:], ("unknown", [], [])),
+        (engine(STARTING_SERVER, sleeping()), ("straggler", [], [8])),
+    ],
+)
+def test_who_holds_an_engine_up(job, expected):
+    assert told(job) == [expected]
+
+
+def test_a_stuck_server_above_idle_workers_is_at_fault_only_while_readiness_is_awaited():
+    job = engine(sleeping(), IDLE_CORE, IDLE_WORKER, IDLE_WORKER)
+    assert told(job, awaits_readiness=True) == [("straggler", [], [7])]
+    job[0].phase = ("warm up",)
+    assert told(job) == [("straggler", [], [7])]
+
+
+def test_a_slow_parent_explains_ranks_that_have_not_started():
+    unseen = [Snapshot(number, liveness="unseen", period=PERIOD, silent_sec=PERIOD) for number in range(2)]
+    assert told([*unseen, process("python", 7, sleeping(), progress=did("read"))], 2) == [("slow", [], [7])]
+
+
+def test_a_launcher_that_waits_for_all_ranks_makes_none_of_them_guilty():
+    agent = process(
+        "torchrun agent", 7, thread("", ("/v/torch/distributed/elastic/agent/server/api.py", "_invoke_run"))
+    )
+    ranks = [rank(number, thread("native.call()", line=number), ancestors=(7,)) for number in range(3)]
+    assert told([agent, *ranks]) == told(ranks) == [("unknown", [], [])]
+
+
+@pytest.mark.parametrize(
+    ("helper", "awaits", "expected"),
+    [
+        (
+            thread("", (LOADER, "_worker_loop"), ("data.py", "read"), blocked="file_system"),
+            (),
+            ("blocked_io", [1], [9]),
+        ),
+        (thread("", (LOADER, "_worker_loop"), (QUEUE, "get")), (9,), ("straggler", [1], [])),
+        (thread("f.read()", blocked="file_system"), (9,), ("blocked_io", [1], [9])),
+        (thread("f.read()", blocked="file_system"), (), ("straggler", [1], [])),
+        (thread("", (QUEUE, "get")), (9,), ("straggler", [1], [])),
+    ],
+)
+def test_a_helper_is_at_fault_if_it_is_awaited_and_not_idle(helper, awaits, expected):
+    helpers = (process("helper", 9, helper, 101),)
+    assert told(world(3, r1=rank(1, thread("", (QUEUE, "get"), awaits=awaits), helpers=helpers))) == [
+        expected
+    ]
+
+
+def test_each_replica_gets_its_own_core_and_the_shared_server():
+    table = ProcessTable()
+    cores = [process("EngineCore", pid, IDLE_CORE, 7) for pid in (8, 9)]
+    table.take(
+        "node", [process("API server", 7, SERVING), *cores, process("helper", 5, SERVING, 100, 8, 7)], 0
+    )
+    own, foreign = rank(0, ancestors=(8, 7)), rank(0, pid=200, ancestors=(9, 7))
+    assert [each.pid for each in table.of_world([own], [foreign], 0, 1)] == [7, 8]
+    assert table.of_world([own], [foreign], 0, 1000) == []
+
+
+@pytest.mark.parametrize(("siblings", "pids"), [((12, 11), [100, 11, 12]), ((11,), [100, 0, 0])])
+def test_workers_take_the_missing_ranks_only_if_they_are_as_many(siblings, pids):
+    roster = [rank(0, ancestors=(7,)), Snapshot(1, liveness="unseen"), Snapshot(2, liveness="unseen")]
+    adopt_workers(
+        roster,
+        [process("python", 7, sleeping()), *(process("python", pid, sleeping(), 7) for pid in siblings)],
+    )
+    assert [each.pid for each in roster] == pids

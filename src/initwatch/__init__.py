@@ -1,13 +1,16 @@
 """initwatch names the rank that holds up a many-rank startup, and why. It never kills anything.
 
 The names that a rank needs are imported now, and need only the standard library. The rest load on first use.
+So do all of them when `initwatch run` imports this package into an interpreter that may never use it.
 """
 
-from ._api import add_status_provider, arm, disarm, fail
-from ._rank.hang_detector import HangDetector
-from ._rank.marks import checkpoint, pause, phase
+import sys as _sys
 
 TYPE_CHECKING = False
+if TYPE_CHECKING or not hasattr(_sys, "_initwatch_is_booting"):
+    from ._api import add_status_provider, arm, disarm, fail
+    from ._rank.hang_detector import HangDetector
+    from ._rank.marks import checkpoint, pause, phase
 if TYPE_CHECKING:
     from ._integrations.ray import ray_setup_hook
     from ._locks import build_once, file_lock, publish, read_published
@@ -33,6 +36,9 @@ __all__ = [
 ]
 
 _ON_FIRST_USE = {
+    **dict.fromkeys(("add_status_provider", "arm", "disarm", "fail"), "_api"),
+    **dict.fromkeys(("checkpoint", "pause", "phase"), "_rank.marks"),
+    "HangDetector": "_rank.hang_detector",
     "Monitor": "_monitor.monitor",
     "StartupFailed": "_monitor.monitor",
     "build_once": "_locks",

@@ -20,7 +20,8 @@ class Launcher:
 
     rank, size, local_size: the variables for the rank, the world size and the number of ranks on this host.
     launch_ids: variables, separated by spaces, that tell one launch from another.
-    programs:   a pattern for its Python scripts and modules, which may find a rank's variables but are no rank.
+    programs:   its Python scripts and modules, which may find a rank's variables but are no rank. They are separated
+                by spaces, and a final dot stands for any module of that package.
                 One that is missing here is taken for a rank until its first worker appears.
     helpers:    a pattern for a frame, as "file:function", that only the launcher or its helper processes run.
                 py-spy may print a file's name without its folders, hence `(^|folder/)`.
@@ -51,7 +52,7 @@ LAUNCHERS = (
         "WORLD_SIZE",
         "LOCAL_WORLD_SIZE",
         launch_ids="TORCHELASTIC_RUN_ID",
-        programs=r"torchrun|torch\.distributed\.(run|launch)|ft_launcher",
+        programs="torchrun torch.distributed.run torch.distributed.launch ft_launcher",
         helpers=r"(^|server/)api\.py:_invoke_run|(^|launcher/)api\.py:launch_agent|subproc_pool\.py:main"
         r"|compile_worker/__main__\.py|(^|_utils/)worker\.py:_worker_loop",
         spawner=r"spawn\.py:join",
@@ -63,8 +64,8 @@ LAUNCHERS = (
     Launcher("PMIX_RANK", launch_ids="PMIX_NAMESPACE"),
     # srun. Not SLURM_NTASKS, which is also set in a bare sbatch script, and that is one process.
     Launcher("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", launch_ids="SLURM_JOB_ID SLURM_STEP_ID"),
-    Launcher(programs=r"deepspeed(\.launcher\.\w+)?|ds|horovodrun"),
-    Launcher(programs=r"accelerate(-launch|\.commands\.\w+)?|ray(\.scripts\.scripts)?"),
+    Launcher(programs="deepspeed deepspeed.launcher. ds horovodrun"),
+    Launcher(programs="accelerate accelerate-launch accelerate.commands. ray ray.scripts.scripts"),
     # multiprocessing and loky. A fork server's children have its `main` too, but only the server selects in it.
     Launcher(helpers=r"resource_tracker\.py:main|forkserver\.py:main\n.*selectors\.py"),
     Launcher(helpers=r"(^|multiprocessing/)managers\.py:serve_forever"),

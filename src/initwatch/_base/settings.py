@@ -6,10 +6,10 @@ Standard library only: this module loads in the rank.
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Mapping
     from typing import Any
 
 DEFAULT_PERIOD = 600.0

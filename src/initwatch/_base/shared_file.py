@@ -1,4 +1,4 @@
-"""The unnamed file behind a rank's `SharedState`: creates it, and recognises it among a process's descriptors."""
+"""The unnamed file behind a `SharedState`: creates it, and recognises it among a process's descriptors."""
 
 from __future__ import annotations
 

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+    from typing import Any
+
     from .._model.claims import Kind
 
 
@@ -28,6 +31,41 @@ class EngineWait:
         self.kind, self.file, self.function, self.callee, self.depth = kind, file, function, callee, depth
 
 
+class Step:
+    """Under `initwatch run`, each call of `function` is a phase. It is a name such as `Class.method`, no pattern.
+
+    The function must return once its work is done: one that goes on to serve would leave its phase open.
+
+    joins:    the process arms first. Takes the call's arguments by name, and returns the rank, the world size and
+              the rendezvous address that the process will give `init_process_group`. If it raises, nothing arms.
+    is_fatal: an exception that leaves the function is this rank's failure, even if the engine then catches it.
+    is_last:  once it has returned, this process's startup is over, and no step is fatal any more.
+    parts:    steps for objects whose class the user may choose. Each key is a path of attributes from `self`, read
+              once the function has returned. Its steps name methods of the object found there.
+    """
+
+    def __init__(
+        self,
+        function: str,
+        phase: str,
+        *,
+        joins: Callable[[Mapping[str, Any]], tuple[int, int, str]] | None = None,
+        is_fatal: bool = False,
+        is_last: bool = False,
+        parts: Mapping[str, tuple[Step, ...]] | None = None,
+    ) -> None:
+        self.function, self.phase, self.joins = function, phase, joins
+        self.is_fatal, self.is_last, self.parts = is_fatal, is_last, parts or {}
+
+
 class Engine:
-    def __init__(self, *, roles: tuple[Role, ...] = (), waits: tuple[EngineWait, ...] = ()) -> None:
-        self.roles, self.waits = roles, waits
+    """`steps` has the full name of a module as each key."""
+
+    def __init__(
+        self,
+        *,
+        roles: tuple[Role, ...] = (),
+        waits: tuple[EngineWait, ...] = (),
+        steps: Mapping[str, tuple[Step, ...]] | None = None,
+    ) -> None:
+        self.roles, self.waits, self.steps = roles, waits, steps or {}

@@ -3,9 +3,91 @@
 With one worker there is no worker process, and the core itself is the rank.
 """
 
-from .model import Engine, EngineWait, Role
+from __future__ import annotations
+
+from .model import Engine, EngineWait, Role, Step
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from typing import Any
 
 _CORE, _EXECUTOR = r"engine/core\.py", r"multiproc_executor\.py"
+
+
+def _world(arguments: Mapping[str, Any]) -> tuple[int, int, str]:
+    """The group that a worker will join in vLLM's `init_distributed_environment`.
+
+    Replicas of a dense model are independent, and vLLM has given each a data-parallel size of 1 by now.
+    Replicas of a mixture of experts share one world.
+    """
+    parallel, rank = arguments["vllm_config"].parallel_config, arguments["rank"]
+    if parallel.distributed_executor_backend == "external_launcher":
+        raise LookupError("the launcher's variables give the rank")
+    size, replicas, hosts = parallel.world_size, parallel.data_parallel_size, parallel.nnodes
+    if (replicas == 1 and hosts == 1) or getattr(parallel, "enable_elastic_ep", False):
+        return rank, size, arguments["distributed_init_method"].removeprefix("file://")
+    if hosts > 1:
+        address = f"tcp://{parallel.master_addr}:{parallel.master_port}"
+    else:
+        ports = parallel._data_parallel_master_port_list or [parallel.data_parallel_master_port]
+        address = f"tcp://{parallel.data_parallel_master_ip}:{ports[-1]}"
+    return parallel.data_parallel_rank * size + rank, replicas * size, address
+
+
+def _world_of_wrapper(arguments: Mapping[str, Any]) -> tuple[int, int, str]:
+    """For a worker with no `WorkerProc`: one inside the engine core, or a Ray actor."""
+    return _world(arguments["all_kwargs"][arguments["self"].rpc_rank])
+
+
+# The methods of the class given as --worker-cls. The core calls all but the first through `worker_busy_loop`,
+# which catches their exceptions.
+_WORKER = (
+    Step("load_model", "weights"),
+    Step("get_kv_cache_spec", "KV cache", is_fatal=True),
+    Step("determine_available_memory", "profiling", is_fatal=True),
+    Step("update_max_model_len", "KV cache", is_fatal=True),
+    Step("initialize_from_config", "KV cache", is_fatal=True),
+    Step("compile_or_warm_up_model", "warm-up", is_fatal=True, is_last=True),
+)
+_MODEL_RUNNER = (Step("capture_model", "graph capture"),)
+
+_STEPS = {
+    # The API server, or the program that makes an `LLM`.
+    "vllm.engine.arg_utils": (
+        Step("AsyncEngineArgs.add_cli_args", "arguments"),
+        Step("EngineArgs.create_engine_config", "config and download"),
+    ),
+    "vllm.v1.engine.async_llm": (Step("AsyncLLM.__init__", "start engine"),),
+    "vllm.v1.engine.llm_engine": (Step("LLMEngine.__init__", "start engine"),),
+    "vllm.entrypoints.openai.api_server": (
+        Step("build_app", "build app"),
+        Step("init_app_state", "prepare app"),
+    ),
+    "vllm.entrypoints.launcher": (Step("NoSignalServer.startup", "start HTTP server"),),
+    # The engine core.
+    "vllm.v1.engine.core": (
+        Step("EngineCoreProc.__init__", "start core"),
+        Step("EngineCore._initialize_kv_caches", "prepare model"),
+    ),
+    # A worker.
+    "vllm.v1.executor.multiproc_executor": (
+        Step("WorkerProc.__init__", "start worker", joins=_world, is_fatal=True),
+    ),
+    "vllm.v1.worker.worker_base": (
+        Step(
+            "WorkerWrapperBase.init_worker",
+            "create worker",
+            joins=_world_of_wrapper,
+            parts={"worker": _WORKER},
+        ),
+        Step(
+            "WorkerWrapperBase.init_device", "device and group", parts={"worker.model_runner": _MODEL_RUNNER}
+        ),
+    ),
+    "vllm.model_executor.model_loader.weight_utils": (Step("download_weights_from_hf", "download"),),
+    "vllm.compilation.backends": (Step("VllmBackend.__call__", "compiling"),),
+}
 
 ENGINE = Engine(
     roles=(
@@ -25,4 +107,5 @@ ENGINE = Engine(
         EngineWait("parent", _EXECUTOR, "worker_main", "wait_until_ready"),
         EngineWait("work", _EXECUTOR, "worker_busy_loop", "dequeue"),
     ),
+    steps=_STEPS,
 )

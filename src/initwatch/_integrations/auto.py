@@ -17,13 +17,11 @@ import sys
 from types import SimpleNamespace
 
 from .. import _api
-from .._base.formatting import clean
-from .._base.settings import Settings
-from .._base.streams import write_stderr
 from .._monitor.origin import Origin
 from .._rank.marks import phase
-from . import identify, kill_notes
-from .imports import ImportHooks
+from . import identify, imports
+from .identify import CLAIM as CLAIM
+from .start import never_raises
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,60 +29,12 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-CLAIM = "INITWATCH_CLAIM"  # "SIGNATURES PID STAGE", where STAGE is one of these:
-_ARMED, _JOINED, _LAUNCHER = "armed", "joined", "launcher"
-_C10D, _MPI, _MPI_PHASE = "torch.distributed.distributed_c10d", "mpi4py.MPI", "MPI_Init"
+_ARMED, _JOINED, _LAUNCHER = "armed", "joined", "launcher"  # The stages of a claim.
+_MPI_PHASE = "MPI_Init"
 _GROUP_ARGUMENTS = ("backend", "init_method", "timeout", "world_size", "rank", "store")
 
-_imports: ImportHooks | None = None
 # What a hook armed last. After a fork, `pid` is the parent's.
 _armed = SimpleNamespace(pid=0, rank=0, size=None)
-_faulted = False
-
-
-def _never_raises(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a hook so that an error in it cannot reach the job. The first error is written to stderr."""
-
-    def guarded(*arguments: Any) -> Any:
-        global _faulted
-        try:
-            return function(*arguments)
-        except Exception as error:
-            if not _faulted:
-                _faulted = True
-                write_stderr(clean(f"initwatch: pid {os.getpid()} may run unwatched: {error}"), wait_sec=0)
-            return None
-
-    return guarded
-
-
-@_never_raises
-def start() -> None:
-    """Called as an interpreter starts under a session."""
-    settings = Settings()
-    # If the two differ, the job has a Monitor of its own, has pointed its workers at it, and arms them itself.
-    session, monitor = settings.find("AUTO"), settings.find("MONITOR")
-    if session is not None and monitor is not None and session[1] == monitor[1] and not settings.disabled():
-        install()
-        kill_notes.install()
-        arm_from_variables(settings.find("LONE") is not None)
-
-
-def install() -> None:
-    """Hooks imports, so that this process arms when it joins a group."""
-    global _imports
-    if _imports is None:
-        _imports = ImportHooks(_before_import, _after_import)
-        _never_raises(_imports.install)()
-        for name in (_C10D, _MPI):
-            if name in sys.modules:
-                _after_import(name, sys.modules[name])
-
-
-def _claim() -> tuple[str, int, str]:
-    """The signatures, pid and stage of the claim in the environment. Empty values if there is none."""
-    parts = os.environ.get(CLAIM, "").split()
-    return (parts[0], int(parts[1]), parts[2]) if len(parts) == 3 and parts[1].isdecimal() else ("", 0, "")
 
 
 def _leave_claim(stage: str) -> None:
@@ -107,7 +57,7 @@ def _starter() -> str:
 
 
 def _arm(rank: int, size: int | None, origin: Origin) -> None:
-    _, claimant, stage = _claim()
+    _, claimant, stage = identify.claim(os.environ)
     origin.parent = claimant if stage == _ARMED and claimant != os.getpid() else 0
     _armed.pid, _armed.rank, _armed.size = os.getpid(), rank, size
     _leave_claim(_ARMED)
@@ -115,6 +65,7 @@ def _arm(rank: int, size: int | None, origin: Origin) -> None:
     process, util = sys.modules.get("multiprocessing.process"), sys.modules.get("multiprocessing.util")
     if process is not None and util is not None and process.parent_process() is not None:
         util.Finalize(None, _report_worker_error, exitpriority=1)
+    imports.show_phases()
 
 
 def _report_worker_error() -> None:
@@ -126,26 +77,23 @@ def _report_worker_error() -> None:
         _api.fail(error)
 
 
-@_never_raises
+@never_raises
 def arm_from_variables(lone: bool = False) -> None:
     """Arms if a launcher's variables make this process a rank. With `lone`, it is rank 0 if there are none."""
-    name = identify.program(sys.orig_argv)
-    rank, size = identify.rank_and_size(os.environ)
-    if rank is None and lone:
-        rank, size = 0, 1
-    if rank is None or identify.is_tool(name):
+    if not identify.may_be_a_rank(os.environ, sys.orig_argv, os.getpid(), lone):
         return
-    signatures, claimant, _ = _claim()
-    is_claimed = identify.signature(os.environ, *identify.rank_and_size(os.environ)) in signatures.split(",")
-    if identify.is_launcher(name):
+    rank, size = identify.rank_and_size(os.environ)
+    if rank is None:
+        rank, size = 0, 1
+    if identify.is_launcher(identify.program(sys.orig_argv)):
         _leave_claim(_LAUNCHER)
-    elif not is_claimed or claimant == os.getpid():  # The claim is its own after an exec().
+    else:
         _arm(rank, size, identify.origin(os.environ, _starter()))
 
 
-def _join(rank: int | None, size: int | None, meeting: str | None) -> None:
+def join(rank: int | None, size: int | None, meeting: str | None) -> None:
     """Called when this process is about to join a group. `meeting` is its rendezvous address, or None for MPI."""
-    _, claimant, stage = _claim()
+    _, claimant, stage = identify.claim(os.environ)
     is_armed = _armed.pid == os.getpid()
     ancestor_claimed = stage in (_ARMED, _JOINED) and claimant != os.getpid()
     if rank is not None and (size is None or rank < size):
@@ -167,35 +115,33 @@ def _join(rank: int | None, size: int | None, meeting: str | None) -> None:
 
 
 def _join_mpi(*_: object) -> None:
-    _join(*identify.rank_and_size(os.environ), None)
+    join(*identify.rank_and_size(os.environ), None)
 
 
 def _join_torch(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     by_name = dict(zip(_GROUP_ARGUMENTS, arguments, strict=False)) | keywords
-    _join(*identify.group_call(by_name, os.environ))
-    if _imports is not None:
-        _imports.leave_phases()
+    join(*identify.group_call(by_name, os.environ))
+    imports.leave_phases()
 
 
-@_never_raises
-def _before_import(name: str) -> str | None:
+def before_mpi_import() -> str | None:
     """Importing mpi4py.MPI calls MPI_Init, unless the job has turned that off. Returns the phase's name."""
-    if name != _MPI or not getattr(getattr(sys.modules.get("mpi4py"), "rc", None), "initialize", True):
+    if not getattr(getattr(sys.modules.get("mpi4py"), "rc", None), "initialize", True):
         return None
     _join_mpi()
     return _MPI_PHASE
 
 
-@_never_raises
-def _after_import(name: str, module: ModuleType) -> None:
-    if name == _C10D:
-        modules = [module, sys.modules.get("torch.distributed")]
-        _wrap(modules, "init_process_group", "init_process_group", _join_torch)
-        _wrap(modules, "new_group", "new_group", None)
-    elif name == _MPI:
-        _wrap([module], "Init", _MPI_PHASE, _join_mpi)
-        _wrap([module], "Init_thread", _MPI_PHASE, _join_mpi)
-        _report_aborts(module)
+def hook_torch(c10d: ModuleType) -> None:
+    modules = [c10d, sys.modules.get("torch.distributed")]
+    _wrap(modules, "init_process_group", "init_process_group", _join_torch)
+    _wrap(modules, "new_group", "new_group", None)
+
+
+def hook_mpi(mpi: ModuleType) -> None:
+    _wrap([mpi], "Init", _MPI_PHASE, _join_mpi)
+    _wrap([mpi], "Init_thread", _MPI_PHASE, _join_mpi)
+    _report_aborts(mpi)
 
 
 def _report_aborts(mpi: ModuleType) -> None:
@@ -207,7 +153,7 @@ def _report_aborts(mpi: ModuleType) -> None:
 
     def report_and_set(status: int) -> Any:
         if status and isinstance(error := sys.exc_info()[1], SystemExit):
-            _never_raises(_api.fail)(error)
+            never_raises(_api.fail)(error)
         return set_status(status)  # type: ignore[misc]
 
     if set_status is not None:
@@ -221,7 +167,7 @@ def _wrap(modules: list[Any], name: str, phase_name: str, before: Callable[..., 
     @functools.wraps(function)
     def in_phase(*arguments: Any, **keywords: Any) -> Any:
         if before is not None:
-            _never_raises(before)(arguments, keywords)
+            never_raises(before)(arguments, keywords)
         with phase(phase_name):
             return function(*arguments, **keywords)
 

@@ -1,19 +1,23 @@
-"""What a command line, the launchers' variables and an `init_process_group` call say about a process. No I/O."""
+"""What a command line, the launchers' variables and an `init_process_group` call say about a process. No I/O.
+
+Every interpreter under `initwatch run` loads this module, so it does without `re`.
+"""
 
 from __future__ import annotations
 
 import os
-import re
-import zlib
 
 from .._base.launchers import LAUNCHERS, launcher_identity
-from .._monitor.origin import Origin
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
-_TOOLS = r"initwatch|pip[\d.]*|pipx|pipenv|poetry|pdm|hatch|conda|tox|nox|venv|virtualenv|compileall"
+    from .._monitor.origin import Origin
+
+CLAIM = "INITWATCH_CLAIM"  # "SIGNATURES PID STAGE". `auto` explains it.
+_TOOLS = "initwatch pipx pipenv poetry pdm hatch conda tox nox venv virtualenv compileall"
+_PRIME = 2**61 - 1
 
 
 def program(argv: Sequence[str]) -> str:
@@ -24,21 +28,22 @@ def program(argv: Sequence[str]) -> str:
             return os.path.basename(word)
         if word == "--check-hash-based-pycs":
             next(words, "")
-        elif match := re.fullmatch(r"-[A-Za-z]*?([cmWX])(.*)", word, re.S):
-            value = match[2] or next(words, "")
-            if match[1] in "cm":
-                return value if match[1] == "m" else ""
+        elif (option := word[1:].lstrip("bBdEhiIOPqRsSuvVx")).startswith(("c", "m", "W", "X")):
+            value = option[1:] or next(words, "")
+            if option[0] in "cm":
+                return value if option[0] == "m" else ""
     return ""
 
 
 def is_launcher(name: str) -> bool:
     """Whether this program gives its children ranks of their own, whatever rank variables it inherited."""
-    return re.fullmatch("|".join(row.programs for row in LAUNCHERS if row.programs), name) is not None
+    programs = [each for row in LAUNCHERS for each in row.programs.split()]
+    return name in programs or name[: name.rfind(".") + 1] in programs
 
 
 def is_tool(name: str) -> bool:
     """Whether this program is no rank itself, but may run one as its child, as `poetry run` does."""
-    return re.fullmatch(_TOOLS, name) is not None
+    return name in _TOOLS.split() or name.rstrip("0123456789.") == "pip"
 
 
 def rank_and_size(environ: Mapping[str, str]) -> tuple[int | None, int | None]:
@@ -55,7 +60,24 @@ def signature(environ: Mapping[str, str], rank: int | None, size: int | None) ->
     It does not depend on which variables give the rank, since a rank may copy Slurm's or MPI's into torch's.
     """
     launch = [environ.get(name) for row in LAUNCHERS for name in row.launch_ids.split()]
-    return f"{zlib.crc32(ascii((rank, size, launch)).encode()):08x}"
+    return f"{int.from_bytes(ascii((rank, size, launch)).encode(), 'big') % _PRIME:x}"
+
+
+def claim(environ: Mapping[str, str]) -> tuple[str, int, str]:
+    """The signatures, pid and stage of the claim in the environment. Empty values if there is none."""
+    parts = environ.get(CLAIM, "").split()
+    return (parts[0], int(parts[1]), parts[2]) if len(parts) == 3 and parts[1].isdecimal() else ("", 0, "")
+
+
+def may_be_a_rank(environ: Mapping[str, str], argv: Sequence[str], pid: int, lone: bool) -> bool:
+    """Whether a process is a rank or a launcher by its variables. With `lone`, it needs none to be rank 0."""
+    rank, size = rank_and_size(environ)
+    if (rank is None and not lone) or is_tool(name := program(argv)):
+        return False
+    signatures, claimant, _ = claim(environ)
+    # The claim is its own after an exec().
+    is_helper = signature(environ, rank, size) in signatures.split(",") and claimant != pid
+    return not is_helper or is_launcher(name)
 
 
 def _master(environ: Mapping[str, str]) -> str:
@@ -64,6 +86,8 @@ def _master(environ: Mapping[str, str]) -> str:
 
 def origin(environ: Mapping[str, str], starter: str) -> Origin:
     """Which launch a rank with launcher's variables belongs to. `starter` names the process that started it."""
+    from .._monitor.origin import Origin  # Not at the top: only ranks need it.
+
     spawned = environ.get("PMI_SPAWNED") == "1"
     if "RANK" in environ and not spawned:
         run, restarts = environ.get("TORCHELASTIC_RUN_ID"), environ.get("TORCHELASTIC_RESTART_COUNT", "")
@@ -90,8 +114,8 @@ def group_call(
         given = arguments.get(name)
         if hasattr(given, "__index__") and (value := int(given.__index__())) >= 0:
             return value
-        in_query = re.search(rf"(?:^|&){name}=(\d+)", query)
-        text = in_query[1] if in_query else environ.get(name.upper(), "").strip() if from_environ else ""
+        in_query = f"&{query}".partition(f"&{name}=")[2].partition("&")[0]
+        text = in_query or (environ.get(name.upper(), "").strip() if from_environ else "")
         return int(text) if text.isdecimal() else None
 
     if store is not None:

@@ -1,18 +1,19 @@
-"""Shows long imports as phases, and calls hooks before and after each import.
+"""Shows long imports as phases, calls hooks before and after each import, and loads the rest of initwatch late.
 
 It subclasses the private lock manager that importlib enters around each first import. Unlike a wrapper of
 `__import__` or of a loader, that adds no frame to tracebacks and warnings, and costs nothing once a module is
 loaded.
+
+Until the process is armed or has lived for a while, imports are only noted in a list. Those that are still
+running then become phases, with their true start.
 """
 
 from __future__ import annotations
 
+import os
 import sys
-import threading
+from _thread import _local
 from time import monotonic
-
-from .._rank import marks
-from .._rank.shared_state import FIRST_SLOT
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,92 +25,185 @@ _LONG_SEC = 0.25
 _MOST_NESTED = 3
 _MOST_MISSING = 4096
 
+_first_path = list(sys.path)  # Before the script's folder is added.
+_born = monotonic()  # When the interpreter started, or the process was forked.
+_is_installed = _records_unarmed = False
+_phases: Any = None  # The module `phases`, once it has loaded.
+_has_tried_phases = False
+# The modules of the standard library and of initwatch that any thread is importing. Our own late imports could
+# find these half made.
+_half_made: set[str] = set()
 
-class _ImportPhase(marks.phase):
-    __slots__ = ("began", "package")
 
-    def __init__(self, name: str, package: str) -> None:
-        super().__init__(name)
-        self.package, self.began = package, monotonic()
+class _Import:
+    """A running import that may show as a phase. `package` is empty if it shows however short it is."""
 
-    def drop(self) -> None:
-        """Ends the phase without recording it on the timeline."""
-        entry = self._entered.pop() if self._entered else None
-        if entry is not None:
-            state, slot, _ = entry
+    def __init__(self, title: str, package: str) -> None:
+        self.title, self.package, self.began = title, package, monotonic()
+        self.phase: Any = None
+
+    def end(self, error: tuple[Any, ...]) -> None:
+        if self.phase is None:
+            return
+        if self.package and monotonic() - self.began < _LONG_SEC:
+            self.phase.drop()
+        else:
+            self.phase.__exit__(*error)
+
+
+class _ThreadState(_local):
+    def __init__(self) -> None:
+        self.running: list[_Import] = []  # The outermost first.
+        self.missing: set[str] = set()  # Failed imports. A loop that retries one is not progress.
+        self.is_loading = False  # Inside `load`.
+
+
+_thread = _ThreadState()
+
+
+def load(name: str) -> Any:
+    """Imports a module of initwatch's, without the hooks."""
+    name = f"initwatch.{name}"
+    was_loading, _thread.is_loading = _thread.is_loading, True
+    try:
+        __import__(name)
+    finally:
+        _thread.is_loading = was_loading
+    return sys.modules[name]
+
+
+def _refuse_if_hidden(name: str) -> None:
+    """A job may have a script named `select.py`. Our late import of the standard module must not run that."""
+    if name in sys.stdlib_module_names and name not in sys.builtin_module_names:
+        library = os.path.dirname(os.__file__)
+        earlier = sys.path[: sys.path.index(library)] if library in sys.path else []
+        added = [entry for entry in earlier if entry not in _first_path]
+        spec = sys.modules["_frozen_importlib_external"].PathFinder.find_spec(name, added)
+        if spec is not None and spec.origin:
+            raise RuntimeError(f"{spec.origin} hides a module of the standard library")
+
+
+def record_while_unarmed() -> None:
+    """Has this process record its phases even if it is no rank. Only `initwatch run` reads them."""
+    global _records_unarmed
+    _records_unarmed = True
+
+
+def show_phases(*, even_if_young: bool = False) -> None:
+    """Makes sure that phases are recorded, if the process has lived long enough or `even_if_young`."""
+    global _phases, _has_tried_phases
+    needs_state = _records_unarmed and (even_if_young or monotonic() - _born >= _LONG_SEC)
+    if not _has_tried_phases and not _half_made and (needs_state or "initwatch._api" in sys.modules):
+        _has_tried_phases = True
+        _phases = load("_integrations.phases")
+    if _phases is None:
+        return
+    if needs_state:
+        _phases.make_state()
+    if _phases.is_recording():
+        for each in _thread.running:
+            if each.phase is None:
+                each.phase = _phases.open_phase(each.title, each.began)
+
+
+def leave_phases() -> None:
+    """Ends this thread's import phases, for a program that does all its work inside an import."""
+    while _thread.running:
+        _thread.running.pop().end((None, None, None))
+
+
+def _begin(name: str, title: str | None) -> _Import | None:
+    package, running, noted = name.partition(".")[0], _thread.running, None
+    if package in sys.stdlib_module_names or package == "initwatch":
+        _half_made.add(name)
+    is_hidden = len(running) >= _MOST_NESTED or any(outer.package == package for outer in running)
+    if title is not None or not (is_hidden or name in _thread.missing):
+        running.append(noted := _Import(title or f"import {name}", "" if title else package))
+    _try_to_show()
+    return noted
+
+
+def _try_to_show() -> None:
+    try:
+        show_phases()
+    except Exception:
+        pass  # It costs this process its phases, and nothing else.
+
+
+def _end(name: str, noted: _Import | None, error: tuple[Any, ...]) -> ModuleType | None:
+    """Returns the module, if it has loaded."""
+    _try_to_show()
+    _half_made.discard(name)
+    if noted is not None and noted in _thread.running:
+        _thread.running.remove(noted)
+        noted.end(error)
+    module = sys.modules.get(name) if error[0] is None else None
+    if module is None and len(_thread.missing) < _MOST_MISSING:
+        _thread.missing.add(name)
+    elif module is not None and _phases is not None:
+        _phases.checkpoint()
+    return module
+
+
+def _after_fork() -> None:
+    global _born
+    _born = monotonic()
+    _half_made.clear()
+    _thread.running.clear()
+
+
+def install(before: Callable[[str], str | None], after: Callable[[str, ModuleType], None]) -> bool:
+    """`before(name)` may return a name for the import's phase. `after(name, module)` gets each new module.
+
+    Returns False if the hooks were installed already.
+    """
+    global _is_installed
+    if _is_installed:
+        return False
+    _is_installed = True
+    machinery: Any = sys.modules["_frozen_importlib"]
+    machinery._ModuleLockManager = _with_hooks(machinery._ModuleLockManager, before, after)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_after_fork)
+    return True
+
+
+def _with_hooks(
+    base: Any, before: Callable[[str], str | None], after: Callable[[str, ModuleType], None]
+) -> type:
+    class ModuleLock(base):  # type: ignore[misc]
+        # The job's import must go on whatever fails here, as at the recursion limit or late in shutdown.
+        is_first, noted = False, None
+
+        def __enter__(self) -> None:
+            is_ours = False
             try:
-                state.cells[FIRST_SLOT + slot] = 0.0
-                state.free.append(slot)
-            except ValueError:
-                pass  # The rank has disarmed meanwhile.
+                is_ours = _thread.is_loading
+                self.is_first = not is_ours and self._name not in sys.modules
+                self.noted = _begin(self._name, before(self._name)) if self.is_first else None
+            except Exception:
+                pass
+            if is_ours and self._name not in sys.modules:
+                _refuse_if_hidden(self._name)
+            try:
+                super().__enter__()
+            except BaseException as error:
+                self.finish((type(error), error, None))
+                raise
 
+        def finish(self, error: tuple[Any, ...]) -> None:
+            try:
+                if self.is_first and (module := _end(self._name, self.noted, error)) is not None:
+                    after(self._name, module)
+            except Exception:
+                pass
 
-class ImportHooks(threading.local):
-    """`before(name)` may return a name for the import's phase. `after(name, module)` gets each new module."""
+        def __exit__(self, *error: Any) -> None:
+            try:
+                self.finish(error)
+            except Exception:
+                pass
+            finally:
+                super().__exit__(*error)
 
-    def __init__(self, before: Callable[[str], str | None], after: Callable[[str, ModuleType], None]) -> None:
-        self._before, self._after = before, after
-        self._open: list[_ImportPhase] = []
-        self._missing: set[str] = set()  # Failed imports. A loop that retries one is not progress.
-
-    def install(self) -> None:
-        machinery: Any = sys.modules["_frozen_importlib"]
-        imports = self
-
-        class ModuleLock(machinery._ModuleLockManager):  # type: ignore[misc]
-            # The import must go on whatever fails here, as at the recursion limit or late in shutdown.
-            is_first, phase = False, None
-
-            def __enter__(self) -> None:
-                try:
-                    self.is_first = self._name not in sys.modules
-                    self.phase = imports._begin(self._name) if self.is_first else None
-                except Exception:
-                    pass
-                try:
-                    super().__enter__()
-                except BaseException as error:
-                    imports._end(self._name, self.phase, (type(error), error, None))
-                    raise
-
-            def __exit__(self, *error: Any) -> None:
-                try:
-                    if self.is_first:
-                        imports._end(self._name, self.phase, error)
-                except Exception:
-                    pass
-                finally:
-                    super().__exit__(*error)
-
-        machinery._ModuleLockManager = ModuleLock
-
-    def leave_phases(self) -> None:
-        """Ends all open import phases, for a program that does all its work inside an import."""
-        while self._open:
-            self._open.pop().__exit__(None, None, None)
-
-    def _begin(self, name: str) -> _ImportPhase | None:
-        package, title = name.partition(".")[0], self._before(name)
-        if title is None and (
-            len(self._open) >= _MOST_NESTED
-            or name in self._missing
-            or any(outer.package == package for outer in self._open)
-        ):
-            return None
-        phase = _ImportPhase(title or f"import {name}", "" if title else package)
-        phase.__enter__()
-        self._open.append(phase)
-        return phase
-
-    def _end(self, name: str, phase: _ImportPhase | None, error: tuple[Any, ...]) -> None:
-        if phase in self._open and phase is not None:
-            self._open.remove(phase)
-            if phase.package and monotonic() - phase.began < _LONG_SEC:
-                phase.drop()
-            else:
-                phase.__exit__(*error)
-        if error[0] is None and (module := sys.modules.get(name)) is not None:
-            marks.checkpoint()
-            self._after(name, module)
-        elif len(self._missing) < _MOST_MISSING:
-            self._missing.add(name)
+    return ModuleLock

@@ -9,14 +9,10 @@ unchanged. It sends no signal of its own.
 from __future__ import annotations
 
 import os
-import struct
-from contextlib import suppress
 from time import monotonic
 
-from .._base.child import PROCESS_NAME
 from .._base.pids import all_pids, ancestors
 from .._base.shared_file import is_shared_file
-from .._rank.shared_state import ENDED_AT, ENDED_WITHIN_SEC
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +20,10 @@ if TYPE_CHECKING:
     from typing import Any
 
 _ENDING_SIGNALS = (2, 9, 15)  # SIGINT, SIGKILL and SIGTERM. A job may well use the others for something else.
-_NOTE = struct.Struct("dd")  # The cells ENDED_AT and ENDED_BY.
+# Copies from `_rank.shared_state` and `_base.child`, which a test keeps equal. Importing those would slow every
+# interpreter's start, and importing them inside os.kill could block it on a hung file system.
+ENDED_AT, ENDED_BY, OWNER, ENDED_WITHIN_SEC = 7, 8, 9, 60.0
+PROCESS_NAME = "initwatch"
 
 
 class _KillWrapper:
@@ -45,8 +44,10 @@ class _KillWrapper:
         try:
             if number in _ENDING_SIGNALS:
                 for pid in _group(abs(target)) if self._to_group or target <= 0 else [target]:
-                    with suppress(OSError):  # The process has gone, or may not be read.
+                    try:
                         _leave_note(pid)
+                    except OSError:
+                        pass  # The process has gone, or may not be read.
         except Exception:
             # The real call must go ahead: it may have a bad argument to report, or run late in shutdown.
             pass
@@ -63,27 +64,35 @@ def _group(leader: int) -> list[int]:
     """The members of a process group. 0 means our own, as it does for kill()."""
     members = []
     for pid in all_pids():
-        with suppress(OSError):
+        try:
             if os.getpgid(pid) == (leader or os.getpgrp()):
                 members.append(pid)
+        except OSError:
+            pass
     return members
 
 
 def _leave_note(pid: int) -> None:
-    if os.getpid() not in ancestors(pid):
+    if os.getpid() not in (above := ancestors(pid)):
         return
     with open(f"/proc/{pid}/comm", "rb") as comm:
         if comm.read().strip() == PROCESS_NAME.encode():  # A witness has the shared state open too.
             return
     for name in os.listdir(f"/proc/{pid}/fd"):
         try:
-            found = is_shared_file(os.readlink(path := f"/proc/{pid}/fd/{name}"))
+            # Each such file gets the note, since a process has two while it arms.
+            if is_shared_file(os.readlink(path := f"/proc/{pid}/fd/{name}")):
+                _write_note(path, above)
         except FileNotFoundError:
             continue
-        if found:
-            with open(path, "r+b", 0) as state:
-                earlier, _ = _NOTE.unpack(os.pread(state.fileno(), _NOTE.size, 8 * ENDED_AT))
-                # When SIGKILL follows SIGTERM, keep the time of the first.
-                if not earlier or monotonic() - earlier > ENDED_WITHIN_SEC:
-                    os.pwrite(state.fileno(), _NOTE.pack(monotonic(), os.getpid()), 8 * ENDED_AT)
-            return
+
+
+def _write_note(path: str, above: tuple[int, ...]) -> None:
+    with open(path, "r+b", 0) as state:
+        cells = memoryview(bytearray(8 * (OWNER + 1))).cast("d")
+        if state.readinto(cells) < cells.nbytes or cells[OWNER] in above:
+            return  # The file is still being made, or a forked child has not yet closed its parent's.
+        # When SIGKILL follows SIGTERM, keep the time of the first.
+        if not cells[ENDED_AT] or monotonic() - cells[ENDED_AT] > ENDED_WITHIN_SEC:
+            cells[ENDED_AT], cells[ENDED_BY] = monotonic(), float(os.getpid())
+            os.pwrite(state.fileno(), cells[ENDED_AT : ENDED_BY + 1], 8 * ENDED_AT)

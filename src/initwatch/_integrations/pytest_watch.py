@@ -23,7 +23,7 @@ from .._base.threads import Event, OwnThread, wait_for_end
 from .._model.evidence import Snapshot
 from .._model.report import Report
 from .._render import text
-from . import auto
+from . import start
 from .session import Session
 
 _LOOK_SEC = 2.2  # The ranks are looked at for this long before the report.
@@ -127,7 +127,7 @@ class WatchPlugin:
         patch = self._undo.enter_context(pytest.MonkeyPatch.context())
         for name, value in self._session.env(os.environ).items():
             patch.setenv(name, value)
-        auto.install()  # A forked rank never loads sitecustomize, and a test may itself be a rank.
+        start.install()  # A forked rank never loads sitecustomize, and a test may itself be a rank.
 
     def pytest_unconfigure(self) -> None:
         self.pytest_timeout_cancel_timer()

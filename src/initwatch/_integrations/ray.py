@@ -6,7 +6,7 @@ import os
 
 from .. import _api
 from .._base.settings import Settings
-from . import auto
+from . import auto, start
 
 
 def _has_a_rank_of_its_own() -> bool:
@@ -31,6 +31,6 @@ def ray_setup_hook() -> None:
     if not settings.disabled():
         # Read the settings, so that a wrong one raises now and not when the group forms.
         settings.period(), settings.monitor(), settings.witness(), settings.is_log_brief()
-        auto.install()
+        start.install()
         if _has_a_rank_of_its_own() and _api.current() is None:
             auto.arm_from_variables()

@@ -1,12 +1,14 @@
 """checkpoint(), phase() and pause(): the calls that the job makes on its own threads.
 
 They must be cheap, so they only store to memory. None of them wakes a thread or makes a system call. They
-write to the `SharedState` of the armed rank, and have no effect while it is not armed.
+write to the `SharedState` of the armed rank, and have no effect while it is not armed. The exception is a
+process under `initwatch run` that has never armed: see `use_until_armed`.
 """
 
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
@@ -28,13 +30,54 @@ _open_into, _open_size, _done_into, _done_size = OPEN.pack_into, OPEN.size, DONE
 _state: SharedState | None = None
 _cells: Any = [0.0]  # While not armed it is a dummy, so that checkpoint() needs no branch.
 _pausing = RLock()
+_until_armed: SharedState | None = None
+_has_been_armed = False
 
 
 def point_at(state: SharedState | None) -> None:
-    """Has the marks written to `state` from now on, or with None, nowhere."""
-    global _state, _cells, _pausing
+    """Has the marks written to a rank's `state` from now on. None: the process is not armed."""
+    global _state, _cells, _pausing, _until_armed, _has_been_armed
     _pausing = RLock()  # After a fork the old one may be held for ever.
+    earlier = None
+    if state is None:
+        state = _until_armed
+    else:
+        earlier, _until_armed, _has_been_armed = _until_armed, None, True
+        if earlier is not None:
+            state.take_over(earlier)
     _state, _cells = state, [0.0] if state is None else state.cells
+    if earlier is not None:
+        earlier.close()
+
+
+def use_until_armed(state: SharedState) -> None:
+    """Has the marks written to `state` until the process arms. Then, or in a forked child, it is closed."""
+    global _until_armed
+    if _has_been_armed:  # By another thread, just now.
+        state.close()
+    else:
+        _until_armed = state
+        point_at(None)
+
+
+def has_been_armed() -> bool:
+    return _has_been_armed
+
+
+def is_recording() -> bool:
+    return _state is not None
+
+
+def _after_fork() -> None:
+    global _until_armed, _has_been_armed
+    parents, _until_armed, _has_been_armed = _until_armed, None, False
+    if parents is not None:
+        point_at(None)
+        parents.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def checkpoint() -> None:
@@ -87,8 +130,9 @@ class phase:
     def __exit__(self, _kind: object, error: object, _traceback: object) -> None:
         _cells[0] = now = monotonic()
         entry = self._entered.pop() if self._entered else None
-        if entry is not None and entry[0] is _state:
-            state, slot, start = entry
+        state = _state
+        if entry is not None and state is not None and (entry[0] is state or entry[0].successor is state):
+            _, slot, start = entry
             try:
                 if error is not None and state.raised_in[0] != id(error):
                     state.raised_in = id(error), state.phase_names()
@@ -98,6 +142,28 @@ class phase:
                 state.free.append(slot)
             except (ValueError, TypeError):
                 pass  # Another thread has just disarmed.
+
+    def enter_since(self, start: float) -> None:
+        """Enters the phase as if at `start`, which is in the past."""
+        checkpoint()
+        state = _state
+        if state is not None:
+            with suppress(IndexError, ValueError, TypeError):  # As in __enter__.
+                slot = state.free.pop()
+                at = OPEN_AT + slot * _open_size
+                _open_into(state.memory, at, start, self._period, get_ident(), self._name)
+                state.cells[FIRST_SLOT + slot] = next(state.opened)
+                self._entered.append((state, slot, start))
+
+    def drop(self) -> None:
+        """Ends the phase without recording it on the timeline."""
+        entry = self._entered.pop() if self._entered else None
+        if entry is not None:
+            state, slot, _ = entry
+            state = state.successor or state
+            with suppress(ValueError):  # The rank has disarmed meanwhile.
+                state.cells[FIRST_SLOT + slot] = 0.0
+                state.free.append(slot)
 
     def _copy(self) -> phase:
         """Each call of a decorated function gets its own copy, because calls on several threads overlap."""

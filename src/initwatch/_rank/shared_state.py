@@ -1,7 +1,8 @@
 """The memory that a rank writes, and that its watcher and witness read.
 
 Writing it takes no lock and no system call, and it stays readable when the rank is frozen or dead.
-Times are `time.monotonic()`, which processes on one host share. It has four parts, in this order:
+Times are `time.monotonic()`, which processes on one host share. A process that is not a
+rank may have one too: see `_integrations.phases`. It has four parts, in this order:
 
     cells    one double each, named below
     serials  one double for each slot: 0 while the slot is free, else the order in which its phase opened
@@ -63,6 +64,15 @@ class SharedState:
         self.closed = count(1)
         # The id of the last exception to leave a phase, and the phases that were open then.
         self.raised_in: tuple[int, list[str]] = (0, [])
+        self.successor: SharedState | None = None  # The state that has taken over this one's phases.
+
+    def take_over(self, earlier: SharedState) -> None:
+        """Continues the open and finished phases of `earlier`. This state must have none of its own."""
+        self.free, self.opened, self.closed = earlier.free, earlier.opened, earlier.closed
+        # A witness may be reading already, so the serials of the slots come last.
+        self.memory[OPEN_AT:SIZE] = earlier.memory[OPEN_AT:SIZE]
+        self.memory[8 * FIRST_SLOT : OPEN_AT] = earlier.memory[8 * FIRST_SLOT : OPEN_AT]
+        earlier.successor = self
 
     def open_phases(self) -> list[tuple[str, float, float, int]]:
         """Name, start, period and thread of each, outermost first."""

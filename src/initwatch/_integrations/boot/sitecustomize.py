@@ -39,7 +39,11 @@ def _start_initwatch():
     try:
         if sys.hexversion < 0x030A0000:
             raise ImportError("it needs Python 3.10 or later")
-        from initwatch._integrations.auto import start
+        sys._initwatch_is_booting = True  # type: ignore[attr-defined]  # Read by initwatch/__init__.py.
+        try:
+            from initwatch._integrations.start import start
+        finally:
+            del sys._initwatch_is_booting  # type: ignore[attr-defined]
     except Exception as error:
         # Say it once for each interpreter, and not in a rank's helpers, which are not watched anyway.
         if os.environ.get("INITWATCH_LACKING") != sys.executable and "INITWATCH_CLAIM" not in os.environ:

@@ -1,9 +1,20 @@
 """Who is a rank, and what shows as a phase. Shell scripts stand in for launchers here."""
 
+import re
+
 import pytest
 
 from initwatch._integrations.session import Session
-from tests.integrations.watched import HOLD, PYTHON, events, release, report, run, verdict
+from tests.integrations.watched import (
+    HOLD,
+    PYTHON,
+    events,
+    release,
+    report,
+    run,
+    straggles_then_finishes,
+    verdict,
+)
 from tests.jobs import until
 
 LONE = {"RANK": 0, "WORLD_SIZE": 1}
@@ -64,6 +75,26 @@ def test_a_launcher_that_is_not_known_gives_way_to_its_workers(jobs):
     release(job)
     job.finish()
     assert report(jobs)["state"] == "ready"
+
+
+def test_a_child_of_lightnings_launcher_is_a_rank_from_its_first_line(jobs):
+    (package := jobs.folder / "torch/distributed").mkdir(parents=True)
+    (package / "distributed_c10d.py").write_text(
+        "def init_process_group(rank, world_size, peer): peer.wait()\ndef new_group(): pass"
+    )
+    source = f"""{HOLD}
+import subprocess, sys
+if "LOCAL_RANK" in os.environ:
+    sys.exit(hold())
+os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1", NODE_RANK="0", LOCAL_RANK="0", WORLD_SIZE="2")
+child = subprocess.Popen([sys.executable, __file__], env=dict(os.environ, LOCAL_RANK="1"))
+from torch.distributed.distributed_c10d import init_process_group
+init_process_group(rank=0, world_size=2, peer=child)
+"""
+    (jobs.folder / "torch/__init__.py").touch()
+    straggles_then_finishes(jobs, job := run(jobs, PYTHON, jobs.script(source)))
+    assert re.search(r"line \d+, in hold", job.output)
+    assert not (jobs.folder / "report/worlds").exists()
 
 
 def test_a_task_may_run_one_python_program_after_another(jobs):

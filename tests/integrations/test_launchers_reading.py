@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from initwatch._base.launchers import local_size
+from initwatch._base.launchers import launcher_identity, local_size
 from initwatch._integrations import identify
 from initwatch._monitor.origin import Origin
 
@@ -52,6 +52,21 @@ def test_a_call_is_read_as_torch_reads_it(arguments, expected):
 )
 def test_the_local_size_is_the_innermost_launchers(environ, expected):
     assert local_size(environ) == expected
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ({}, (1, 4)),
+        ({"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}, (1, 4)),
+        ({"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "4"}, (3, 4)),
+        ({"RANK": "2"}, (2, 4)),
+        ({"LOCAL_RANK": "0"}, (None, None)),
+        ({"NODE_RANK": "1"}, (None, None)),
+    ],
+)
+def test_lightnings_variables_give_a_rank_only_where_they_are_certain(more, expected):
+    assert launcher_identity({"LOCAL_RANK": "1", "NODE_RANK": "0", "WORLD_SIZE": "4", **more}) == expected
 
 
 def test_only_another_launch_or_rank_changes_the_signature():

@@ -82,11 +82,26 @@ def _number(environ: Mapping[str, str], name: str) -> int | None:
     return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else None
 
 
+def lightning_identity(environ: Mapping[str, str]) -> tuple[int, int] | None:
+    """The rank and the world size of a process that Lightning's own launcher started, which sets no RANK.
+
+    Rank 0 starts the others. Its own helpers then have LOCAL_RANK=0, so that proves nothing. On a later node the
+    variables do not give the rank, because they do not say how many ranks a node has.
+    """
+    if "RANK" in environ or _number(environ, "NODE_RANK") != 0:
+        return None
+    rank, size = _number(environ, "LOCAL_RANK"), _number(environ, "WORLD_SIZE")
+    return (rank, size) if rank and size and rank < size else None
+
+
 def launcher_identity(environ: Mapping[str, str]) -> tuple[int | None, int | None]:
     """The rank and the world size that the innermost launcher gave. None for what it did not give."""
     # Ranks made by MPI_Comm_spawn start again at 0, so a RANK that they inherit from their parent is wrong.
     rows = LAUNCHERS[1:] if environ.get("PMI_SPAWNED") == "1" else LAUNCHERS
     found = [(_number(environ, row.rank), _number(environ, row.size)) for row in rows]
+    # Lightning does not use its own launcher under another, unless that has one task, as in `srun --pty bash`.
+    if all(rank is None or size == 1 for rank, size in found) and (child := lightning_identity(environ)):
+        return child
     for (rank, size), row in zip(found, rows, strict=True):
         if rank is not None:
             if not row.size:  # PMIx and PALS give no size, but may run under a launcher that does.

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 
-from .._base.launchers import LAUNCHERS, launcher_identity
+from .._base.launchers import LAUNCHERS, launcher_identity, lightning_identity
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -94,6 +94,8 @@ def origin(environ: Mapping[str, str], starter: str) -> Origin:
         attempt = int(restarts[:9]) if restarts.isdecimal() else 0
         # The run's id cannot identify the launch, since each host's torchrun may choose its own.
         return Origin("torchrun" if run else "", _master(environ) or starter, attempt)
+    if lightning_identity(environ) == rank_and_size(environ):
+        return Origin("", _master(environ) or starter)
     if "PMIX_NAMESPACE" in environ:
         return Origin(f"pmix {environ['PMIX_NAMESPACE']}", "-")
     if "SLURM_STEP_ID" in environ and environ.get("PMI_RANK") in (None, environ.get("SLURM_PROCID")):

@@ -33,9 +33,10 @@ soak: $(VENV)/.has-test
 test-system: $(VENV)/.has-test-system $(VENV)/old-filelock
 	$(BIN)/pytest -m system $(PYTEST_ARGS)
 
-# Real vLLM on CPUs, as root. The first run installs it: about 3.5 GB.
-test-engines: $(VENV)/.has-test-core $(ENGINE_VENV)/.has-initwatch
-	ENGINE_VENV=$(abspath $(ENGINE_VENV)) $(BIN)/pytest -m engines $(PYTEST_ARGS)
+# Real vLLM on CPUs, as root. The first run installs it: about 3.5 GB. Of SGLang, only the wheel is read.
+test-engines: $(VENV)/.has-test-core $(ENGINE_VENV)/.has-initwatch $(VENV)/sglang/.has-wheel
+	ENGINE_VENV=$(abspath $(ENGINE_VENV)) SGLANG_WHEEL_DIR=$(abspath $(VENV))/sglang \
+		$(BIN)/pytest -m engines $(PYTEST_ARGS)
 
 # On Debian, as root, with qemu-system-x86, busybox-static, cpio and openmpi-bin.
 test-yama: $(VENV)/.has-test $(VENV)/kernel
@@ -50,6 +51,7 @@ lint: $(VENV)/.has-lint
 bench: $(VENV)/.has-test
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/locks.py ratios
+	$(BIN)/python benchmarks/child_cost.py
 
 scale: $(VENV)/.has-test-core
 	PYTHONPATH=. $(BIN)/python benchmarks/scale.py
@@ -75,6 +77,10 @@ $(ENGINE_VENV)/.has-vllm: tests/engines/vllm/install
 
 $(ENGINE_VENV)/.has-initwatch: pyproject.toml $(ENGINE_VENV)/.has-vllm
 	$(ENGINE_VENV)/bin/python -m pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+$(VENV)/sglang/.has-wheel: | $(VENV)/pyvenv.cfg
+	$(BIN)/python -m pip download --quiet --disable-pip-version-check --no-deps --only-binary :all: --dest $(@D) sglang==1.0.1
 	@touch $@
 
 $(VENV)/kernel: | $(VENV)/pyvenv.cfg

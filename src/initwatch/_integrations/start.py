@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 C10D, MPI = "torch.distributed.distributed_c10d", "mpi4py.MPI"
 # The packages for which `_engines` has steps. They are repeated here so that the tables need not load.
-ENGINE_PACKAGES = ("vllm",)
+ENGINE_PACKAGES = ("vllm", "sglang", "tensorrt_llm")
 
 _faulted = False
 

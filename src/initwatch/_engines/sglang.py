@@ -1,0 +1,52 @@
+"""SGLang: a server starts one scheduler for each rank, and a detokenizer. Replicas have a controller between.
+
+The names are checked against SGLang's wheel, but SGLang has not been run. An idle scheduler does not block: it
+loops through `recv_requests` and a broadcast.
+"""
+
+from .model import Engine, EngineWait, Role, Step
+
+_ENGINE, _SERVER = r"entrypoints/engine\.py", r"entrypoints/http_server\.py"
+_SCHEDULER, _DETOKENIZER = r"managers/scheduler\.py", r"detokenizer_manager\.py"
+_CONTROLLER = r"data_parallel_controller\.py"
+
+ENGINE = Engine(
+    roles=(
+        Role("SGLang server", _SERVER, "launch_server"),
+        Role("detokenizer", _DETOKENIZER, "run_detokenizer_process"),
+        Role("DP controller", _CONTROLLER, "run_data_parallel_controller_process"),
+        Role("SGLang scheduler", _SCHEDULER, "run_scheduler_process", is_rank=True),
+    ),
+    waits=(
+        EngineWait("workers", _ENGINE, "_wait_for_scheduler_ready", "poll|recv"),
+        EngineWait("workers", _CONTROLLER, "launch_tensor_parallel_group", "recv"),
+        EngineWait("workers", _CONTROLLER, "launch_dp_schedulers", "wait"),
+        EngineWait("requests", _CONTROLLER, "event_loop", "poll"),
+        EngineWait("idle", _DETOKENIZER, "event_loop", "sock_recv"),
+        EngineWait("requests", r"request_receiver\.py", "_recv_and_broadcast",
+                   "_pull_raw_reqs|_broadcast_reqs_across_ranks"),
+        EngineWait("requests", r"idle_sleeper\.py", "maybe_sleep", "poll"),
+    ),
+    steps={
+        # The server.
+        "sglang.srt.server_args": (Step("prepare_server_args", "arguments"),),
+        "sglang.srt.entrypoints.engine": (
+            Step("Engine._launch_subprocesses", "start engine"),
+            Step("init_tokenizer_manager", "tokenizer"),
+        ),
+        "sglang.srt.entrypoints.http_server": (Step("_wait_and_warmup", "server warm-up"),),
+        "sglang.srt.managers.detokenizer_manager": (Step("DetokenizerManager.__init__", "tokenizer"),),
+        # A scheduler. It arms at init_process_group, and `run_scheduler_process` catches its exceptions.
+        "sglang.srt.managers.scheduler": (
+            Step("Scheduler.__init__", "start scheduler", is_fatal=True, is_last=True),
+            Step("Scheduler.init_model_config", "config and download"),
+            Step("Scheduler.init_tokenizer", "tokenizer"),
+            Step("Scheduler.init_memory_pools", "KV cache"),
+            Step("Scheduler.init_all_attention_backends", "attention backends"),
+            Step("Scheduler.init_all_cuda_graphs", "graph capture"),
+        ),
+        "sglang.srt.distributed.bootstrap": (Step("init_parallel_runtime", "device and group"),),
+        "sglang.srt.model_executor.model_runner": (Step("ModelRunner.load_model", "weights"),),
+        "sglang.srt.model_loader.weight_utils": (Step("download_weights_from_hf", "download"),),
+    },
+)  # fmt: skip

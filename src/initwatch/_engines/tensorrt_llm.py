@@ -1,0 +1,44 @@
+"""TensorRT-LLM: a proxy has MPI workers run `worker_main`, and waits for their leader, rank 0, to say ready.
+
+The proxy spawns the workers, or `trtllm-llmapi-launch` has started them. Then rank 0 runs `worker_main` on a pool
+thread, while its main thread waits in `serve` for another task. The workers arm from their MPI variables.
+
+The names come from reading several versions of its source. It needs a GPU, and has not been run.
+"""
+
+from .model import Engine, EngineWait, Role, Step
+
+_WORKER, _SESSION = r"executor/worker\.py", r"llmapi/mpi_session\.py"
+
+ENGINE = Engine(
+    roles=(
+        Role("TensorRT-LLM server", r"commands/serve\.py", "serve|launch_server"),
+        Role("postprocess worker", r"executor/postproc_worker\.py", "postproc_worker_main"),
+        Role("TensorRT-LLM worker", _WORKER, "worker_main", is_rank=True),
+    ),
+    waits=(
+        EngineWait("workers", r"executor/proxy\.py", "_start_executor_workers|_wait_for_executor_workers_ready",
+                   "poll|get"),
+        EngineWait("workers", _SESSION, "submit_sync", "poll|result"),
+        EngineWait("idle", _SESSION, "serve", "get"),
+        # Once they have started, the leader waits for the proxy, and the others run on their executor's thread.
+        EngineWait("work", _WORKER, "worker_main", "get"),
+        EngineWait("idle", _WORKER, "block_subordinates", "wait_shutdown"),
+    ),
+    steps={
+        # The proxy.
+        "tensorrt_llm.llmapi.llm_utils": (Step("CachedModelLoader.__call__", "config and download"),),
+        "tensorrt_llm.executor.proxy": (Step("GenerationExecutorProxy.__init__", "start engine"),),
+        # A worker. `worker_main` catches the exception, and only the leader tells the proxy of it.
+        "tensorrt_llm.executor.worker": (
+            Step("GenerationExecutorWorker.__init__", "start worker", is_fatal=True, is_last=True),
+        ),
+        "tensorrt_llm._torch.pyexecutor.model_engine": (
+            Step("PyTorchModelEngine.__init__", "weights"),
+            Step("PyTorchModelEngine.warmup", "warm-up"),
+            Step("PyTorchModelEngine._run_autotuner_warmup", "autotuning"),
+            Step("PyTorchModelEngine._run_cuda_graph_warmup", "graph capture"),
+        ),
+        "tensorrt_llm._torch.pyexecutor._util": (Step("KvCacheCreator.configure_kv_cache_capacity", "profiling"),),
+    },
+)  # fmt: skip

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from .._base.formatting import clean, rank_list
 from .overview import Overview, finding_state
-from .timeline import Bar, Lane, PhaseCost, Timeline, duration, laggard
+from .timeline import Bar, Lane, PhaseCost, Timeline, duration, finding_against, laggard
 
 _MOST_ROWS = 32  # With more ranks, only a few get a row, and all are drawn as thin bands below those.
 _MOST_BANDS, _BAND_HEIGHT = 100, 3
@@ -37,12 +37,23 @@ def _longest(costs: list[PhaseCost], most: int) -> list[PhaseCost]:
     return [cost for cost in costs if cost in kept]
 
 
+def _longest_by_phase(timeline: Timeline) -> dict[str, float]:
+    """Each phase's longest time: those of the other processes first, then the ranks', in the startup's order."""
+    longest: dict[str, float] = {}
+    times = [(bar.name, bar.end - bar.start) for lane in timeline.processes for bar in lane.bars]
+    for name, took in times + [(cost.name, cost.longest) for cost in timeline.costs if cost.is_phase]:
+        longest[name] = max(longest.get(name, 0.0), took)
+    return longest
+
+
 class Chart:
     def __init__(self, overview: Overview, timeline: Timeline) -> None:
         report = overview.report
         self._overview, self._timeline, self._lanes = overview, timeline, timeline.lanes
-        coloured = _longest([cost for cost in timeline.costs if cost.is_phase], _COLOURS)
-        self._colours = {cost.name: f"--c:var(--c{at})" for at, cost in enumerate(coloured)}
+        self._longest_by_phase = longest = _longest_by_phase(timeline)
+        kept = sorted(longest, key=lambda name: -longest[name])[:_COLOURS]
+        coloured = [name for name in longest if name in kept]
+        self._colours = {name: f"--c:var(--c{at})" for at, name in enumerate(coloured)}
         # For each rank that stands out: the CSS class that colours its row, and the word at the row's end.
         self._marks: dict[int, tuple[str, str]] = {
             rank: (finding_state(finding, report), finding.cause) for rank, finding in overview.blamed.items()
@@ -111,18 +122,45 @@ class Chart:
         style = f"{self._place(bar.start, bar.end)};top:{bar.depth * _ROW_HEIGHT}px;{self._colour(bar.name)}"
         return f'<div class="{css_class}" title="{name}: {took}{remark}" style="{style}">{label}</div>'
 
-    def _row(self, rank: int, remark: str = "") -> str:
-        lane, mark = self._lanes.get(rank), self._marks.get(rank)
+    def _track(self, lane: Lane | None) -> str:
         bars = self._visible(lane, 0.2, _MOST_BARS) if lane else []
         drawn = f'<div class="life" style="{self._place(lane.start, lane.end)}"></div>' if lane else ""
         drawn += "".join(map(self._bar, bars))
         height = (1 + max((bar.depth for bar in bars), default=0)) * _ROW_HEIGHT - 2
+        return f'<div class="track" style="height:{height}px">{drawn}</div>'
+
+    def _row(self, rank: int, remark: str = "") -> str:
+        lane, mark = self._lanes.get(rank), self._marks.get(rank)
         host = escaped(lane.snapshot.host, 200) if lane else ""
         return (
             f'<div class="row{f" marked {mark[0]}" if mark else ""}" data-rank="{rank}">'
             f'<div class="who" title="{host}">rank {rank} <small>{host}</small></div>'
-            f'<div class="track" style="height:{height}px">{drawn}</div>'
-            f'<div class="end">{remark or self._ending(rank)}</div></div>'
+            f'{self._track(lane)}<div class="end">{remark or self._ending(rank)}</div></div>'
+        )
+
+    def _process_row(self, lane: Lane) -> str:
+        process, report = lane.snapshot, self._overview.report
+        role, finding = escaped(process.role, 200), finding_against(lane, report)
+        marked = f" marked {finding_state(finding, report)}" if finding else ""
+        ending = f"helps rank {process.rank}" if process.rank >= 0 else ""
+        if finding is not None:
+            ending = f"\u25c0 {escaped(finding.cause, 200)}"
+        return (
+            f'<div class="row{marked}" data-pid="{process.pid}">'
+            f'<div class="who" title="{role} on {escaped(process.host, 200)}">{role} <small>{process.pid}</small></div>'
+            f'{self._track(lane)}<div class="end">{ending}</div></div>'
+        )
+
+    def _process_rows(self) -> str:
+        """The processes that are not ranks. If they are many, those at fault and those with phases are kept."""
+        lanes, report = self._timeline.processes, self._overview.report
+        order = sorted(
+            range(len(lanes)), key=lambda at: (not finding_against(lanes[at], report), not lanes[at].bars)
+        )
+        rows = "".join(self._process_row(lanes[at]) for at in sorted(order[:_MOST_ROWS]))
+        left = len(lanes) - _MOST_ROWS
+        return rows + (
+            dim(f"{left:,} more processes are left out; --trace has them all.", "p") if left > 0 else ""
         )
 
     def _lateness(self, rank: int) -> float:
@@ -191,12 +229,14 @@ class Chart:
     def phases(self) -> str:
         ranks = sorted(self._overview.by_rank)
         legend = [f"<span>{_swatch(colour, name)}</span>" for name, colour in self._colours.items()]
-        if sum(cost.is_phase for cost in self._timeline.costs) > _COLOURS:
+        if len(self._longest_by_phase) > _COLOURS:
             legend.append(f"<span>{_swatch(_OTHER_PHASE, 'other phases')}</span>")
         legend.append(dim(_swatch(_NO_PHASE, "in no known phase")))
-        if any(bar.running for lane in self._lanes.values() for bar in lane.bars):
+        if any(
+            bar.running for lane in (*self._lanes.values(), *self._timeline.processes) for bar in lane.bars
+        ):
             legend.append(dim(_swatch(_OTHER_PHASE, "unfinished", "swatch running")))
-        head = f'<div class="legend">{"".join(legend)}</div>{self._axis()}'
+        head = f'<div class="legend">{"".join(legend)}</div>{self._axis()}{self._process_rows()}'
         if len(ranks) <= _MOST_ROWS:
             return head + "".join(map(self._row, ranks))
         return head + "".join(self._sample_rows()) + self._all_bands(ranks)

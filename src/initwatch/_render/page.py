@@ -14,6 +14,7 @@ from .._model.report import Finding, Report
 from .._waits.rules import is_idle
 from . import timeline
 from .chart import Chart, dim, escaped
+from .cold_start import cold_start
 from .overview import Overview, finding_state
 from .text import StackGroup, finding_fields, group_by_stack, plural
 from .timeline import PhaseCost, Timeline, duration
@@ -73,6 +74,8 @@ def _verdict(overview: Overview, times: Timeline) -> Iterator[str]:
     yield f'<header class="{report.state}"><span class="badge">{report.state.upper()}</span>'
     yield f"{dim(' &middot; '.join(_subtitle(report)))}<h1>{escaped(_title(report))}</h1>"
     yield from [_facts(report.findings[0], overview)] if report.findings else _time_summary(times)
+    if report.state == "ready" and times.processes and (path := cold_start(report)):
+        yield f"<p>The critical path: {escaped(path)}.</p>"
     yield from (dim(f"Note: {_prose(note)}", "p") for note in report.notes[:_MOST_NOTES])
     yield "</header>"
     for finding in report.findings[1:_MOST_FINDINGS]:
@@ -190,9 +193,10 @@ def render(report: Report) -> str:
         f"<title>initwatch: {escaped(_title(report), 200)}</title><style>{style}</style></head><body>",
         *_verdict(overview, times),
     ]
-    if times.lanes:
+    if times.lanes or times.processes:
         chart = Chart(overview, times)
-        parts += ['<section id="timeline"><h2>Phases by rank</h2>', chart.phases(), "</section>"]
+        title = "Phases by process" if times.processes else "Phases by rank"
+        parts += [f'<section id="timeline"><h2>{title}</h2>', chart.phases(), "</section>"]
         if times.costs:
             parts.append(f'<section id="time"><h2>Where the time went</h2>{chart.costs()}</section>')
     else:

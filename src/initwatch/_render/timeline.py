@@ -1,4 +1,4 @@
-"""Phases by rank on one clock, and where the time went. The page and the trace both draw this."""
+"""Phases by rank and by process on one clock, and where the time went. The page and the trace both draw this."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .._base.formatting import seconds
 from .._model.evidence import Snapshot
-from .._model.report import Report
+from .._model.report import Finding, Report
 from .text import Field
 
 BEFORE_ARMING, NO_PHASE = "before arm()", "in no known phase"
@@ -26,12 +26,13 @@ class Bar(NamedTuple):
 
 
 class Lane(NamedTuple):
-    """One rank, from when it armed until it was ready, ended or was last seen."""
+    """One process, from when it armed, or its first phase if earlier, until it was ready, ended or last seen."""
 
     snapshot: Snapshot
     start: float
     end: float
     bars: list[Bar]  # By start, the outer first.
+    armed: float
 
 
 class PhaseCost(NamedTuple):
@@ -52,6 +53,7 @@ class Timeline(NamedTuple):
     lanes: dict[int, Lane]  # In rank order, for the ranks whose times are known.
     length: float
     costs: list[PhaseCost]  # In the order of the startup.
+    processes: list[Lane]  # Those that are not ranks, the earliest first.
 
 
 def duration(value: float) -> str:
@@ -63,6 +65,11 @@ def duration(value: float) -> str:
     if minutes < 120:
         return f"{minutes} min" + (f" {rest} s" if rest else "")
     return f"{minutes // 60} h" + (f" {minutes % 60} min" if minutes % 60 else "")
+
+
+def _first_sec(snapshot: Snapshot) -> float:
+    """A rank keeps the phases that it had before it armed. Their times are negative."""
+    return snapshot.armed_sec + min([0.0, *(span.start for span in snapshot.spans)])
 
 
 def _lane(snapshot: Snapshot, now: float, origin: float) -> Lane:
@@ -79,7 +86,7 @@ def _lane(snapshot: Snapshot, now: float, origin: float) -> Lane:
     for span in sorted(
         snapshot.spans, key=lambda span: (span.start, -(last if span.end is None else span.end))
     ):
-        began = max(span.start, 0.0)
+        began = span.start
         end = max(last if span.end is None else span.end, began)
         while open_ends and open_ends[-1] <= began + _ROUNDING_SEC and open_ends[-1] < end:
             open_ends.pop()
@@ -87,7 +94,7 @@ def _lane(snapshot: Snapshot, now: float, origin: float) -> Lane:
         running = span.end is None or died_in_it
         bars.append(Bar(span.name, start + began, start + end, len(open_ends), running))
         open_ends.append(end)
-    return Lane(snapshot, start, start + last, bars)
+    return Lane(snapshot, _first_sec(snapshot) - origin, start + last, bars, start)
 
 
 def _lateness(moments: dict[int, float], rank: int) -> float:
@@ -138,11 +145,21 @@ def of(report: Report) -> Timeline:
         for snapshot in reversed(report.snapshots)
         if snapshot.liveness != "unseen" and (snapshot.spans or snapshot.elapsed_sec or snapshot.armed_sec)
     }
-    # The clock starts with the monitor, or with the first rank if that armed earlier.
-    origin = min([0.0, *(snapshot.armed_sec for snapshot in timed.values())])
+    # The clock starts with the monitor, or with the first process if that began earlier.
+    origin = min([0.0, *map(_first_sec, (*timed.values(), *report.processes))])
     lanes = [_lane(timed[rank], report.elapsed_sec, origin) for rank in sorted(timed)]
-    length = max([report.elapsed_sec - origin, 1e-3, *(lane.end for lane in lanes)])
-    return Timeline({lane.snapshot.rank: lane for lane in lanes}, length, _costs(lanes, length))
+    others = [_lane(each, report.elapsed_sec, origin) for each in sorted(report.processes, key=_first_sec)]
+    length = max([report.elapsed_sec - origin, 1e-3, *(lane.end for lane in (*lanes, *others))])
+    return Timeline({lane.snapshot.rank: lane for lane in lanes}, length, _costs(lanes, length), others)
+
+
+def finding_against(lane: Lane, report: Report) -> Finding | None:
+    """The most severe finding that blames this process, which is not a rank."""
+    process = lane.snapshot.host, lane.snapshot.pid
+    blaming = (
+        each for each in report.findings if process in [(name.host, name.pid) for name in each.processes]
+    )
+    return next(blaming, None)
 
 
 def laggard(timeline: Timeline) -> PhaseCost | None:

@@ -1,4 +1,4 @@
-"""The timeline in Chrome's trace format, for Perfetto: one process for each rank."""
+"""The timeline in Chrome's trace format, for Perfetto: one process for each rank, and for each other process."""
 
 from __future__ import annotations
 
@@ -26,9 +26,10 @@ def _instant(name: str, seconds: float) -> dict[str, Any]:
 
 def _lane_events(lane: timeline.Lane) -> Iterator[dict[str, Any]]:
     snapshot = lane.snapshot
-    yield _instant("armed", lane.start)
+    yield _instant("started" if snapshot.role else "armed", lane.armed)
     if snapshot.stage != "starting" or snapshot.liveness == "dead":
         yield _instant("died" if snapshot.stage == "starting" else snapshot.stage, lane.end)
+    who = {"role": clean(snapshot.role)} if snapshot.role else {"rank": snapshot.rank}
     # The slices of one track must nest, so phases that only overlap, as on two threads, get further tracks.
     tracks: list[list[int]] = []  # For each track, the ends of its open slices.
     for bar in lane.bars:
@@ -42,23 +43,35 @@ def _lane_events(lane: timeline.Lane) -> Iterator[dict[str, Any]]:
         end = max(min([end, *tracks[at][-1:]]), start)
         tracks[at].append(end)
         place = {"ts": start, "dur": end - start, "tid": at + 1}
-        arguments = {"rank": snapshot.rank, "finished": not bar.running}
+        arguments = {**who, "finished": not bar.running}
         yield {"ph": "X", "cat": "phase", "name": clean(bar.name), **place, "args": arguments}
 
 
+def _process_events(number: int, place: int, name: str, lane: timeline.Lane | None) -> list[dict[str, Any]]:
+    own = [
+        {"ph": "M", "name": "process_name", "args": {"name": name}},
+        {"ph": "M", "name": "process_sort_index", "args": {"sort_index": place}},
+        *(_lane_events(lane) if lane else ()),
+    ]
+    return [{"pid": number, "tid": 1, "ts": 0, **event} for event in own]
+
+
 def render(report: Report) -> str:
-    overview, lanes = Overview(report), timeline.of(report).lanes
+    overview, times = Overview(report), timeline.of(report)
     events: list[dict[str, Any]] = []
     for rank, snapshot in sorted(overview.by_rank.items()):
         blame = f"culprit: {overview.blamed[rank].cause}" if rank in overview.blamed else ""
         about = ", ".join(filter(None, (snapshot.host, blame)))
         name = clean(f"rank {rank} ({about})") if about else f"rank {rank}"
-        own = [
-            {"ph": "M", "name": "process_name", "args": {"name": name}},
-            {"ph": "M", "name": "process_sort_index", "args": {"sort_index": rank}},
-            *(_lane_events(lanes[rank]) if rank in lanes else ()),
-        ]
-        events += [{"pid": rank, "tid": 1, "ts": 0, **event} for event in own]
+        events += _process_events(rank, rank, name, times.lanes.get(rank))
+    # The other processes are numbered after the ranks, and shown above them.
+    first_number = max(overview.by_rank, default=-1) + 1
+    for at, lane in enumerate(times.processes):
+        process, finding = lane.snapshot, timeline.finding_against(lane, report)
+        blame = f"culprit: {finding.cause}" if finding else ""
+        about = ", ".join(filter(None, (process.host, f"pid {process.pid}", blame)))
+        name = clean(f"{process.role} ({about})")
+        events += _process_events(first_number + at, at - len(times.processes), name, lane)
     return json.dumps(
         {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"verdict": headline(report)}}
     )

@@ -1,0 +1,109 @@
+"""Where a cold start went: one line with its critical path.
+
+Each moment is given to one phase. A parent waits for its children, so the phases of ranks come first, then those
+of the process furthest down the tree. Among equals, the phase that comes earliest in the startup wins, since those
+who are further on must wait for it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from .._base.formatting import clean
+from .._model.report import Report
+from . import timeline
+from .timeline import Lane, duration
+
+_RANKS, _IMPORTS = "ranks", "imports"
+_MOST_STEPS, _LEAST_SHARE = 8, 0.02
+
+
+class _Step(NamedTuple):
+    depth: int  # Of the process, in the job's tree.
+    who: str
+    phase: str
+
+
+def _stretches(lane: Lane) -> Iterator[tuple[float, float, str]]:
+    """The lane's times in phases, each with its innermost one. An import counts only outside all others."""
+    moments = sorted({moment for bar in lane.bars for moment in (bar.start, bar.end)})
+    waiting, running = lane.bars[::-1], []
+    for start, end in pairwise(moments):
+        while waiting and waiting[-1].start <= start:
+            running.append(waiting.pop())
+        running = [bar for bar in running if bar.end > start]
+        if running:
+            named = [bar.name for bar in running if not bar.name.startswith("import ")]
+            yield start, end, named[-1] if named else _IMPORTS
+
+
+def _changes(times: timeline.Timeline) -> list[tuple[float, int, _Step, int]]:
+    """In order of time: when, 1 for entering or -1 for leaving, which step, and which rank or other process."""
+    listed = {(lane.snapshot.host, lane.snapshot.pid) for lane in times.processes}
+    owners = [(lane, len(listed), _RANKS, rank) for rank, lane in times.lanes.items()]
+    for number, lane in enumerate(times.processes):
+        process = lane.snapshot
+        if process.rank < 0:  # A rank's helper works within that rank's phase.
+            depth = sum((process.host, pid) in listed for pid in process.ancestors)
+            owners.append((lane, depth, process.role, -1 - number))
+    return sorted(
+        (moment, change, _Step(depth, who, phase), member)
+        for lane, depth, who, member in owners
+        for start, end, phase in _stretches(lane)
+        for moment, change in ((start, 1), (end, -1))
+    )
+
+
+def _critical_path(times: timeline.Timeline) -> list[tuple[str, str, float]]:
+    """Who, which phase and for how long, in the order of the startup. A rank is named if it was mostly alone."""
+    inside: dict[_Step, set[int]] = {}
+    first_entered: dict[_Step, float] = {}
+    spent: dict[_Step, float] = defaultdict(float)
+    alone: dict[_Step, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    last = 0.0
+    for moment, change, step, rank in _changes(times):
+        if inside and moment > last:
+            holder = min(inside, key=lambda each: (-each.depth, first_entered[each]))
+            spent[holder] += moment - last
+            if len(inside[holder]) == 1:
+                alone[holder][min(inside[holder])] += moment - last
+        last = moment
+        first_entered.setdefault(step, moment)
+        _count(inside, step, rank, change)
+    path = []
+    for step, took in spent.items():
+        slow = [rank for rank, own in alone[step].items() if own > took / 2 and rank >= 0]
+        path.append((f"rank {slow[0]}" if slow else step.who, step.phase, took))
+    return path
+
+
+def _count(inside: dict[_Step, set[int]], step: _Step, member: int, change: int) -> None:
+    if change > 0:
+        inside.setdefault(step, set()).add(member)
+        return
+    inside[step].remove(member)
+    if not inside[step]:
+        del inside[step]
+
+
+def cold_start(report: Report) -> str:
+    """Such as `API server: imports 21 s > rank 1: weights 48 s, warm-up 9.0 s; other 3.1 s`.
+
+    Empty if no process has a phase.
+    """
+    times = timeline.of(report)
+    path = _critical_path(times)
+    longest = sorted(path, key=lambda step: -step[2])[:_MOST_STEPS]
+    shown = [step for step in path if step in longest and step[2] >= _LEAST_SHARE * times.length]
+    if not shown:
+        return ""
+    line, previous = "", None
+    for who, phase, took in shown:
+        line += ", " if who == previous else f" > {clean(who, 60)}: "
+        line += f"{clean(phase, 60)} {duration(took)}"
+        previous = who
+    rest = times.length - sum(took for *_, took in shown)
+    return line.removeprefix(" > ") + (f"; other {duration(rest)}" if rest >= times.length / 100 else "")

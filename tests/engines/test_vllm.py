@@ -6,10 +6,13 @@ import os
 import re
 import signal
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
+from tests.integrations.unarmed import states
 from tests.integrations.watched import events, report
 from tests.jobs import ROOT, until
 from tests.namespaces import loopback_only
@@ -38,10 +41,10 @@ def host(jobs):
         jobs.reap()
 
 
-def serve(jobs, host, *arguments, period=None):
+def serve(jobs, host, *arguments, period=None, **env):
     watch = [VENV / "bin/initwatch", "run", "--stall-warn-sec", period, "--report-dir", "report"]
     watch = [*watch, "--ready-url", f"{URL}/health", "--"] if period else []
-    return jobs.start(*host.prefix, *watch, SERVE, VENV, *arguments, env={"FAULT_FOLDER": jobs.folder})
+    return jobs.start(*host.prefix, *watch, SERVE, VENV, *arguments, env={"FAULT_FOLDER": jobs.folder, **env})
 
 
 def completion(jobs, host, server):
@@ -64,13 +67,60 @@ def test_a_healthy_start_answers_the_same_with_and_without_initwatch(jobs, host)
     plain.popen.terminate()
     plain.finish(None)  # Its status varies: vLLM's own shutdown races with its workers' exits.
 
-    watched = serve(jobs, host, period=600)
-    assert completion(jobs, host, watched) == expected and len(expected.split()) > 3
-    until(lambda: report(jobs)["state"] == "ready", "readiness")
-    assert [(each["rank"], each["ready"]) for each in report(jobs)["ranks"]] == [(0, True), (1, True)]
-    watched.popen.terminate()
-    assert "initwatch:" not in watched.finish(None)
-    assert report(jobs)["state"] == "ready"
+    for spawn in ("", "1"):
+        began = time.monotonic()
+        watched = serve(jobs, host, period=600, SPAWN=spawn)
+        watched.expect("Application startup complete", START_SEC)
+        ended = time.monotonic()
+        assert completion(jobs, host, watched) == expected and len(expected.split()) > 3
+        until(lambda: report(jobs)["state"] == "ready", "readiness")
+        assert [(each["rank"], each["ready"]) for each in report(jobs)["ranks"]] == [(0, True), (1, True)]
+        check_phases(jobs, watched, began, ended)
+        watched.popen.terminate()
+        assert "initwatch:" not in watched.finish(None)
+        assert report(jobs)["state"] == "ready"
+        jobs.reap()
+
+
+def check_phases(jobs, watched, began, ended):
+    """Each process has named its steps, those cover the start, and none is open now that the server is idle."""
+    for rank in (0, 1):
+        names = {each["name"] for each in events(jobs, "phase") if each.get("rank") == rank}
+        assert {"start worker", "device and group", "weights", "profiling", "KV cache", "warm-up"} <= names
+    workers = {each["pid"] for each in report(jobs)["ranks"]}
+    others = [
+        each for each in psutil.Process(watched.pid).children(recursive=True) if each.pid not in workers
+    ]
+    found = [state for each in others for state in states(each.pid) if state.owner == each.pid]
+    assert not [state.open for state in found if state.open]
+    spans = sorted((start, end, name) for state in found for name, start, end in state.finished)
+    names = {name for *_, name in spans}
+    assert [name for name in names if name.startswith("import vllm")]
+    assert {"config and download", "start engine", "start core", "prepare app", "start HTTP server"} <= names
+    covered, reached = 0.0, began
+    for start, end, name in spans:
+        print(f"{start - began:6.1f} {end - began:6.1f} {name}")
+        covered += max(min(end, ended) - max(start, reached), 0.0)
+        reached = max(reached, end)
+    print(f"{covered:.1f} s of {ended - began:.1f} s lie in a phase")
+    assert covered >= 0.9 * (ended - began)
+
+
+def test_a_worker_that_sticks_before_its_group_and_then_runs_out_of_memory_is_named(jobs, host):
+    server = serve(jobs, host, "--worker-cls", "faulty_worker.EarlyWorker", period=4)
+    pid = int(server.expect(r"holding (\d+)", START_SEC)[1])
+
+    found = finding(jobs, "straggler")
+    assert (found["culprits"], report(jobs)["ranks"][1]["pid"]) == ([1], pid)
+    assert report(jobs)["ranks"][1]["phase"] == ["start worker", "device and group"]
+    server.expect(r"STALLED: rank 1 is stuck at faulty_worker.py(.|\n)*in wait_for_device")
+
+    os.kill(pid, signal.SIGUSR1)
+    output = server.finish(1, START_SEC)
+    assert re.search("FAILED: rank 1 .*OutOfMemoryError: tried to allocate", output) and "dmesg" not in output
+    assert [(each["cause"], each["culprits"]) for each in report(jobs)["findings"]] == [("failed", [1])]
+    assert report(jobs)["ranks"][1]["phase"] == ["start worker", "weights"]
+    assert not (jobs.folder / "report/worlds").exists()
 
 
 def test_each_fault_of_a_loading_worker_is_named_in_turn(jobs, host):

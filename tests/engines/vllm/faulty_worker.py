@@ -1,10 +1,12 @@
-"""--worker-cls faulty_worker.Worker: rank 1 meets one fault after another as it loads. The test releases each."""
+"""Classes for --worker-cls, in which rank 1 meets one fault after another. The test releases each."""
 
 import os
+import signal
 import time
 from pathlib import Path
 
 import cpu_worker
+import torch
 from vllm.model_executor.model_loader.weight_utils import get_lock
 
 FOLDER = Path(os.environ["FAULT_FOLDER"])
@@ -25,3 +27,22 @@ class Worker(cpu_worker.Worker):
         with open(path, "rb", 0) as weights:
             while weights.read(1 << 16):
                 time.sleep(0.05)
+
+
+class EarlyWorker(cpu_worker.Worker):
+    def init_device(self):
+        if self.rank == 1:
+            self.wait_for_device()
+        super().init_device()
+
+    def wait_for_device(self):
+        woken = []
+        signal.signal(signal.SIGUSR1, lambda *_: woken.append(True))
+        print(f"holding {os.getpid()}", flush=True)
+        while not woken:
+            time.sleep(0.1)
+
+    def load_model(self, **options):
+        if self.rank == 1:
+            raise torch.OutOfMemoryError("tried to allocate 80 GiB")
+        super().load_model(**options)

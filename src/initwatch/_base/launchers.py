@@ -20,7 +20,8 @@ class Launcher:
 
     rank, size, local_size: the variables for the rank, the world size and the number of ranks on this host.
     launch_ids: variables, separated by spaces, that tell one launch from another.
-    programs:   a pattern for its Python scripts and modules, which may find a rank's variables but are no rank.
+    programs:   its Python scripts and modules, which may find a rank's variables but are no rank. They are separated
+                by spaces, and a final dot stands for any module of that package.
                 One that is missing here is taken for a rank until its first worker appears.
     helpers:    a pattern for a frame, as "file:function", that only the launcher or its helper processes run.
                 py-spy may print a file's name without its folders, hence `(^|folder/)`.
@@ -51,7 +52,7 @@ LAUNCHERS = (
         "WORLD_SIZE",
         "LOCAL_WORLD_SIZE",
         launch_ids="TORCHELASTIC_RUN_ID",
-        programs=r"torchrun|torch\.distributed\.(run|launch)|ft_launcher",
+        programs="torchrun torch.distributed.run torch.distributed.launch ft_launcher",
         helpers=r"(^|server/)api\.py:_invoke_run|(^|launcher/)api\.py:launch_agent|subproc_pool\.py:main"
         r"|compile_worker/__main__\.py|(^|_utils/)worker\.py:_worker_loop",
         spawner=r"spawn\.py:join",
@@ -63,8 +64,8 @@ LAUNCHERS = (
     Launcher("PMIX_RANK", launch_ids="PMIX_NAMESPACE"),
     # srun. Not SLURM_NTASKS, which is also set in a bare sbatch script, and that is one process.
     Launcher("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", launch_ids="SLURM_JOB_ID SLURM_STEP_ID"),
-    Launcher(programs=r"deepspeed(\.launcher\.\w+)?|ds|horovodrun"),
-    Launcher(programs=r"accelerate(-launch|\.commands\.\w+)?|ray(\.scripts\.scripts)?"),
+    Launcher(programs="deepspeed deepspeed.launcher. ds horovodrun"),
+    Launcher(programs="accelerate accelerate-launch accelerate.commands. ray ray.scripts.scripts"),
     # multiprocessing and loky. A fork server's children have its `main` too, but only the server selects in it.
     Launcher(helpers=r"resource_tracker\.py:main|forkserver\.py:main\n.*selectors\.py"),
     Launcher(helpers=r"(^|multiprocessing/)managers\.py:serve_forever"),
@@ -81,11 +82,26 @@ def _number(environ: Mapping[str, str], name: str) -> int | None:
     return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else None
 
 
+def lightning_identity(environ: Mapping[str, str]) -> tuple[int, int] | None:
+    """The rank and the world size of a process that Lightning's own launcher started, which sets no RANK.
+
+    Rank 0 starts the others. Its own helpers then have LOCAL_RANK=0, so that proves nothing. On a later node the
+    variables do not give the rank, because they do not say how many ranks a node has.
+    """
+    if "RANK" in environ or _number(environ, "NODE_RANK") != 0:
+        return None
+    rank, size = _number(environ, "LOCAL_RANK"), _number(environ, "WORLD_SIZE")
+    return (rank, size) if rank and size and rank < size else None
+
+
 def launcher_identity(environ: Mapping[str, str]) -> tuple[int | None, int | None]:
     """The rank and the world size that the innermost launcher gave. None for what it did not give."""
     # Ranks made by MPI_Comm_spawn start again at 0, so a RANK that they inherit from their parent is wrong.
     rows = LAUNCHERS[1:] if environ.get("PMI_SPAWNED") == "1" else LAUNCHERS
     found = [(_number(environ, row.rank), _number(environ, row.size)) for row in rows]
+    # Lightning does not use its own launcher under another, unless that has one task, as in `srun --pty bash`.
+    if all(rank is None or size == 1 for rank, size in found) and (child := lightning_identity(environ)):
+        return child
     for (rank, size), row in zip(found, rows, strict=True):
         if rank is not None:
             if not row.size:  # PMIx and PALS give no size, but may run under a launcher that does.

@@ -58,6 +58,31 @@ def relay_of(environ):
     return until(find, "a relay")
 
 
+def is_witness(process):
+    with contextlib.suppress(psutil.Error):
+        return any(part.endswith("_witness/__main__.py") for part in process.cmdline())
+    return False
+
+
+def shared_states(pid):
+    """The inodes of the ranks' shared states that a process has mapped."""
+    with contextlib.suppress(OSError):
+        maps = Path(f"/proc/{pid}/maps").read_text().splitlines()
+        return {line.split()[4] for line in maps if "initwatch-board" in line}
+    return set()
+
+
+def witness_of(pid):
+    """The witness process, once it watches this rank."""
+
+    def find():
+        states = shared_states(pid)
+        witnesses = filter(is_witness, psutil.process_iter())
+        return next((each for each in witnesses if states & shared_states(each.pid)), None)
+
+    return until(find, "a witness")
+
+
 class Job:
     """One process. `output` is its stdout and stderr together."""
 
@@ -108,17 +133,11 @@ class Job:
         assert status in (None, self.popen.returncode), f"status {self.popen.returncode}:\n{self.output}"
         return self.output
 
+    def has_ended_its_output(self):
+        return self._ended
+
     def witness(self):
-        """The rank's witness process."""
-
-        def find():
-            for child in psutil.Process(self.pid).children():
-                with contextlib.suppress(psutil.Error):
-                    if any("_witness" in part for part in child.cmdline()):
-                        return child
-            return None
-
-        return until(find, "a witness")
+        return witness_of(self.pid)
 
 
 class Jobs:
@@ -133,6 +152,9 @@ class Jobs:
     def start(self, *command, env=None, **options):
         extra = {key: str(value) for key, value in (env or {}).items()}
         environ = {**clean_environ(), "PYTHONUNBUFFERED": "1", **extra, _MARK: self._mark}
+        environ["PATH"] += (
+            f"{os.pathsep}/{self._mark}"  # A witness inherits little else, and is no descendant.
+        )
         self._jobs.append(Job(command, environ, **{"cwd": self.folder, **options}))
         return self._jobs[-1]
 
@@ -154,11 +176,14 @@ class Jobs:
         ]
 
     def survivors(self):
-        """Every live process that descends from this test's jobs."""
+        """Every live process that descends from this test's jobs, and their witnesses."""
         found = {}
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error, OSError):
-                if process.environ().get(_MARK) == self._mark:
+                environ = process.environ()
+                if environ.get(_MARK) == self._mark or (
+                    self._mark in environ.get("PATH", "") and is_witness(process)
+                ):
                     found.update({each.pid: each for each in (process, *process.children(recursive=True))})
         return [process for process in found.values() if running(process)]
 

@@ -130,7 +130,7 @@ def arm(
 ) -> Armed:
     """Starts watching this rank's startup, until disarm(). Best used as `with initwatch.arm():`.
 
-    It starts a thread and a small child process; `witness="thread"` does without the process.
+    It starts a thread, and a small process that the host's ranks share; `witness="thread"` does without that.
     `rank=None` reads the launcher's variables. `monitor` is a `Monitor.ticket`.
     """
     return arm_as(rank, world_size, stall_warn_sec, monitor, witness, logger)

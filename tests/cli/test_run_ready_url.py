@@ -6,7 +6,7 @@ import pytest
 
 from initwatch._cli.ready_url import ReadyUrl
 from tests.integrations.watched import PYTHON, free_port, report, run
-from tests.jobs import until
+from tests.jobs import is_witness, shared_states, until
 
 
 @pytest.fixture
@@ -32,14 +32,18 @@ def test_ranks_are_watched_until_the_url_answers_and_no_longer(jobs, server):
     options = ["--ready-url", f"http://{server.place}/health"]
     job = run(jobs, PYTHON, "-c", source, period=0.5, options=options, env={"RANK": 0, "WORLD_SIZE": 1})
     job.expect("initialization has not completed after .* rank 0")
-    assert len(jobs.survivors()) == 4  # initwatch, its bystander, the rank and its witness.
+    assert len(jobs.survivors()) == 4  # initwatch, its bystander, the witness and the rank.
+    (witness,) = filter(is_witness, jobs.survivors())
     server.status = 404
     job.expect("answers 404, which does not count as ready")
     server.status = 200
     job.expect("initialization completed after")
-    until(lambda: report(jobs)["state"] == "ready" and len(jobs.survivors()) == 3, "the witness to leave")
+    until(
+        lambda: report(jobs)["state"] == "ready" and not shared_states(witness.pid), "the witness to let go"
+    )
     job.tell()
     job.finish()
+    until(lambda: not jobs.survivors())
 
 
 def test_it_says_so_when_no_rank_is_found(jobs, server):

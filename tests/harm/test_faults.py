@@ -273,7 +273,7 @@ def test_ctrl_c_as_the_thread_witness_begins_to_load_leaves_no_import_running(jo
     assert "threads: 0" in job.finish(-signal.SIGINT)
 
 
-def test_a_job_may_join_our_threads_after_its_code_has_logged_on_them(jobs):
+def test_a_job_may_join_all_threads_after_its_code_has_logged_on_them(jobs):
     job = jobs.python("""
         import initwatch, logging, threading
         logging.basicConfig(filename="log", format="%(threadName)s")
@@ -281,7 +281,7 @@ def test_a_job_may_join_our_threads_after_its_code_has_logged_on_them(jobs):
         with initwatch.HangDetector(0.05, lambda: (logging.warning("hang"), logged.set())) as detector:
             detector.checkpoint()
             logged.wait()
-            for thread in threading.enumerate()[1:]: thread.join(0.01)
+            for thread in threading.enumerate()[1:]: thread.join()
         print(threading.active_count())
     """)
     assert job.finish() == "1\n" and "initwatch-hang-detector" in (jobs.folder / "log").read_text()

@@ -57,12 +57,14 @@ def test_under_run_a_signal_to_each_process_of_the_tree_reaches_the_job_once(job
     assert report(jobs)["state"] == "ready"
 
 
-def test_a_rank_that_ends_its_children_and_waits_for_them_is_not_held_up_by_its_witness(jobs):
-    job = jobs.python("""
-        import initwatch, psutil
+@pytest.mark.parametrize("adopts", [0, 1])
+def test_a_rank_that_ends_its_children_and_waits_for_them_is_not_held_up_by_its_witness(jobs, adopts):
+    job = jobs.python(f"""
+        import ctypes, initwatch, psutil
+        ctypes.CDLL(None).prctl(36, {adopts})  # PR_SET_CHILD_SUBREAPER
         with initwatch.arm(0):
             children = psutil.Process().children()
             for child in children: child.terminate()
             print("left:", len(children), psutil.wait_procs(children)[1])
     """)
-    assert "left: 1 []" in job.finish()
+    assert f"left: {adopts} []" in job.finish()

@@ -21,7 +21,7 @@ from tests.integrations.watched import (
     straggles_then_finishes,
     verdict,
 )
-from tests.jobs import BIN, until
+from tests.jobs import BIN, until, witness_of
 from tests.namespaces import two_hosts
 
 TORCHRUN = ("torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port")
@@ -230,6 +230,7 @@ def test_two_hosts_with_listen_and_connect(jobs):
         far.expect("holding")
         verdict(jobs, "straggler", [1], [0])
         near.expect("STALLED: rank 1 ")
+        assert [witness_of(each["pid"]).ppid() for each in report(jobs)["ranks"]] == [near.pid, far.pid]
         stranger.expect(f"no monitor answers at {address}")
         release(far)
         assert "has not completed" not in far.finish()

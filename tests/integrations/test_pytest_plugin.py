@@ -120,14 +120,15 @@ def test_third():
 
 def test_a_test_that_ends_in_time_prints_nothing_and_keeps_no_timer(jobs):
     tests = """
-    import threading, pytest
+    import pytest
+    from initwatch._base.threads import own_threads
 
     @pytest.mark.timeout(600)
     def test_first():
         pass
 
     def test_second():
-        assert "initwatch-countdown" not in [thread.name for thread in threading.enumerate()]
+        assert "initwatch-countdown" not in [thread.name for thread in list(own_threads.values())]
     """
     assert "initwatch" not in run(jobs, tests, "--initwatch", "-q").finish(0)
 

@@ -16,10 +16,10 @@ def needs(module):
 
 def test_the_ray_hook_starts_nothing_in_a_worker_that_joins_no_group(jobs):
     source = """
-        import initwatch, pickle, psutil, sys, threading
+        import initwatch, pickle, psutil, sys
         pickle.loads(pickle.dumps(initwatch.ray_setup_hook))()
         initwatch.ray_setup_hook()
-        print(threading.active_count(), psutil.Process().children(), {"ray", "torch"} & set(sys.modules))
+        print(psutil.Process().num_threads(), psutil.Process().children(), {"ray", "torch"} & set(sys.modules))
     """
     # As under `srun ray start`.
     assert jobs.python(source, env={"SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 2}).finish() == "1 [] set()\n"

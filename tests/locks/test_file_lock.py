@@ -12,6 +12,7 @@ import pytest
 
 import initwatch
 from initwatch import file_lock
+from initwatch._base.threads import own_threads
 from initwatch._locks import waiting
 from initwatch._probes.mounts import filesystem_of
 from initwatch._rank import declared
@@ -258,7 +259,7 @@ def test_a_wrong_path_is_an_error_and_no_reason_to_fall_back(cache):
 
 def test_no_thread_is_left_and_none_starts_when_disabled(cache, monkeypatch):
     def watchdogs():
-        return [thread for thread in threading.enumerate() if thread.name == "initwatch-lock-watchdog"]
+        return [thread for thread in list(own_threads.values()) if thread.name == "initwatch-lock-watchdog"]
 
     with file_lock(cache / "a.lock"):
         until(lambda: not watchdogs())

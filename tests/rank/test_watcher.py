@@ -13,6 +13,7 @@ import time
 import pytest
 
 import initwatch
+from initwatch._base.threads import own_threads
 from tests.jobs import until
 
 STALL = "has not finished initialization"
@@ -26,7 +27,7 @@ def _disarmed():
 
 
 def ours():
-    return [thread.name for thread in threading.enumerate() if thread.name.startswith("initwatch")]
+    return [thread.name for thread in list(own_threads.values())]
 
 
 def test_a_lapse_logs_one_record_with_every_thread(caplog):

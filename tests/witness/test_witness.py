@@ -113,12 +113,13 @@ def test_a_stopped_witness_is_unreachable_not_dead_and_ready_still_arrives(jobs,
         job.tell()
         assert monitor.poll(60).state == "ready"
         job.finish()
-    assert not running(witness)
+    until(lambda: not running(witness))
 
 
-def test_a_job_that_waits_for_all_its_children_is_not_held_up(jobs):
+def test_a_subreaper_that_waits_for_all_its_children_is_not_held_up(jobs):
     job = jobs.python("""
-        import os, initwatch
+        import ctypes, os, initwatch
+        ctypes.CDLL(None).prctl(36, 1)  # PR_SET_CHILD_SUBREAPER
         with initwatch.arm(0):
             try:
                 while True: os.wait()

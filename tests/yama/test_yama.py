@@ -90,19 +90,23 @@ def results(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("case", "sibling_may_read"),
+    ("case", "may_read"),
     [
-        ("nothing granted", False),
-        ("any, before", True),
-        ("any, before arming again", True),
-        ("its parent, before", True),
-        ("its crash handler, before", False),
+        ("nothing granted", {"witness"}),
+        ("nothing granted, arming again", {"witness"}),
+        ("any, before", {"witness", "handler", "sibling"}),
+        ("any, before arming again", {"witness", "handler", "sibling"}),
+        # One grant cannot cover both the job's tracer and a detached witness, so the job keeps it.
+        ("its parent, before", {"handler", "sibling"}),
+        ("its crash handler, before", {"handler"}),
+        # Here "sibling" is outside the job.
+        ("run: nothing granted", {"witness", "handler"}),
+        ("run: its parent, before", {"witness", "handler"}),
+        ("run: its crash handler, before", {"witness", "handler"}),
     ],
 )
-def test_the_witness_reads_a_frozen_rank_and_whoever_was_allowed_to_still_can(
-    results, case, sibling_may_read
-):
-    assert results[case] == {"witness": True, "handler": True, "sibling": sibling_may_read}
+def test_the_witness_reads_a_frozen_rank_where_the_job_loses_no_grant_by_that(results, case, may_read):
+    assert results[case] == {who: who in may_read for who in ("witness", "handler", "sibling")}
 
 
 def test_open_mpi_still_copies_large_messages_between_armed_ranks(results):

@@ -7,13 +7,14 @@ LD_PRELOAD or RANK would change what they are, and the job's signals are not mea
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import errno
 import functools
 import os
 import sys
 from contextlib import suppress
 
 from .descriptors import open_descriptors
-from .streams import is_standard
+from .threads import wait_until
 
 if sys.platform == "linux":
     import fcntl
@@ -25,6 +26,10 @@ WITNESS_MAIN = os.path.join(_PACKAGE, "_witness", "__main__.py")
 RELAY_MAIN = os.path.join(_PACKAGE, "_relay", "__main__.py")
 _KEPT_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "PYTHONHOME", "LANG", "LC_ALL", "LC_CTYPE", "PYTHONUTF8",
                    "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX")  # fmt: skip
+_SHELL = "/bin/sh"
+_DETACH_SEC = 10.0
+_MOST_DESCRIPTORS = 1 << 21
+_SETOWN, _SETSIG = 8, 10  # For fcntl().
 _PIDFD_OPEN = 434  # The system call's number, on x86-64 and arm64 alike.
 
 
@@ -47,8 +52,13 @@ def import_path() -> list[str]:
     return [os.path.dirname(_PACKAGE), *folders]
 
 
-def spawn(main: str, descriptors: list[int], *, with_stderr: bool, **variables: str) -> int:
-    """Runs the file `main` in a session of its own, with `descriptors` as 3 and up. Returns the pid.
+def python_command(*arguments: str) -> list[str]:
+    """-S skips sitecustomize and .pth files, and with them the hook that arms automatically."""
+    return [sys.executable, "-S", "-s", *arguments]
+
+
+def spawn(command: list[str], descriptors: list[int], **variables: str) -> int:
+    """Runs `command` in a session of its own, with no streams, and `descriptors` as 3 and up. Returns the pid.
 
     The process has every signal blocked from its first instruction, because a signal that is sent to the
     job's whole tree, such as SIGUSR1 for a checkpoint, would otherwise end it.
@@ -57,17 +67,15 @@ def spawn(main: str, descriptors: list[int], *, with_stderr: bool, **variables: 
     try:
         for descriptor in descriptors:
             copies.append(fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, first_free))
-        silenced = (0, 1) if with_stderr and is_standard(2) else (0, 1, 2)
         actions: list[tuple[int | str, ...]] = [
             *((os.POSIX_SPAWN_DUP2, copy, number) for number, copy in enumerate(copies, 3)),
-            *((os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in silenced),
+            *((os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in (0, 1, 2)),
             *((os.POSIX_SPAWN_CLOSE, number) for number in open_descriptors() if number >= first_free),
         ]
-        # -S skips sitecustomize and .pth files, and with them the hook that arms automatically.
         start = functools.partial(
             posix.posix_spawn,
-            sys.executable,
-            [sys.executable, "-S", "-s", main],
+            command[0],
+            command,
             {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ} | variables,
             file_actions=actions,
             setsigmask=_signal.valid_signals(),
@@ -83,8 +91,14 @@ def spawn(main: str, descriptors: list[int], *, with_stderr: bool, **variables: 
 
 def finish_start(first_unused: int) -> None:
     """Called in the new process. It was given no descriptor from `first_unused` up."""
+    import resource
+
     # Without /proc, `spawn` could not list the job's descriptors to close them.
     os.closerange(first_unused, min(os.sysconf("SC_OPEN_MAX"), 1 << 16))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # If libzmq aborts, leave no core file.
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(OSError, ValueError):  # Each rank costs descriptors.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (_MOST_DESCRIPTORS if hard < 0 else hard, hard))
     os.chdir("/")  # So as not to keep the job's file system busy.
     with suppress(OSError), open("/proc/self/comm", "w") as name:
         name.write(PROCESS_NAME)
@@ -104,7 +118,7 @@ def kill_group(leader: int) -> None:
         os.killpg(leader, _signal.SIGKILL)
 
 
-def _own_pidfd() -> int:
+def own_pidfd() -> int:
     """A pidfd of this process, or /dev/null where the kernel has none."""
     with suppress(OSError, ImportError, AttributeError):
         if hasattr(os, "pidfd_open"):
@@ -116,31 +130,79 @@ def _own_pidfd() -> int:
     return os.open(os.devnull, os.O_RDONLY)
 
 
-class WitnessProcess:
-    """It gets its socket as descriptor 3, the shared state as 4 and a pidfd of the rank as 5."""
+def has_child(group: int | None = None) -> bool:
+    """Whether this process has a child, or one in that process group. Reaps none."""
+    try:
+        kind = os.P_ALL if group is None else os.P_PGID
+        posix.waitid(kind, group or 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
 
-    def __init__(self, socket_end: int, shared_file: int) -> None:
-        # The rank opens the pidfd, so that its exit status can be read even if it dies on its next line.
-        pidfd = _own_pidfd()
+
+def would_be_noticed() -> bool:
+    """Whether the job could notice a child that lives for a moment: it may wait for children, or handles SIGCHLD."""
+    return has_child() or callable(_signal.getsignal(_signal.SIGCHLD))
+
+
+def resume_on_input(descriptor: int, owner: int) -> None:
+    """Has the kernel send SIGCONT to `owner`, a pid or a negated group, when this socket gets input or ends.
+
+    A witness that stayed stopped would hold its ranks' stderr open, and their launcher would wait for ever.
+    """
+    with suppress(OSError):
+        fcntl.fcntl(descriptor, _SETSIG, _signal.SIGCONT)
+        fcntl.fcntl(descriptor, _SETOWN, owner)
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_ASYNC)
+
+
+def _spawn_witness(prefix: list[str], role: str, descriptors: list[int]) -> int:
+    return spawn(
+        [*prefix, *python_command(WITNESS_MAIN, role)],
+        descriptors,
+        INITWATCH_LIBRARIES=os.pathsep.join(import_path()),
+        MALLOC_ARENA_MAX="1",  # glibc would otherwise give each rank's threads heaps of their own.
+    )
+
+
+def start_witness_of_run(listener: int, link: int) -> int:
+    """Starts a witness as this process's child, which stays while the socket `link` is open. Returns its pid."""
+    return _spawn_witness([], "run", [listener, link])
+
+
+def start_detached_witness(listener: int) -> int:
+    """Starts a witness through a child that forks and exits, and reaps that child. Returns their process group.
+
+    A shell does that in a millisecond. Python takes ten, so it is used only where there is no shell.
+    """
+    if not os.access(sys.executable, os.X_OK):
+        raise PermissionError(errno.EACCES, "Python cannot be run", sys.executable)
+    if os.access(_SHELL, os.X_OK):
+        group = _spawn_witness([_SHELL, "-c", '"$@" &', "sh"], "detached", [listener])
+    else:
+        group = _spawn_witness([], "fork", [listener])
+    if _await_exit(group):
+        raise BlockingIOError(errno.EAGAIN, "no process can start")
+    return group
+
+
+def _await_exit(pid: int) -> int:
+    """Reaps that child, and returns its wait status. Kills it if it is slow, as bash is when it cannot fork."""
+    statuses = []
+
+    def has_ended() -> bool:
         try:
-            self._pid = spawn(WITNESS_MAIN, [socket_end, shared_file, pidfd], with_stderr=True)
-        finally:
-            os.close(pidfd)
-        self._reaped = False
+            ended, status = posix.waitpid(pid, os.WNOHANG)
+        except ChildProcessError:  # The job reaped it, or ignores SIGCHLD.
+            ended, status = pid, 0
+        if ended:
+            statuses.append(status)
+        return bool(ended)
 
-    def has_ended(self) -> bool:
-        """Reaps it if so."""
-        self._reaped = self._reaped or reap(self._pid)
-        return self._reaped
-
-    def is_stopped(self) -> bool:
-        options = os.WSTOPPED | os.WNOHANG | os.WNOWAIT
-        try:
-            return not self.has_ended() and os.waitid(os.P_PID, self._pid, options) is not None
-        except OSError:
-            return False
-
-    def kill(self) -> None:
-        """Ends the witness and its py-spy. Once it is reaped, its pid may be another process's."""
-        if not self.has_ended():
-            kill_group(self._pid)
+    try:
+        wait_until(has_ended, _DETACH_SEC)
+    finally:  # Also after a Ctrl-C.
+        if not statuses and not has_ended():
+            kill_group(pid)
+            wait_until(has_ended, _DETACH_SEC)
+    return statuses[0] if statuses else -1

@@ -66,6 +66,12 @@ class OwnSocket:
         """False once it is closed, by us or by the job."""
         return self.fileno() >= 0 and identity(self.fileno()) == self._identity
 
+    def send_byte(self, byte: bytes) -> None:
+        """It is lost if the other end has gone, or has no room."""
+        if self.is_ours():
+            with suppress(OSError):
+                self._socket.send(byte, socket.MSG_NOSIGNAL)
+
     def hang_up(self) -> None:
         """Shuts the socket down, even if a forked child holds a copy. Wakes whoever waits on it."""
         if self.is_ours():

@@ -11,6 +11,7 @@ import os
 import stat
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from . import native
@@ -69,12 +70,19 @@ def write_stderr(text: str, wait_sec: float = _STDERR_WAIT_SEC) -> bool:
 
     `wait_sec` is how many seconds to wait for room. Pass 0 on one of the job's own threads.
     """
+    return write_line(2, text, lambda: is_standard(2), wait_sec)
+
+
+def write_line(
+    descriptor: int, text: str, may_write: Callable[[], bool], wait_sec: float = _STDERR_WAIT_SEC
+) -> bool:
+    """As `write_stderr`, to any of the job's streams. It gives up as soon as `may_write` says no."""
     data = f"{text}\n".encode(errors="backslashreplace")
     give_up = time.monotonic() + wait_sec
     with suppress(OSError):  # With stderr broken, there is nowhere to report that.
-        while data and is_standard(2):
-            if (free := room(2)) >= min(len(data), 2048):
-                data = data[os.write(2, data[:free]) :]
+        while data and may_write():
+            if (free := room(descriptor)) >= min(len(data), 2048):
+                data = data[os.write(descriptor, data[:free]) :]
                 give_up = time.monotonic() + wait_sec
             elif time.monotonic() >= give_up:
                 break

@@ -15,7 +15,9 @@ _NAME_PREFIX = "initwatch-"
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")  # Never blocked, so that crash handlers work.
 _START_SEC = 30.0
 _LONGEST_WAIT_SEC = threading.TIMEOUT_MAX
-own_native_ids: set[int] = set()  # Each running thread adds and removes its own.
+# Each running thread adds itself to both, and removes itself.
+own_native_ids: set[int] = set()
+own_threads: dict[int, OwnThread] = {}  # By Python's id.
 
 
 class Event:
@@ -44,15 +46,11 @@ class Event:
         return self._is_set
 
 
-class _Listing(threading.Thread):
-    """An OwnThread's entry in `threading.enumerate()`.
+class _Unlisted(threading.Thread):
+    """What `threading.current_thread()` returns on an OwnThread. `threading.enumerate()` never has it."""
 
-    Without one, `threading` adds a dummy entry as soon as the job's code logs on that thread. A job that
-    joins all threads would then fail, because joining a dummy raises.
-    """
-
-    def __init__(self, name: str, thread: OwnThread) -> None:
-        super().__init__(name=name, daemon=True)
+    def __init__(self, thread: OwnThread) -> None:
+        super().__init__(name=thread.name, daemon=True)
         self._own = thread
 
     @property
@@ -70,8 +68,29 @@ class _Listing(threading.Thread):
         wait_for_end(self._own, float("inf") if timeout is None else timeout)
 
 
+def _new_dummy(kind: type, *_: object, **__: object) -> object:
+    """The `__new__` of `threading._DummyThread`. Python skips `__init__` if it returns another class."""
+    thread = own_threads.get(native.get_ident())
+    if thread is None or not thread.is_alive():
+        return object.__new__(kind)
+    thread.unlisted = thread.unlisted or _Unlisted(thread)
+    return thread.unlisted
+
+
+def _keep_unlisted() -> None:
+    """On a thread that it did not start, `threading.current_thread()` makes a dummy, whose `__init__` lists it.
+
+    Every log record calls that function. A job that joins all threads would then fail on our dummy.
+    """
+    dummy = getattr(threading, "_DummyThread", None)
+    if dummy is not None and dummy.__new__ is object.__new__:
+        dummy.__new__ = staticmethod(_new_dummy)
+
+
 class OwnThread:
-    """A daemon thread that differs from `threading.Thread` in two ways.
+    """A daemon thread that differs from `threading.Thread` in three ways.
+
+    `threading` does not list it, so a job that joins or counts all threads finds only its own.
 
     It is a real thread even under gevent or eventlet, so it runs while the job's greenlets hang.
 
@@ -81,7 +100,8 @@ class OwnThread:
     """
 
     def __init__(self, name: str, target: Callable[[], object]) -> None:
-        self._name, self._target = _NAME_PREFIX + name, target
+        self.name, self._target = _NAME_PREFIX + name, target
+        self.unlisted: _Unlisted | None = None
         self._running_in = 0  # A pid and not a flag, because a forked child has none of its parent's threads.
         self.ident = self.native_id = 0  # Set once it has started.
 
@@ -104,6 +124,7 @@ class OwnThread:
             _signal.pthread_sigmask(_signal.SIG_SETMASK, before)
 
     def _start(self) -> None:
+        _keep_unlisted()
         started = Event()
         self._running_in = os.getpid()
         try:
@@ -116,14 +137,12 @@ class OwnThread:
     def _run_own_thread(self, started: Event) -> None:
         self.ident, self.native_id = native.get_ident(), native.get_native_id()
         own_native_ids.add(self.native_id)
-        listed = getattr(threading, "_active", {})
+        own_threads[self.ident] = self
         try:
-            listed[self.ident] = _Listing(self._name, self)
             started.set()
             self._target()
         finally:
-            for ident in (self.ident, threading.get_ident()):  # They differ under gevent.
-                listed.pop(ident, None)
+            del own_threads[self.ident]
             own_native_ids.discard(self.native_id)
             self._running_in = 0
 
@@ -139,7 +158,7 @@ def try_thread(name: str, target: Callable[[], object]) -> OwnThread | None:
 
 
 def is_own_thread(name: str, frames: Sequence[tuple[str, int, str]]) -> bool:
-    """Whether a stack, outermost frame first, is an OwnThread's. Under gevent py-spy shows no thread names."""
+    """Whether a stack, outermost frame first, is an OwnThread's. Only logs of released versions have its name."""
     return name.startswith(_NAME_PREFIX) or (bool(frames) and frames[0][2] == "_run_own_thread")
 
 

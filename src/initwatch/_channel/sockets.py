@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import zmq
 from zmq.utils import z85
 
+from .._base import native
 from . import messages
 from .keys import Keys, derive
 from .messages import Answer, Goodbye, Question, Receipt, Sighting
@@ -24,6 +25,42 @@ def _context() -> zmq.Context[zmq.Socket[bytes]]:
     return context
 
 
+class SharedContext:
+    """One ZeroMQ context, and so one pair of its threads, for the uplinks of all ranks in a witness process.
+
+    It exists only while some uplink uses it. Any thread may call it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = native.Lock()
+        self._context: zmq.Context[zmq.Socket[bytes]] | None = None
+        self._users = 0
+
+    def open_socket(self) -> zmq.Socket[bytes]:
+        with self._lock:
+            if self._context is None:
+                self._context = _context()
+            else:
+                check_resources()
+            try:
+                link = self._context.socket(zmq.DEALER)
+            except zmq.ZMQError as error:
+                raise OSError(error.errno, error.strerror) from None
+            self._users += 1
+            return link
+
+    def close_socket(self, link: zmq.Socket[bytes], linger: float) -> None:
+        """The last one to close waits up to `linger` for what is unsent."""
+        with self._lock:
+            if link.closed:
+                return
+            link.close(linger=int(linger * 1000))
+            self._users -= 1
+            if not self._users and self._context is not None:
+                self._context.term()
+                self._context = None
+
+
 class Uplink:
     """A peer's end. The monitor may not be there yet, or any more: it connects and reconnects by itself.
 
@@ -31,9 +68,11 @@ class Uplink:
     are not used for that, because with them libzmq 4.3.5 aborts once a paused reader's queue is full.
     """
 
-    def __init__(self, address: str, keys: Keys, *, timeout: float = 30.0) -> None:
-        self._context = _context()
-        self.socket = link = self._context.socket(zmq.DEALER)
+    def __init__(
+        self, address: str, keys: Keys, *, timeout: float = 30.0, context: SharedContext | None = None
+    ) -> None:
+        self._context = context or SharedContext()
+        self.socket = link = self._context.open_socket()
         link.curve_serverkey, link.curve_publickey = keys.monitor_public, keys.peer_public
         link.curve_secretkey = keys.peer_secret
         link.immediate = 1  # Nothing queues while there is no connection, so nothing arrives stale.
@@ -62,7 +101,7 @@ class Uplink:
                 continue
 
     def close(self, linger: float = 0.0) -> None:
-        self._context.destroy(linger=int(linger * 1000))
+        self._context.close_socket(self.socket, linger)
 
 
 class Listener:

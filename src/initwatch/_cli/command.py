@@ -122,7 +122,7 @@ class Command:
                 raise
             self._pid = spawn(["/bin/sh", "-c", 'exec "$@"', "sh", *self._argv])  # A script with no #! line.
         with contextlib.suppress(OSError):  # Without a bystander, every signal is passed on.
-            self._bystander = _Bystander(self._inherited)  # Second, so that the command is the first child.
+            self._bystander = _Bystander(self._inherited)  # After the command, which needs a pid more.
         # Drop our copies of what the command inherited. Otherwise a pipe that it closes would stay open, and
         # a lock that it releases would stay held. Only stderr is kept, for our own lines.
         for descriptor in self._inherited:
@@ -131,10 +131,11 @@ class Command:
             elif descriptor > 2:
                 os.close(descriptor)
 
-    def wait(self, on_ending_signal: Callable[[bool], None]) -> int:
+    def wait(self, on_ending_signal: Callable[[bool], None], on_child_end: Callable[[int], None]) -> int:
         """Passes signals on until the command ends. Returns its status, or minus the signal that ended it.
 
         `on_ending_signal` is called for a signal that asks the job to end, with whether the command sent it.
+        `on_child_end` is called with the pid of any other child that has ended.
         """
         told_to_stop = is_stopped = False
         while True:
@@ -146,10 +147,13 @@ class Command:
                 told_to_stop = number in _STOPPING or (told_to_stop and number != signal.SIGCONT)
             # Any child, because as a container's first process this one inherits the orphans.
             while (child := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
+                has_ended = os.WIFEXITED(child[1]) or os.WIFSIGNALED(child[1])
                 if child[0] == self._pid:
-                    if os.WIFEXITED(child[1]) or os.WIFSIGNALED(child[1]):
+                    if has_ended:
                         return os.waitstatus_to_exitcode(child[1])
                     is_stopped = os.WIFSTOPPED(child[1])
+                elif has_ended:
+                    on_child_end(child[0])
             # After Ctrl-Z the shell waits for us to stop too. If only the command was stopped, we keep watching.
             if told_to_stop and is_stopped and signal.SIGCONT not in signal.sigpending():
                 signal.raise_signal(signal.SIGSTOP)

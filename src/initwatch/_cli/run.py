@@ -63,7 +63,8 @@ class RunOptions:
         self.listen = None if listen is None else parse_address(listen, "--listen", listening=True)
         self.connect = None if connect is None else parse_address(connect, "--connect")
         self.token = settings.token() or ""
-        settings.witness(), settings.is_log_brief()  # A wrong value is refused here, not once in every rank.
+        self.has_witness_process = settings.witness() == "process"
+        settings.is_log_brief()  # A wrong value is refused here, not once in every rank.
         if self.connect and not self.token:
             raise ValueError(
                 "--connect needs INITWATCH_TOKEN, set to the same secret as on the host that listens"
@@ -146,7 +147,8 @@ def main(arguments: argparse.Namespace) -> int:
         missing = isinstance(error, FileNotFoundError)
         write_stderr(clean(f"initwatch run: {argv[0]}: {'command not found' if missing else error.strerror}"))
         return _NOT_FOUND if missing else _NOT_RUNNABLE
-    status = command.wait(watching.expect_endings if watching else lambda _: None)
-    if watching is not None:
-        _close(watching, status)
+    if watching is None:
+        return end_as(command.wait(lambda _: None, lambda _: None))
+    status = command.wait(watching.expect_endings, watching.witness.note_ended)
+    _close(watching, status)
     return end_as(status)

@@ -1,7 +1,7 @@
 """What runs beside the command of `initwatch run`.
 
-That is a monitor, with a poll of --ready-url if one is given. With --connect the monitor is elsewhere, and all
-that runs here is one check that it answers.
+That is the host's witness and a monitor, with a poll of --ready-url if one is given. With --connect the monitor
+is elsewhere, and one check that it answers runs in its place.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from .._relay.handle import check_descriptors
 from .._relay.process import RelayProcess
 from .._relay.protocol import FromRelay
 from .ready_url import ReadyUrl
+from .run_witness import RunWitness
 
 if TYPE_CHECKING:
     from .run import RunOptions
@@ -39,6 +40,7 @@ class Watching:
         self._stop = Event()
         if address := options.connect:
             self.variables = arming_variables(environ, address, options.token, options.period)
+            self._start_witness(address, options.token, options)
             with contextlib.suppress(RuntimeError):  # No thread can start. The job does not need this check.
                 self._in_background(lambda: self._await_monitor(address, options))
             return
@@ -61,6 +63,13 @@ class Watching:
             except RuntimeError:  # Without the poll, the monitor would never learn that the server is ready.
                 session.close()
                 raise
+        self._start_witness(session.address, session.token, options)
+
+    def _start_witness(self, address: str, token: str, options: RunOptions) -> None:
+        self.witness = RunWitness(address, token, options.period)
+        self.variables |= self.witness.variables
+        if options.has_witness_process:
+            self.witness.start()
 
     def _in_background(self, task: Callable[[], None]) -> None:
         self._thread = OwnThread("run", task)
@@ -103,8 +112,13 @@ class Watching:
         """`status` is the command's, or minus the signal that ended it. None: it never started."""
         self._stop.set()
         wait_for_end(self._thread, 0.5)
-        if (session := self._session) is None:
-            return
+        with contextlib.closing(self.witness):
+            if self._session is not None:
+                self._close_session(self._session, status)
+            elif status is not None:
+                self.witness.flush()  # If this is a container's first process, the witness ends with it.
+
+    def _close_session(self, session: Session, status: int | None) -> None:
         with session:
             if status is not None:
                 session.await_last_messages(end := exit_of(status))

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import secrets
 from collections.abc import Mapping
 
 from .._base import native
-from .._base.pids import all_pids
 from .._base.safe_log import SafeLog, check_logger
 from .._base.settings import Settings, spellings
-from .._base.shared_file import is_shared_file
-from .._base.threads import wait_until
+from .._base.witness_socket import flush_witnesses
 from .._model.evidence import Exit
 from .._model.report import Report
 from .._monitor.job import Job
@@ -42,20 +39,6 @@ def arming_variables(
     return added | {name: "" for name in stale if name in environ}
 
 
-def _is_orphaned_witness(pid: int) -> bool:
-    """Whether this is a witness whose rank has died. The monitor may not have heard of either yet.
-
-    A witness has the shared state as descriptor 4 and its rank's pidfd as 5: see `_base.child`.
-    """
-    try:
-        if not is_shared_file(os.readlink(f"/proc/{pid}/fd/4")):
-            return False
-        with open(f"/proc/{pid}/fdinfo/5") as pidfd:
-            return "Pid:\t-1" in pidfd.read()
-    except OSError:
-        return False
-
-
 class Session:
     """The monitor of `initwatch run` and of the pytest plugin.
 
@@ -76,19 +59,20 @@ class Session:
         settings = Settings()
         self.period = settings.period(period)
         self.log = SafeLog(logger)
-        self._token = settings.token() or secrets.token_urlsafe(24)
+        self.token = settings.token() or secrets.token_urlsafe(24)
         self._lone = world_size == 1
         self._pid: int | None = os.getpid()  # None once closed.
         # Listen before the report folder is touched: if the port is taken, the folder may belong to a live
         # monitor.
-        relay = Relay(listen, self._token, self.log)
+        relay = Relay(listen, self.token, self.log)
         with closing_on_error(relay):
             self._job = Job(world_size, self.period, self.log, report_dir=report_dir, ready_by=ready_by)
-        self._poller = Poller(self._job, relay, self._token, self.log, report_dir)
+        self._poller = Poller(self._job, relay, self.token, self.log, report_dir)
+        self.address = self._poller.address
 
     def env(self, environ: Mapping[str, str]) -> dict[str, str]:
         """The variables to add to `environ`, so that every Python rank started with it is armed."""
-        return arming_variables(environ, self._poller.address, self._token, self.period, lone=self._lone)
+        return arming_variables(environ, self.address, self.token, self.period, lone=self._lone)
 
     def ask(self, fresh: bool = True) -> list[Report]:
         """One report for each current world, the most severe first. Empty if no rank has been seen.
@@ -129,10 +113,7 @@ class Session:
         job, poller = self._job, self._poller
         with poller.lock:
             job.note_status(end)
-        orphans = []
-        with contextlib.suppress(OSError):
-            orphans = list(filter(_is_orphaned_witness, all_pids()))
-        wait_until(lambda: not any(map(_is_orphaned_witness, orphans)), _LOCAL_WITNESSES_SEC)
+        flush_witnesses(self.address, _LOCAL_WITNESSES_SEC)
         poller.wait_until(lambda: not (job.has_ranks and job.is_starting), _REMOTE_WITNESSES_SEC)
 
     def command_ended(self, end: Exit, *, url: str = "", url_is_anothers: bool = False) -> None:

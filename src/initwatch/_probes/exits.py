@@ -7,7 +7,9 @@ import signal
 import struct
 import sys
 import time
+from contextlib import suppress
 
+from .._base.native import Selector
 from .._model.evidence import Exit
 from . import procfs
 
@@ -18,8 +20,8 @@ _PIDFD_GET_INFO, _INFO_EXIT = 0xC040FF0B, 8  # From Linux 6.15, a pidfd keeps th
 _OOM_WINDOW_SEC = 10.0
 
 
-class Parent:
-    """The rank, as seen by its child, the witness process.
+class RankProcess:
+    """A rank, as seen by the witness process.
 
     The rank's socket cannot show its death, because a child that the rank forked keeps the socket open.
     """
@@ -33,16 +35,32 @@ class Parent:
         self._oom_kills = [procfs.oom_kills()] * 2
         self._counted_at = time.monotonic()
         self._told_to_end = False
+        self._started: float | None = (
+            None  # Without a pidfd, this tells the rank from a later owner of its pid.
+        )
 
     def has_ended(self) -> bool:
-        if os.getppid() != self._pid:
+        if self._is_gone_from_proc() if self.pidfd is None else Selector([self.pidfd]).wait(0):
             return True
         if time.monotonic() - self._counted_at > _OOM_WINDOW_SEC:
             self._oom_kills, self._counted_at = [self._oom_kills[1], procfs.oom_kills()], time.monotonic()
         return False
 
+    def _is_gone_from_proc(self) -> bool:
+        with suppress(OSError):
+            started = procfs.stat(self._pid).started
+            self._started = self._started or started
+            if started != self._started:
+                return True
+        return not procfs.is_alive(self._pid)
+
+    @property
+    def is_our_parent(self) -> bool:
+        """A rank that is pid 1 or a subreaper adopts a witness that it starts."""
+        return os.getppid() == self._pid
+
     def has_told_us_to_end(self) -> bool:
-        """Whether the rank itself has signalled the witness to end.
+        """Whether the rank has signalled the witness to end. Ask only if it `is_our_parent`.
 
         A job that ends its children may then wait for them, so the witness must obey. A signal from any other
         process is meant for the job, and is ignored.

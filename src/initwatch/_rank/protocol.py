@@ -1,4 +1,4 @@
-"""What a rank and its witness send to each other over their socket pair.
+"""What a rank and its witness send to each other over their socket.
 
 The rank imports this module only under TYPE_CHECKING, so it never pays for `typing`. Checkpoints and
 phases do not travel here: they are in `shared_state`.
@@ -40,8 +40,8 @@ class RawFailure(TypedDict):
     is_interrupt: bool  # A KeyboardInterrupt or SystemExit, as a signal's handler raises.
 
 
-# The first message to a witness process: the config, its import path, and whether to answer "refused".
-Start = tuple[Literal["start"], RankConfig, list[str], bool]
+# The first message to a witness process: the config, and whether to answer "tracer".
+Start = tuple[Literal["start"], RankConfig, bool]
 
 ToWitness = (
     Start
@@ -51,7 +51,10 @@ ToWitness = (
 )
 
 ToRank = (
-    tuple[Literal["refused"], bool]  # Whether the witness may not read the rank's memory; see `yama`.
+    # The pid to name so that the witness may read the rank, or 0 if it may already; and whether that process
+    # is the rank's ancestor. See `yama`.
+    tuple[Literal["tracer"], int, bool]
+    | tuple[Literal["other_job"]]  # This witness serves ranks with another token, and hangs up.
     | tuple[Literal["ask"]]  # Send the stacks.
     | tuple[Literal["finding"], float, list[str]]  # A sample's time, and lines for the rank's own report.
     | tuple[Literal["say"], str]  # Log this warning that the monitor is out of reach.
@@ -60,6 +63,6 @@ ToRank = (
     | tuple[Literal["spoke"], float]  # The witness reported for the frozen rank, at this checkpoint time.
     | tuple[Literal["delivered"], bool]  # The monitor has the outcome. True: a lost peer may have caused it.
     | tuple[Literal["over"]]  # The monitor needs nothing more.
-    | tuple[Literal["move_inside"]]  # The job waits for all its children, so use a thread as the witness.
+    | tuple[Literal["move_inside"]]  # The rank has adopted the witness and waits for it, so use a thread.
     | tuple[Literal["lost"]]  # Never sent: `WitnessHandle.receive` adds it when the socket ends.
 )

@@ -2,7 +2,7 @@
 
 Each turn of its loop checks the deadline, logs the rank's stacks if that has lapsed, and then waits for
 messages from the witness. After the rank has finished, it stays until the monitor has the outcome. If the
-witness process is stopped or gone by then, it starts a witness thread to deliver that.
+witness process is stopped by then, it resumes it. If it is gone, it starts a witness thread to deliver that.
 
 It never runs the job's code. Log handlers and status providers run on other threads, so one that hangs
 cannot stop the reports that go to the monitor.
@@ -48,7 +48,7 @@ class Watcher:
         self.heard = Event()  # Set by the watcher: the monitor knows of this rank.
         # Written by the thread that disarms.
         self._armed = True
-        self._stopping = self._hung_up = False
+        self._stopping = False
         self._failure: RawFailure | None = None
         # Written by the watcher.
         self._deadline = Deadline()
@@ -87,9 +87,7 @@ class Watcher:
     def _send_outcome(self, give_up: float) -> None:
         self._witness.send(("finished", self._failure))
         self._wake.set()
-        if self._witness.is_stopped():
-            self._hung_up = True
-            self._witness.hang_up()  # Wakes the watcher, which has little time to start a witness thread.
+        self._witness.resume()
         if self._thread.is_current():
             return
         delivered = wait_until(self._delivered.is_set, give_up - monotonic())
@@ -97,13 +95,13 @@ class Watcher:
             # Keep the rank alive, so that the peer's death shows before any that this error causes.
             native.sleep(max(give_up - monotonic(), 0.0))
         # A witness process logs a failed delivery itself, even if the rank exits on its next line.
-        witness_will_warn = self._witness.as_process and not self._hung_up
+        witness_will_warn = self._witness.as_process
         if not (delivered or witness_will_warn or self._witness.start_error) and self._thread.native_id:
             what = f"the monitor has not yet heard that rank {self._config['rank']} has finished"
             self._warn_of_monitor(f"initwatch: {what}: the signal could not be delivered, and is sent again")
 
     def stop(self, timeout: float = _DELIVERY_SEC) -> None:
-        """Ends the watcher and the witness, even if the monitor does not have the outcome."""
+        """Ends the watcher and leaves the witness, even if the monitor does not have the outcome."""
         self._armed, self._stopping = False, True
         self._witness.hang_up()
         self._wake.set()
@@ -116,7 +114,7 @@ class Watcher:
         was_armed, self._armed = self._armed, False
         if not self._monitored:
             self.stop()
-        elif not self._witness.as_process or self._witness.is_stopped():
+        elif not self._witness.as_process:
             if was_armed:
                 self._witness.send(("finished", None))
             wait_until(self._delivered.is_set, _DELIVERY_SEC)
@@ -172,8 +170,9 @@ class Watcher:
         return max(min(tick, self._deadline.due - monotonic()), 0.0)
 
     def _ensure_delivery(self) -> None:
-        """If the witness is stopped or gone for good, has a witness thread deliver the outcome. Tries once."""
-        if self._stopping or (self._witness.connected and not self._witness.is_stopped()):
+        """Resumes a stopped witness. If it is gone for good, tries once to have a thread deliver the outcome."""
+        self._witness.resume()
+        if self._stopping or self._witness.connected:
             return
         if self._tried_a_thread:
             self._witness.warn_if_missing()
@@ -223,8 +222,6 @@ class Watcher:
         if not was_lost:
             self._witness.move_inside()
             self._witness.warn_if_missing()
-        elif self._hung_up:
-            return  # `_send_outcome` ended the socket on purpose, and `_ensure_delivery` takes over.
         else:
             self._finding, self._witness_sends_periods = [], False
             replaced = self._witness.replace()

@@ -1,7 +1,10 @@
-"""The rank's handle on its witness: starts it, talks to it, replaces it, and reaps it.
+"""The rank's handle on its witness: finds or starts it, talks to it, and replaces it.
 
-The witness is a child process where one can start, and otherwise a thread. Either way the rank talks to
-it over a socket pair, and shares a `SharedState` with it.
+The witness is a process that the job's ranks on this host share, or where none can start, a thread. Either way
+the rank talks to it over a socket, and shares a `SharedState` with it.
+
+The first rank to find nobody at the `witness_socket` binds it, and hands it to a new witness. So no rank waits
+for the witness to start: its first message and its descriptors wait in the socket's queue.
 """
 
 from __future__ import annotations
@@ -11,11 +14,14 @@ import os
 import socket
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 
-from .._base import child, shared_file
-from .._base.descriptors import above_standard_streams, identity, socket_pair
+from .._base import child, native, shared_file, witness_socket
+from .._base.descriptors import OwnSocket, above_standard_streams, identity, socket_pair
 from .._base.message_socket import MessageSocket
 from .._base.safe_log import SafeLog
+from .._base.settings import Settings
+from .._base.streams import is_standard
 from .._base.threads import OwnThread, wait_for_end, wait_until
 from . import yama
 from .shared_state import SIZE, SharedState
@@ -29,16 +35,37 @@ if TYPE_CHECKING:
 _REAP_SEC = 0.5
 _YAMA_ANSWER_SEC = 3.0
 _BETWEEN_REPLACEMENTS_SEC = 60.0
+_NAME_SEC = 0.1  # How long a name may be taken while nobody listens at it, as a witness starts or ends.
+_OTHERS_START_SEC = 0.3
+
+
+def _job_of(config: RankConfig) -> str:
+    """What tells this job from others, beside its monitor's address."""
+    if config["monitor"] is not None:
+        run = Settings().find("RUN")
+        return run[1] if run else ""
+    if (config["world_size"] or config["rank"] + 1) == 1:
+        return f"process {config['pid']}"
+    group = [config["settings"].get(name) for name in ("MASTER_ADDR", "MASTER_PORT")]
+    return f"children of {os.getppid()} {group}"
 
 
 class WitnessHandle:
-    """After `start()`, only the watcher's thread changes it. Any thread may call `send`, `hang_up` or `drop`."""
+    """After `start()`, only the watcher's thread changes it.
+
+    Any thread may call `send`, `resume`, `hang_up` or `drop`.
+    """
 
     def __init__(self, config: RankConfig, as_process: bool, start_thread: StartThread, log: SafeLog) -> None:
         self._config, self._start_thread, self._log = config, start_thread, log
         self._file: int | None = None  # The descriptor behind `state`, which a witness process maps too.
         self._socket: MessageSocket[ToWitness, ToRank] | None = None
-        self._process: child.WitnessProcess | None = None
+        self._lifeline: OwnSocket | None = None  # See `witness_socket`.
+        self._adopted = (
+            0  # The witness's process group, if this rank is pid 1 or a subreaper and so its parent.
+        )
+        self._may_share = True
+        self._early: list[ToRank] = []  # What came while `start` waited for an answer.
         self._thread: OwnThread | None = None
         self._may_replace_at = 0.0
         self.start_error = ""  # Why the last witness could not start.
@@ -60,22 +87,12 @@ class WitnessHandle:
     def connected(self) -> bool:
         return self._socket is not None
 
-    def start(self) -> None:
+    def start(self, *, may_start_child: bool = True) -> None:
         """If no witness can start, `connected` stays false and `start_error` says why."""
         try:
-            ours, theirs = socket_pair()
-        except OSError as error:
-            self.start_error = repr(error)
-            return
-        # Other threads must not see the socket yet, because "start" has to be its first message.
-        sock: MessageSocket[ToWitness, ToRank] = MessageSocket(ours)
-        try:
-            if not self._start_process(sock, theirs):
-                self._thread = self._start_thread(theirs, self.state, self._config)
-            self._socket = sock
+            if not self._use_process(may_start_child):
+                self._use_thread()
         except BaseException as error:
-            self._socket = sock
-            theirs.close()
             self._release()
             if not isinstance(error, Exception):
                 raise
@@ -88,27 +105,88 @@ class WitnessHandle:
                 what += ", and the monitor may not hear that it is ready"
             self._log.fault(what, self.start_error)
 
-    def _start_process(self, sock: MessageSocket[ToWitness, ToRank], theirs: socket.socket) -> bool:
+    def _use_thread(self) -> None:
+        ours, theirs = socket_pair()
+        self._socket = MessageSocket(ours)
+        try:
+            self._thread = self._start_thread(theirs, self.state, self._config)
+        except BaseException:
+            theirs.close()
+            raise
+
+    def _use_process(self, may_start_child: bool) -> bool:
         """False if the witness has to be a thread."""
         if not self.as_process or self._file is None:
             return False
         try:
-            path = child.import_path()
             with above_standard_streams():
-                self._process = child.WitnessProcess(theirs.fileno(), self._file)
+                self.as_process = self._join(self._file, may_start_child)
         except (OSError, NotImplementedError) as error:
             self.as_process = False  # Not logged: a thread's reports say what it cannot see.
             if getattr(error, "errno", None) == errno.EAGAIN:
                 raise  # Pids have run out. A thread needs one too, so leave the rest to the job.
-            return False
-        theirs.close()
-        # The arming thread sends this itself, because the rank may freeze on its very next line.
-        ask_about_yama = yama.should_ask_witness()
-        sock.send(("start", self._config, path, ask_about_yama))
-        # Wait for the answer now. Later, the job may be naming a tracer of its own.
-        if ask_about_yama and ("refused", True) in sock.receive(_YAMA_ANSWER_SEC):
-            yama.admit_descendants()
+            self._release()
+        return self.as_process
+
+    def _join(self, file: int, may_start_child: bool) -> bool:
+        """Introduces this rank to the host's witness. False if there is none, and none may be started."""
+        with ExitStack() as passed, ExitStack() as on_error:
+            lifeline, far_end = socket_pair()
+            passed.callback(far_end.close)
+            on_error.callback(lifeline.close)
+            # The rank opens the pidfd, so that its exit status can be read even if it dies on its next line.
+            passed.callback(os.close, pidfd := child.own_pidfd())
+            if (link := self._connect(far_end.fileno(), may_start_child)) is None:
+                return False
+            on_error.callback(link.close)
+            stderr = [2] if is_standard(2) else []
+            witness_socket.introduce_rank(link, [file, far_end.fileno(), pidfd, *stderr])
+            # The arming thread sends this itself, because the rank may freeze on its very next line. Other
+            # threads must not see the socket yet, because this has to be its first message.
+            sock: MessageSocket[ToWitness, ToRank] = MessageSocket(link)
+            sock.send(("start", self._config, ask_about_yama := yama.is_restricting()))
+            on_error.pop_all()
+            self._socket, self._lifeline = sock, OwnSocket(lifeline)
+        if ask_about_yama:  # Wait for the answer now. Later, the job may be naming a tracer of its own.
+            self._early = sock.receive(_YAMA_ANSWER_SEC)
+            for message in self._early:
+                if message[0] == "tracer" and message[1]:
+                    yama.admit(message[1], is_ancestor=message[2], may_start_child=may_start_child)
         return True
+
+    def _connect(self, lifeline: int, may_start_child: bool) -> socket.socket | None:
+        """Connects to the host's witness. Starts it if there is none, or one for this rank if it cannot be used."""
+        address = monitor[0] if (monitor := self._config["monitor"]) else ""
+        name = witness_socket.shared_name(address, _job_of(self._config))
+        give_up = time.monotonic() + (_NAME_SEC if may_start_child else _OTHERS_START_SEC)
+        while self._may_share:
+            if (link := witness_socket.connect(name)) is not None:
+                return link
+            try:
+                if may_start_child:
+                    return self._start_process(name, lifeline)
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+            if time.monotonic() > give_up:
+                break
+            native.sleep(0.002)
+        return (
+            self._start_process(witness_socket.private_name(address), lifeline) if may_start_child else None
+        )
+
+    def _start_process(self, name: str, lifeline: int) -> socket.socket | None:
+        with closing(witness_socket.listen(name)) as listener, ExitStack() as on_error:
+            # Connect first, because a witness exits when it has no rank.
+            if (link := witness_socket.connect(name)) is None:
+                return None
+            on_error.callback(link.close)
+            group = child.start_detached_witness(listener.fileno())
+            self._adopted = group if child.has_child(group) else 0
+            for descriptor in (listener.fileno(), lifeline):  # In case it is stopped before it can do this.
+                child.resume_on_input(descriptor, -group)
+            on_error.pop_all()
+            return link
 
     def send(self, message: ToWitness) -> None:
         if (sock := self._socket) is not None:
@@ -118,7 +196,9 @@ class WitnessHandle:
         """The last message is "lost" if the witness has gone."""
         if (sock := self._socket) is None:
             return []
-        messages = sock.receive(timeout)
+        early, self._early = self._early, []
+        messages = early + sock.receive(0 if early else timeout)
+        self._may_share &= ("other_job",) not in messages
         if sock.ended:
             if not sock.is_ours():  # The job closed every descriptor, so the shared file's is gone too.
                 self.state.abandon()
@@ -132,32 +212,39 @@ class WitnessHandle:
         if time.monotonic() < self._may_replace_at:
             return False
         self._may_replace_at = time.monotonic() + _BETWEEN_REPLACEMENTS_SEC
-        self.start()
+        native.sleep(_NAME_SEC)  # A dying witness may still have its socket.
+        self.start(may_start_child=self.as_process and not child.would_be_noticed())
         return self.connected
 
     def move_inside(self) -> None:
         """Ends the present witness, and starts one as a thread."""
-        self.hang_up()
         self._release()
         self.as_process = False
         self.start()
 
-    def is_stopped(self) -> bool:
-        """Whether the witness process is stopped, as by SIGSTOP."""
-        return (process := self._process) is not None and process.is_stopped()
+    def resume(self) -> None:
+        """Resumes the witness process if it is stopped, as by SIGSTOP."""
+        if (lifeline := self._lifeline) is not None:
+            lifeline.send_byte(witness_socket.RESUME)
 
     def hang_up(self) -> None:
+        """Tells the witness to stop watching this rank."""
+        if (lifeline := self._lifeline) is not None:
+            lifeline.send_byte(witness_socket.LEAVE)
         if (sock := self._socket) is not None:
             sock.hang_up()
 
     def _release(self) -> None:
-        sock, process, thread = self._socket, self._process, self._thread
-        self._socket = self._process = self._thread = None
+        self.hang_up()
+        sock, lifeline, thread, adopted = self._socket, self._lifeline, self._thread, self._adopted
+        self._socket = self._lifeline = self._thread = None
+        self._adopted = 0
         if sock is not None:
             sock.close()
-        if process is not None:
-            process.kill()
-            wait_until(process.has_ended, _REAP_SEC)
+        if lifeline is not None:
+            lifeline.drop()
+        if adopted:  # It exits now, unless it has other ranks.
+            wait_until(lambda: child.reap(-adopted), _REAP_SEC)
         wait_for_end(thread, _REAP_SEC)  # A thread ends by itself once the socket is closed.
 
     def _close_file(self) -> None:
@@ -171,7 +258,8 @@ class WitnessHandle:
 
     def drop(self) -> None:
         """Closes this process's descriptors, and leaves the witness alone. For a forked child."""
-        if self._socket is not None:
-            self._socket.drop()
+        for sock in (self._socket, self._lifeline):
+            if sock is not None:
+                sock.drop()
         self._close_file()
         self.state.close()

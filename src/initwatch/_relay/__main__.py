@@ -1,18 +1,10 @@
 """The relay process. `RelayProcess` runs this file, with the socket pair as descriptor 3 and the port as 4."""
 
 import os
-import resource
 import sys
-from contextlib import suppress
-
-_MOST_DESCRIPTORS = 1 << 21
 
 
 def main() -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # If libzmq aborts, leave no core file.
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with suppress(OSError, ValueError):  # Each rank's connection costs a descriptor.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (_MOST_DESCRIPTORS if hard < 0 else hard, hard))
     # The first entry is this file's folder.
     sys.path[:] = [*sys.path[1:], *os.environ["INITWATCH_LIBRARIES"].split(os.pathsep)]
 

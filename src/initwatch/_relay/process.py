@@ -23,7 +23,7 @@ class RelayProcess:
         try:
             path = os.pathsep.join(child.import_path())
             self._group = child.spawn(
-                child.RELAY_MAIN, descriptors, with_stderr=False, INITWATCH_LIBRARIES=path
+                child.python_command(child.RELAY_MAIN), descriptors, INITWATCH_LIBRARIES=path
             )
         except BaseException:
             self.socket.close()

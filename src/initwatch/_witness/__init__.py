@@ -1,8 +1,9 @@
-"""The witness: watches one rank from beside it, and tells the monitor. It only ever reads from the rank.
+"""The witness: watches ranks from beside them, and tells the monitor. It only ever reads from a rank.
 
-It runs as the rank's child process (`__main__`), or as one of its threads (`inside`). Either way
-`witness` has the loop, and uses the rest:
+It is one process for all of a job's ranks on a host (`__main__`), in which `host` gives each rank a thread. Or
+it is a thread of the rank itself (`inside`). Either way `witness` has the loop for one rank, and uses the rest:
 
+    lifeline          tells a rank that leaves from one that dies, and resumes a stopped witness
     sampler_thread    gathers evidence: the rank's stacks, and what the kernel says
     snapshot_builder  joins the latest sample with the shared state into a snapshot
     monitor_client    sends snapshots until the monitor has them

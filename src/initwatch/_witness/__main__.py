@@ -1,74 +1,46 @@
-"""The witness process. `_base.child.WitnessProcess` runs this file, with descriptors 3 to 5 set up.
+"""The witness process. `_base.child` runs this file, with the listening socket as descriptor 3.
 
-The first message holds the import path, and arm() may be waiting for the answer to it. So that message is
-read and answered by hand, before anything of initwatch's is imported.
+Its one argument says how it was started:
+
+    run       by `initwatch run`, with a socket to that as descriptor 4
+    detached  by a rank, through a shell that has exited
+    fork      by a rank, directly, so it has yet to detach
 """
 
-import marshal
+import _signal  # type: ignore[import-not-found]
 import os
 import sys
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from initwatch._rank.protocol import Start, ToRank
 
-_PR_SET_PDEATHSIG, _SIGCONT = 1, 18
-
-
-def _read(count: int) -> bytes:
-    data = b""
-    while len(data) < count:
-        data += os.read(3, count - len(data)) or sys.exit()
-    return data
+def _end_probes() -> None:
+    """A py-spy that hangs would otherwise outlive this process."""
+    if (procfs := sys.modules.get("initwatch._probes.procfs")) is not None:
+        for pid in procfs.children(os.getpid()):
+            os.kill(pid, _signal.SIGKILL)
 
 
-def _resume_when_the_rank_ends() -> None:
-    """A witness that stayed stopped would hold the job's stderr open, and the launcher would wait for ever."""
-    try:
-        import ctypes
-
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(_SIGCONT))
-    except (OSError, ImportError, AttributeError):
-        pass
-
-
-def _is_refused(pid: int) -> bool:
-    """Whether this process may not read the rank's memory; see `_rank.yama`."""
-    try:
-        if os.readlink("/proc/self") == str(os.getpid()):  # Otherwise /proc is another namespace's.
-            os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
-    except OSError as error:
-        return isinstance(error, PermissionError)
-    return False
-
-
-def main() -> None:
-    _resume_when_the_rank_ends()
-    start: Start = marshal.loads(_read(int.from_bytes(_read(4), "big")))
-    _, config, import_path, ask_about_yama = start
-    if ask_about_yama:
-        answer: ToRank = ("refused", _is_refused(config["pid"]))
-        data = marshal.dumps(answer)
-        os.write(3, len(data).to_bytes(4, "big") + data)
-    sys.setswitchinterval(0.0005)  # So that the sampler's thread cannot delay the news of a death.
-    sys.path[:] = [*sys.path[1:], *import_path]  # The first entry is this file's folder.
-
-    from initwatch._base.child import finish_start
-
-    finish_start(first_unused=6)
+def main(role: str) -> None:
+    _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())  # Some shells unblock them.
+    if role == "fork" and os.fork():
+        return
+    sys.setswitchinterval(0.0005)  # So that a sampler's thread cannot delay the news of a death.
+    # The first entry is this file's folder.
+    sys.path[:] = [*sys.path[1:], *os.environ["INITWATCH_LIBRARIES"].split(os.pathsep)]
 
     import socket
 
-    from initwatch._probes.exits import Parent
-    from initwatch._rank.shared_state import SharedState
-    from initwatch._witness.witness import Witness
+    from initwatch._base.child import finish_start
+    from initwatch._witness.host import HostWitness
 
-    Witness(socket.socket(fileno=3), SharedState(4), config, Parent(config["pid"], 5)).run()
+    finish_start(first_unused=5 if role == "run" else 4)
+    HostWitness(socket.socket(fileno=3), socket.socket(fileno=4) if role == "run" else None).run()
+    _end_probes()
 
 
 if __name__ == "__main__":
+    status = 1
     try:
-        main()
-    except Exception as error:
-        os.write(2, f"initwatch: the witness met a fault ({error!r})\n".encode(errors="replace"))
-    os._exit(0)  # A probe may be hung, and must not hold up the exit.
+        main(sys.argv[1])
+        status = 0
+    finally:
+        os._exit(status)  # A probe may be hung, and must not hold up the exit.

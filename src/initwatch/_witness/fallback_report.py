@@ -1,9 +1,9 @@
-"""The reports that the witness writes to stderr itself, when nobody else can.
+"""The reports that the witness writes to a rank's stderr itself, when nobody else can.
 
 - A rank that is stopped or holds the GIL cannot log its own stall.
 - A rank that is killed cannot log its death, and it may have no monitor.
 - The monitor may not live to report a death: mpiexec kills the proxy within milliseconds of a rank. The
-  witnesses outlive that. On each host the first to see its rank die reports it, and the rest stay quiet.
+  witness outlives that. On each host it reports the first rank to die, and keeps quiet about the rest.
 """
 
 from __future__ import annotations
@@ -14,9 +14,10 @@ import zlib
 
 from msgspec import structs
 
+from .._base import native
 from .._base.background import BackgroundQueue
 from .._base.formatting import clean, seconds, stall_line
-from .._base.streams import write_stderr
+from .._base.streams import write_line, write_stderr
 from .._diagnosis.verdict import diagnose
 from .._model.evidence import Snapshot
 from .._model.report import Report
@@ -38,7 +39,7 @@ def own_finding(snapshot: Snapshot) -> list[str]:
 
 
 def claim_first_death(monitor_address: str) -> socket.socket | None:
-    """Returns a socket if no other witness of this job on this host has one, and else None.
+    """Returns a socket if none is held for another rank of this job on this host, and else None.
 
     The claim lasts while the socket is open. Its name is in the abstract namespace, so no file is left.
     """
@@ -52,14 +53,32 @@ def claim_first_death(monitor_address: str) -> socket.socket | None:
 
 
 class FallbackReport:
-    def __init__(self, first_line_only: bool) -> None:
+    def __init__(self, first_line_only: bool, stderr: int | None) -> None:
+        """`stderr` is the rank's, in a witness process. With None, this process's own is used."""
+        self._stderr, self._is_open = stderr, True
+        self._closing = native.Lock()
         self._first_line_only = first_line_only
         self._queue = BackgroundQueue("stderr", lambda _: None)  # stderr may be a full pipe.
         self._reported_at = -float("inf")
         self._stacks: list[str] = []  # Those last reported in the present stall.
 
     def write(self, record: str) -> None:
-        self._queue.add(lambda: write_stderr(record))
+        self._queue.add(lambda: self._write(record))
+
+    def _write(self, record: str) -> None:
+        if self._stderr is None:
+            write_stderr(record)
+            return
+        with self._closing:
+            if not self._is_open:
+                return
+            copy = os.dup(
+                self._stderr
+            )  # The write may outlast the original, whose number is then used again.
+        try:
+            write_line(copy, record, lambda: self._is_open)
+        finally:
+            os.close(copy)
 
     def report_stall(self, snapshot: Snapshot, now: float, finding: list[str]) -> bool:
         """Reports once a period while the rank is frozen or stopped past its deadline. True if it did now."""
@@ -97,3 +116,8 @@ class FallbackReport:
 
     def flush(self, timeout: float) -> None:
         self._queue.flush(timeout)
+
+    def close(self) -> None:
+        """Drops what is unwritten, since the launcher may wait for the end of the rank's stderr."""
+        with self._closing:
+            self._is_open = False

@@ -1,4 +1,4 @@
-"""Starts the witness as a thread of the rank: for `witness="thread"`, and where no child can start.
+"""Starts the witness as a thread of the rank: for `witness="thread"`, and where no process can start.
 
 Every rank imports this module, so it needs only the standard library until it is called.
 """
@@ -44,7 +44,7 @@ def start_thread(sock: socket.socket, state: SharedState, config: RankConfig) ->
     _import_witness(with_monitor=config["monitor"] is not None)
     from .witness import Witness
 
-    witness = Witness(sock, state, config, None)
+    witness = Witness(sock, state, config)
 
     def run() -> None:
         with suppress(Exception):  # run() has closed the socket, so the watcher logs the loss.

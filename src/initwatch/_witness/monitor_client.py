@@ -16,20 +16,25 @@ from .._base.settings import DEFAULT_PERIOD, look_interval
 from .._channel import messages
 from .._channel.keys import derive
 from .._channel.messages import Goodbye, Receipt, Sighting
-from .._channel.sockets import Uplink
+from .._channel.sockets import SharedContext, Uplink
 from .._model.evidence import Snapshot, Span
 
 _RESEND_SEC = 0.25
 _MOST_SPANS = 768
+_HOST_CONTEXT = SharedContext()
 
 
 class MonitorClient:
-    def __init__(self, address: str, token: str, session: str, period: float, now: float) -> None:
+    def __init__(
+        self, address: str, token: str, session: str, period: float, now: float, *, shared: bool = False
+    ) -> None:
+        """`shared` is for a witness process. Inside a rank, a fork would leave the context without its threads."""
         self._period = period or DEFAULT_PERIOD
         self.heartbeat = look_interval(self._period)
         self.address, self._session = address, session
         self.report_dir = ""
-        self._uplink = Uplink(address, derive(token), timeout=max(6 * self.heartbeat, 3.0))
+        timeout, context = max(6 * self.heartbeat, 3.0), _HOST_CONTEXT if shared else None
+        self._uplink = Uplink(address, derive(token), timeout=timeout, context=context)
         self.started = now
         self.heard: float | None = None  # When the latest receipt came.
         self.receipt = Receipt()

@@ -84,7 +84,7 @@ class SamplerThread:
         self._closed = True
         if self._worker.has_started:  # Only the worker's thread may use the sampler.
             self._worker.add(self._sampler.close)
-        self._worker.close(0.3 if self._inside else 0.0)  # A witness process exits, and its threads with it.
+        self._worker.close(0.3 if self._inside else 0.0)
 
     def _try_sample(self, stamp: float, period: float) -> None:
         try:

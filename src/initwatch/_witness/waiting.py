@@ -7,7 +7,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from .._base.native import Selector, socket_pair
+from .._base.native import Lock, Selector, socket_pair
 
 if TYPE_CHECKING:
     from .monitor_client import MonitorClient
@@ -18,12 +18,13 @@ STATE_TICK_SEC = 0.2  # Writing the shared state wakes nobody, so the witness re
 class InputWait:
     def __init__(self) -> None:
         self._wake_reader, self._wake_writer = socket_pair()
+        self._closing = Lock()  # Or `wake` could write to another rank's socket, which has taken the number.
         self._wake_reader.setblocking(False)
         self._wake_writer.setblocking(False)
 
     def wake(self) -> None:
         """Ends the present wait, or the next. Any thread may call it."""
-        with suppress(OSError):
+        with self._closing, suppress(OSError):
             self._wake_writer.send(b"!")
 
     def wait(
@@ -48,6 +49,12 @@ class InputWait:
         if self._wake_reader.fileno() in ready:
             self._wake_reader.recv(4096)
 
+    def sleep(self, timeout: float, descriptors: Sequence[int]) -> None:
+        """As `wait`, with no ticks."""
+        if self._wake_reader.fileno() in Selector([self._wake_reader.fileno(), *descriptors]).wait(timeout):
+            self._wake_reader.recv(4096)
+
     def close(self) -> None:
         self._wake_reader.close()
-        self._wake_writer.close()
+        with self._closing:
+            self._wake_writer.close()

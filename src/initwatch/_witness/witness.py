@@ -1,10 +1,10 @@
-"""The witness's loop: when to sample the rank, what to tell the monitor and the rank, and when to exit.
+"""The witness's loop for one rank: when to sample it, what to tell the monitor and the rank, and when to end.
 
 Each turn reads the messages that have come, checks whether the rank still exists, orders a sample if one
 is due, and sends a snapshot if one is due. Then it sleeps until the earliest of those is due again.
 
 The witness stays after its rank is ready, because the monitor still wants to know if that rank dies or
-holds up another. It exits when the rank has gone or closes the socket.
+holds up another. The loop ends when the rank has gone or leaves.
 """
 
 from __future__ import annotations
@@ -27,13 +27,14 @@ from .snapshot_builder import SnapshotBuilder
 from .waiting import STATE_TICK_SEC, InputWait
 
 if TYPE_CHECKING:
-    from .._probes.exits import Parent
+    from .._probes.exits import RankProcess
+    from .lifeline import Lifeline
     from .monitor_client import MonitorClient
 
 _NEVER = float("inf")
 _RESTING_TICK_SEC = 2.0
 _BURST_SEC, _BURST_INTERVAL_SEC = 1.6, 0.2  # When the monitor asks for a look now: how long, and how often.
-_LAST_REPORT_SEC = 0.6  # So that the witness exits within a second of its rank.
+_LAST_REPORT_SEC = 0.6  # So that the rank's stderr is closed within a second of its death.
 _WARN_UNDELIVERED_SEC = 0.6
 _RETRY_OUTCOME_SEC = 600.0  # How long "ready" or a failure is sent again.
 _RETRY_CLOSING_SEC = 1.5  # The same, to a monitor that has said that it is closing.
@@ -43,18 +44,24 @@ _RECONNECT_SEC, _RECONNECT_IN_STARTUP_SEC = 1.0, 30.0
 
 class Witness:
     def __init__(
-        self, sock: socket.socket, state: SharedState, config: RankConfig, parent: Parent | None
+        self,
+        sock: socket.socket,
+        state: SharedState,
+        config: RankConfig,
+        process: RankProcess | None = None,
+        lifeline: Lifeline | None = None,
+        stderr: int | None = None,
     ) -> None:
-        """`parent` is the rank, for a witness process. With None, the witness is a thread of the rank."""
-        self._state, self._config, self._parent = state, config, parent
-        self._builder = SnapshotBuilder(state, config, inside=parent is None)
-        self._fallback = FallbackReport(config["first_line_only"])
+        """The last three are given in a witness process. Without them, the witness is a thread of the rank."""
+        self._state, self._config, self._process, self._lifeline = state, config, process, lifeline
+        self._builder = SnapshotBuilder(state, config, inside=process is None)
+        self._fallback = FallbackReport(config["first_line_only"], stderr)
         self._client: MonitorClient | None = None
         self._connect_at: float | None = 0.0  # When to try to make the client. None once it has been made.
         self._socket: MessageSocket[ToRank, ToWitness] = MessageSocket(sock)
         self._input = InputWait()
         self._sampler = SamplerThread(
-            state, config, parent is None, lambda: self._socket.send(("ask",)), self._input.wake
+            state, config, process is None, lambda: self._socket.send(("ask",)), self._input.wake
         )
         self._handled: Sample | None = None
         self._ordered_at = self._burst_until = self._children_checked_at = 0.0
@@ -85,7 +92,9 @@ class Witness:
         address, token = config["monitor"]
         conceal(token)
         try:
-            self._client = MonitorClient(address, token, config["session"], config["period"], now)
+            self._client = MonitorClient(
+                address, token, config["session"], config["period"], now, shared=self._process is not None
+            )
             self._connect_at = None
         except OSError as error:
             self._connect_at = now + _RECONNECT_SEC
@@ -98,13 +107,15 @@ class Witness:
             while True:
                 self._wait(timeout)
                 self._receive(now := monotonic())
+                if self._lifeline is not None and self._lifeline.has_left():
+                    return
                 if self._rank_has_gone(now):
                     break
-                if self._is_told_to_end():
-                    return
                 timeout = min(self._sample(now), self._update_monitor(now), now + self._tick()) - monotonic()
             self._report_ending()
         finally:
+            self._fallback.close()
+            self._release_claim()
             self._sampler.close()
             if self._client is not None:
                 self._client.close()
@@ -113,19 +124,21 @@ class Witness:
 
     def _wait(self, timeout: float) -> None:
         descriptors = [] if self._socket.ended else [self._socket.fileno()]
-        if self._parent is not None and self._parent.pidfd is not None:
-            descriptors.append(self._parent.pidfd)
+        if self._process is not None and self._process.pidfd is not None:
+            descriptors.append(self._process.pidfd)
         self._input.wait(timeout, self._client, descriptors, self._needs_a_turn)
         self._marks = self._state.marks()
 
     def _needs_a_turn(self) -> bool:
-        return self._state.marks() != self._marks or self._is_told_to_end()
+        return self._state.marks() != self._marks
 
-    def _is_told_to_end(self) -> bool:
-        return self._parent is not None and self._parent.has_told_us_to_end()
+    def _release_claim(self) -> None:
+        claim, self._claim = self._claim, None
+        if claim is not None:
+            claim.close()
 
     def _claim_first_death(self) -> bool:
-        if self._claim is None and self._client is not None and self._parent is not None:
+        if self._claim is None and self._client is not None and self._process is not None:
             if self._builder.stage == "starting" and not self._builder.exit_began:
                 self._claim = claim_first_death(self._client.address)
         return self._claim is not None
@@ -136,7 +149,9 @@ class Witness:
         if period != self._period:
             self._period = period
             self._socket.send(("period",))
-        must_poll_for_death = self._socket.ended or (self._parent is not None and self._parent.pidfd is None)
+        must_poll_for_death = self._socket.ended or (
+            self._process is not None and self._process.pidfd is None
+        )
         owes_outcome = self._builder.stage != "starting" and "delivered" not in self._sent
         may_rest = look_interval(period) > 2 * _RESTING_TICK_SEC and not (owes_outcome or must_poll_for_death)
         return _RESTING_TICK_SEC if may_rest else STATE_TICK_SEC
@@ -166,18 +181,18 @@ class Witness:
 
     def _rank_has_gone(self, now: float) -> bool:
         """Whether the rank has died, or has closed its socket and leaves the witness nothing to do."""
-        builder, parent = self._builder, self._parent
+        builder, process = self._builder, self._process
         if self._socket.ended and self._socket_ended_at is None:
             # A dying process closes its descriptors before its death shows. A launcher acts on that and
             # kills the other ranks, so this is the moment that decides which rank was first.
             self._socket_ended_at = now
             self._claim_first_death()
         ended_at = self._socket_ended_at
-        if parent is not None and parent.has_ended():
-            builder.exit = parent.exit()
+        if process is not None and process.has_ended():
+            builder.exit = process.exit()
             builder.died_at = now if ended_at is None or builder.left_at else ended_at
             return True
-        return ended_at is not None and (parent is None or self._is_done_without_socket(now, ended_at))
+        return ended_at is not None and (process is None or self._is_done_without_socket(now, ended_at))
 
     def _is_done_without_socket(self, now: float, ended_at: float) -> bool:
         """For a rank whose socket has ended, but that has not died. It is about to, or it called exec()."""
@@ -185,7 +200,8 @@ class Witness:
         if builder.exit_began or now - ended_at < 0.5:
             return False
         if ended_at + 0.5 > builder.left_at and procfs.is_alive(self._config["pid"]):
-            builder.left_at, self._claim = now, None
+            builder.left_at = now
+            self._release_claim()
         if not builder.left_at:
             return now - ended_at > 30
         # The rank lives on and can no longer say that it is ready. A monitor still wants to know if it dies.
@@ -249,11 +265,15 @@ class Witness:
             self._socket.send(("spoke", sample.stamp))
 
     def _check_for_wait_on_children(self, now: float) -> None:
-        """A job that waits for all its children would wait for this process for ever. Offer a thread instead."""
-        if self._parent is None or now - self._children_checked_at < 1.0:
+        """A rank that has adopted this process, and waits for it, would wait for ever. Offer a thread instead."""
+        process = self._process
+        if process is None or now - self._children_checked_at < 1.0:
             return
         self._children_checked_at, pid = now, self._config["pid"]
-        if blocked.channel(pid, pid) == "child" and len(procfs.children(pid)) == 1:
+        if process.is_our_parent and (
+            process.has_told_us_to_end()
+            or (blocked.channel(pid, pid) == "child" and len(procfs.children(pid)) == 1)
+        ):
             self._send_once(("move_inside",))
 
     def _update_monitor(self, now: float) -> float:

@@ -53,9 +53,10 @@ class Arming:
     ) -> None:
         self.config, self.rank, self.period = config, config["rank"], config["period"]
         self.arguments = arguments  # Those of arm(), for a second call that leaves some out.
+        # Passed on to an Arming that replaces this one, so that `Armed` can end that too.
         self.key = (
             object()
-        )  # Passed on to an Arming that replaces this one, so that `Armed` can end that too.
+        )
         self.log = SafeLog(logger)
         self.logger = self.log.logger
         self.witness = WitnessHandle(config, as_process, start_thread, self.log)
@@ -130,7 +131,7 @@ def arm(
 ) -> Armed:
     """Starts watching this rank's startup, until disarm(). Best used as `with initwatch.arm():`.
 
-    It starts a thread and a small child process; `witness="thread"` does without the process.
+    It starts a thread, and a small process that the host's ranks share; `witness="thread"` does without that.
     `rank=None` reads the launcher's variables. `monitor` is a `Monitor.ticket`.
     """
     return arm_as(rank, world_size, stall_warn_sec, monitor, witness, logger)
@@ -281,9 +282,10 @@ class _ExceptHook:
         self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
         try:
+            # First, because the job may be killed once the monitor knows.
             self.previous(
                 kind, error, traceback
-            )  # First, because the job may be killed once the monitor knows.
+            )
         finally:
             if not hasattr(sys, "ps1"):  # At an interactive prompt the program goes on.
                 _finish(error)
@@ -310,9 +312,10 @@ def _at_exit() -> None:
     if isinstance(error, BaseException) and not hasattr(sys, "ps1") and _reached_the_top(error):
         _finish(error)  # Somebody replaced our excepthook.
     if _current is not None and _current.config["automatic"] and os.getpid() == 1:
+        # A container's first process takes its witness along, which then cannot report the exit.
         _finish(
             None
-        )  # A container's first process takes its witness along, which then cannot report the exit.
+        )
     if (arming := _take_latest()) is not None:
         with suppress(ValueError):  # The watcher has ended, and closed the shared state.
             arming.witness.state.cells[EXIT_AT] = monotonic()

@@ -86,9 +86,8 @@ class Rule(NamedTuple):
     reason: Reason
     needs: Literal["kernel", "progress", ""]  # The field of `Coverage`.
     applies: Callable[[ProcessState], object]
-    shared: Callable[[ProcessState], Hashable] = lambda state: (
-        None
-    )  # What must be equal to share one finding.
+    # What must be equal to share one finding.
+    shared: Callable[[ProcessState], Hashable] = lambda state: None
 
 
 RULES = (

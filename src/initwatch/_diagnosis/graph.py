@@ -128,9 +128,8 @@ class Graph:
         else:
             keys = [(host, holder.pid) for holder in lock.holders] or [(lock.claimed_host, lock.claimed_pid)]
             if len(keys) == 1 and keys[0] not in self._by_pid and holder_progress(waiter):
-                keys = [
-                    self._parents.get(keys[0], keys[0])
-                ]  # A rank's build script may take the lock for it.
+                # A rank's build script may take the lock for it.
+                keys = [self._parents.get(keys[0], keys[0])]
         return [self._by_pid[key] for key in keys if key in self._by_pid]
 
     @cached_property
@@ -171,9 +170,8 @@ class Graph:
             for state in self._members(collective)
             if state not in here and state not in self._unspecified
         ]
-        if (
-            collective == UNSPECIFIED
-        ):  # It may be part of any other wait among ranks, so it waits for none of those.
+        if collective == UNSPECIFIED:
+            # It may be part of any other wait among ranks, so it waits for none of those.
             absent = [
                 state for state in absent if state.wait.kind not in PEER_KINDS or state not in self.edges
             ]

@@ -113,9 +113,10 @@ class WatchPlugin:
         try:
             if Settings().disabled():
                 return
+            # Outside the hierarchy, so that no test's caplog gets its records.
             logger = logging.Logger(
                 "initwatch"
-            )  # Outside the hierarchy, so that no test's caplog gets its records.
+            )
             logger.addHandler(handler := logging.Handler())
             handler.addFilter(self._take_record)
             self._session = self._undo.enter_context(Session(logger=logger))

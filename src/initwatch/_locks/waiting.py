@@ -69,9 +69,10 @@ class LockWait:
         self.path = self.real_path = path
         self.contended: str | None = None  # The lock file that was last found held.
         self.holder: LockHolder | None = None
+        # The host and the lock's inode, for each holder so far.
         self.past_holders: set[tuple[str, int]] = (
             set()
-        )  # The host and the lock's inode, for each holder so far.
+        )
         self._began = self._last_attempt = time.monotonic()
         self._silent_ticks = 0
         self._last_holder: tuple[str, int] | None = None

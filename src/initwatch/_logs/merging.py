@@ -108,10 +108,11 @@ def _take_monitor(record: Record, reader: Reader, ranks: _Roster, threads: _Thre
     for rank in [*ranks] if record.state == "ready" else ranks_in("; ".join(record.said("ready"))):
         snapshot = ranks[rank]
         snapshot.stage, snapshot.liveness, snapshot.phase = "ready", "alive", ()
+        # Its own record says nothing of how the startup went on.
         snapshot.spans, snapshot.elapsed_sec = (
             (),
             0.0,
-        )  # Its own record says nothing of how the startup went on.
+        )
     if record.world_size:
         ranks.setdefault(record.world_size - 1, Snapshot(record.world_size - 1, liveness="unseen"))
 

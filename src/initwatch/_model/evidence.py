@@ -163,9 +163,7 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     process: str = ""  # Set by a witness that is a thread: lets a monitor on this host find the process.
     role: str = ""  # Set for a process that is not a rank, such as "EngineCore".
     ancestors: Annotated[tuple[int, ...], _BOUNDED] = ()  # Their pids, the parent first.
-    helpers: Annotated[
-        tuple[Snapshot, ...], _BOUNDED
-    ] = ()  # Those of its descendants that it may be waiting for.
+    helpers: Annotated[tuple[Snapshot, ...], _BOUNDED] = ()  # Descendants that it may be waiting for.
 
 
 def helpers_of(ranks: Sequence[Snapshot]) -> list[Snapshot]:

@@ -23,10 +23,11 @@ if sys.platform != "win32":
     import resource
 
 _LATE_SEC = 1.0  # A healthy relay sends a batch twice a second.
+# A relay is replaced after this silence; longer before it first answers.
 _STUCK_SEC, _SLOW_START_SEC = (
     10.0,
     120.0,
-)  # A relay is replaced after this silence; longer before it first answers.
+)
 _FIRST_START_SEC, _SEND_SEC, _CLOSE_SEC = 10.0, 5.0, 1.0
 _MOST_FAILED_STARTS = 6
 _SPARE_DESCRIPTORS = 48

@@ -54,9 +54,7 @@ class Arming:
         self.config, self.rank, self.period = config, config["rank"], config["period"]
         self.arguments = arguments  # Those of arm(), for a second call that leaves some out.
         # Passed on to an Arming that replaces this one, so that `Armed` can end that too.
-        self.key = (
-            object()
-        )
+        self.key = object()
         self.log = SafeLog(logger)
         self.logger = self.log.logger
         self.witness = WitnessHandle(config, as_process, start_thread, self.log)
@@ -283,9 +281,7 @@ class _ExceptHook:
     ) -> None:
         try:
             # First, because the job may be killed once the monitor knows.
-            self.previous(
-                kind, error, traceback
-            )
+            self.previous(kind, error, traceback)
         finally:
             if not hasattr(sys, "ps1"):  # At an interactive prompt the program goes on.
                 _finish(error)
@@ -313,9 +309,7 @@ def _at_exit() -> None:
         _finish(error)  # Somebody replaced our excepthook.
     if _current is not None and _current.config["automatic"] and os.getpid() == 1:
         # A container's first process takes its witness along, which then cannot report the exit.
-        _finish(
-            None
-        )
+        _finish(None)
     if (arming := _take_latest()) is not None:
         with suppress(ValueError):  # The watcher has ended, and closed the shared state.
             arming.witness.state.cells[EXIT_AT] = monotonic()

@@ -114,7 +114,10 @@ def test_a_worker_that_joins_while_it_is_watched_has_the_rank_that_it_joins_with
     def let_it_join(ranks, period, **limit):
         job.tell()
         until(
-            lambda: observation._look_at_all(ranks) or all(rank.candidate(False).claimed[1] for rank in ranks)
+            lambda: (
+                observation._look_at_all(ranks)
+                or sum(bool(rank.candidate().claimed[1]) for rank in ranks) >= 3
+            )
         )
         watch(ranks, period, **limit)
 

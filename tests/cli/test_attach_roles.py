@@ -3,8 +3,8 @@
 import pytest
 
 from initwatch._attach.conclusion import Scene, conclude
-from initwatch._attach.roles import Candidate, worlds
 from initwatch._model.evidence import Exit, Frame, Snapshot, Thread
+from initwatch._sampling.roles import Candidate, worlds
 
 
 def ranks_by_pid(*processes):

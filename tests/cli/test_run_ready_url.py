@@ -46,9 +46,9 @@ def test_ranks_are_watched_until_the_url_answers_and_no_longer(jobs, server):
     until(lambda: not jobs.survivors())
 
 
-def test_it_says_so_when_no_rank_is_found(jobs, server):
+def test_a_command_that_sticks_before_any_rank_is_a_stall(jobs, server):
     job = run(jobs, "cat", period=0.2, options=["--ready-url", f"{server.place}/health"])
-    job.expect("initialization has not completed after .* No Python rank has been seen")
+    job.expect(r"initialization has not completed after .* STALLED: cat \(pid \d+\) is stuck")
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def test_an_interpreter_without_initwatch_runs_on_after_one_line(jobs):
     venv.create(jobs.folder / "bare", symlinks=True)
     source = "import subprocess, sys; subprocess.run([sys.executable, '-c', 'print(42)']); sys.exit(3)"
     notice, answer = run(jobs, jobs.folder / "bare/bin/python", "-c", source, env=RANK).finish(3).splitlines()
-    assert "bare/bin/python runs unwatched, because initwatch is not installed" in notice
+    assert "bare/bin/python can be watched only from outside, because initwatch is not installed" in notice
     assert answer == "42"
 
 
@@ -203,7 +203,7 @@ def test_a_command_that_cannot_be_watched_runs_after_one_line(jobs, options, she
 
 def test_status_says_so_when_no_rank_is_found(jobs):
     first = run(jobs, "initwatch", "status", "report", period=600).finish().splitlines()[0]
-    assert "No Python rank has been seen" in first
+    assert "No rank has started yet" in first
 
 
 def test_no_command_is_refused(jobs):

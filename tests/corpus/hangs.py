@@ -324,9 +324,7 @@ def ask_on_a_socket_named_like_a_communicator(job):
 
 def wait_behind_a_comment(job):
     # the others can't pass comm.Barrier() yet
-    ctypes.CDLL(None).read(
-        os.pipe()[0], ctypes.create_string_buffer(1), 1
-    )
+    ctypes.CDLL(None).read(os.pipe()[0], ctypes.create_string_buffer(1), 1)
 
 
 def lose_the_fabric_in_two_halves(job):

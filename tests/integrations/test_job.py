@@ -7,11 +7,11 @@ import json
 import pytest
 from msgspec import structs
 
+from initwatch._base.origin import Origin
 from initwatch._base.safe_log import SafeLog
 from initwatch._cli.printing import gravest_first
 from initwatch._model.evidence import Exit, Snapshot
 from initwatch._monitor.job import MOST_WORLDS, Job
-from initwatch._monitor.origin import Origin
 
 
 def first_sighting(rank, size, pid, origin, host="a"):
@@ -187,9 +187,8 @@ def test_of_ranks_killed_together_the_first_is_blamed_only_if_the_launcher_tells
     bench.job.note_status(Exit(status=status))
     bench.job.command_ended(Exit(status=status))
     bench.log.flush(5)
-    assert [each.culprits for each in bench.job.reports()[0].findings] == [culprits] and len(
-        bench.records
-    ) == 1
+    assert [each.culprits for each in bench.job.reports()[0].findings] == [culprits]
+    assert len(bench.records) == 1
 
 
 def test_a_command_that_ends_well_does_not_make_ready_a_rank_that_was_never_heard_to_end():

@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from initwatch._base import identify
 from initwatch._base.launchers import launcher_identity, local_size
-from initwatch._integrations import identify
-from initwatch._monitor.origin import Origin
+from initwatch._base.origin import Origin
 
 ENVIRON = {"RANK": "2", "WORLD_SIZE": " 4", "MASTER_ADDR": "head", "MASTER_PORT": "29500"}
 

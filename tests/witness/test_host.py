@@ -15,7 +15,10 @@ from tests.jobs import PATIENCE, running, until, verdict, witness_of
 from tests.namespaces import two_hosts
 
 WAITS = "import initwatch\nwith initwatch.arm():\n    print('armed')\n    input()"
-AS_NOBODY = "import os, socket, sys\nos.setuid(65534)\nsock, name = socket.socket(socket.AF_UNIX), '\\0' + sys.argv[1]\n"
+AS_NOBODY = """import os, socket, sys
+os.setuid(65534)
+sock, name = socket.socket(socket.AF_UNIX), "\\0" + sys.argv[1]
+"""
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
 
 
@@ -133,24 +136,12 @@ def test_the_witness_hangs_up_on_another_user(jobs):
 @pytest.mark.mpi
 def test_two_hosts_under_mpi_have_a_witness_each(jobs, tmp_path):
     with two_hosts() as hosts:
-        (ssh := tmp_path / "ssh").write_text(
-            f'#!/bin/sh\nwhile [ "${{1#-}}" != "$1" ]; do shift; done\nshift\nexec {" ".join(hosts.b.prefix)} sh -c "$*"\n'
-        )
+        skip_to_command = 'while [ "${1#-}" != "$1" ]; do shift; done; shift'
+        enter = " ".join(hosts.b.prefix)
+        (ssh := tmp_path / "ssh").write_text(f'#!/bin/sh\n{skip_to_command}\nexec {enter} sh -c "$*"\n')
         ssh.chmod(0o755)
         places = f"{hosts.a.address}:2,{hosts.b.address}:2"
-        mpiexec = [
-            "mpiexec",
-            "-launcher",
-            "ssh",
-            "-launcher-exec",
-            ssh,
-            "-iface",
-            "eth0",
-            "-hosts",
-            places,
-            "-n",
-            4,
-        ]
+        mpiexec = f"mpiexec -launcher ssh -launcher-exec {ssh} -iface eth0 -hosts {places} -n 4".split()
         options = ["--listen", f"tcp://{hosts.a.address}:7700"]
         job = run(jobs, *mpiexec, PYTHON, jobs.script(MPI_STRAGGLER), options=options, prefix=hosts.a.prefix)
         job.expect("holding")

@@ -17,19 +17,19 @@ from msgspec import structs
 
 from .._base.background import BackgroundQueue
 from .._base.errors import UsageError
-from .._base.launchers import is_helper_stack, launcher_identity, local_size
+from .._base.launchers import local_size
 from .._base.pids import ancestors
 from .._base.threads import accept_signals
-from .._model.claims import PEER_KINDS
 from .._model.evidence import Exit, Snapshot
 from .._model.report import Report
 from .._probes import procfs
 from .._probes.exits import exit_of_zombie
 from .._probes.limit import Limiter
+from .._sampling import roles
 from .._sampling.helpers import note_awaited
 from .._sampling.outside import OutsideProcess
 from .._waits.resolve import wait_of
-from . import roles, search
+from . import search
 from .conclusion import Scene, conclude
 
 _LOOKS_PER_PERIOD = 8
@@ -49,14 +49,13 @@ def attach(pids: Sequence[int], period: float) -> list[Report]:
         readable = {_executable(pid) for pid in pythons if watched[pid].stacks}
         if refused and not readable:
             raise search.permission_error(refused[0], pids)
-        candidates = {pid: _candidate(watched[pid], pid in named) for pid in pythons}
+        candidates = {pid: watched[pid].candidate(named=pid in named) for pid in pythons}
         worlds = roles.worlds(list(candidates.values()))
         rank_of = {member.process.pid: member.rank for world in worlds for member in world}
         if not rank_of:
             raise UsageError("none of the Python processes there is a rank: name the job's launcher")
-        others = [each for pid, each in watched.items() if pid not in rank_of and _may_matter(each)][
-            :_MOST_OTHERS
-        ]
+        others = [each for pid, each in watched.items() if pid not in rank_of and _may_matter(each)]
+        del others[_MOST_OTHERS:]
         watched = {pid: watched[pid] for pid in rank_of}
 
         def report(world: list[roles.Member]) -> Report:
@@ -83,28 +82,6 @@ def attach(pids: Sequence[int], period: float) -> list[Report]:
         if any(_needs_longer(report(world), period) for world in worlds):
             _watch([*watched.values(), *others], period, until=2 * period)
         return [report(world) for world in _renumbered(candidates, watched) or worlds]
-
-
-def _candidate(process: OutsideProcess, named: bool) -> roles.Candidate:
-    """What `roles` needs to decide whether this is a rank. `named`: the user gave its pid."""
-    waits = [wait_of(thread) for thread in process.latest.threads]
-    main, stacks = process.raw_threads[0], process.stacks
-    rank, size = launcher_identity(process.environ)
-    role = process.role
-    return roles.Candidate(
-        process.pid,
-        ancestors(process.pid),
-        " ".join(process.command),
-        named,
-        None if rank is None else (rank, size),
-        (stacks.rank, stacks.world_size) if stacks else (None, None),
-        process.environ.get("MASTER_PORT") or main["facts"].get("init_method", ""),
-        waits_for_peers=any(wait.kind in PEER_KINDS - {"workers"} for wait in waits),
-        waits_for_child=bool(waits) and waits[0].kind == "child",
-        # A spawner does not count: `roles` needs it, to see that its workers only inherit its variables.
-        is_helper=is_helper_stack([(file, function) for file, _, function in main["frames"]]),
-        coordinates=role is not None and not (role.is_rank or role.takes_tasks),
-    )
 
 
 def _may_matter(process: OutsideProcess) -> bool:
@@ -169,7 +146,7 @@ def _renumbered(
 
     Empty if none has, or if the new worlds would include a process that was not watched.
     """
-    latest = (_candidate(process, candidates[pid].named) for pid, process in watched.items())
+    latest = (process.candidate(named=candidates[pid].named) for pid, process in watched.items())
     changed = {
         now.pid: now
         for now in latest

@@ -118,14 +118,14 @@ def kill_group(leader: int) -> None:
         os.killpg(leader, _signal.SIGKILL)
 
 
-def own_pidfd() -> int:
-    """A pidfd of this process, or /dev/null where the kernel has none."""
+def open_pidfd(pid: int) -> int:
+    """A pidfd of that process, or /dev/null where the kernel has none."""
     with suppress(OSError, ImportError, AttributeError):
         if hasattr(os, "pidfd_open"):
-            return os.pidfd_open(os.getpid())
+            return os.pidfd_open(pid)
         import ctypes
 
-        if (descriptor := int(ctypes.CDLL(None).syscall(_PIDFD_OPEN, os.getpid(), 0))) >= 0:
+        if (descriptor := int(ctypes.CDLL(None).syscall(_PIDFD_OPEN, pid, 0))) >= 0:
             return descriptor
     return os.open(os.devnull, os.O_RDONLY)
 

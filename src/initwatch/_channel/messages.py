@@ -16,17 +16,31 @@ from .._model.report import Report
 LARGEST = 1 << 22  # A peer that sends more in one message is disconnected.
 
 
-class Sighting(Struct, tag=True):
+class Sighting(Struct, tag=True, gc=False):
     """From a witness: its rank's latest snapshot."""
 
     snapshot: Snapshot
     serial: int
 
 
+class PackedSighting(Struct, array_like=True, gc=False):
+    snapshot: Snapshot  # Without its threads.
+    serial: int
+    # For each thread: an index into `Sightings.threads`, and its tid, ident and arrived_sec.
+    threads: Annotated[list[tuple[int, int, int, float | None]], Meta(max_length=1024)]
+
+
+class Sightings(Struct, tag=True):
+    """From a witness: the latest snapshots of several ranks. See `packing`."""
+
+    threads: list[bytes]  # Each is an encoded Thread.
+    ranks: Annotated[list[PackedSighting], Meta(max_length=256)]
+
+
 class Processes(Struct, tag=True):
     """From the witness that `initwatch run` has started: the job's processes on its host that are not ranks."""
 
-    host: str
+    session: str  # Tells the witnesses apart. A host may have several.
     snapshots: Annotated[tuple[Snapshot, ...], Meta(max_length=256)]
 
 
@@ -42,7 +56,7 @@ class Goodbye(Struct, tag=True):
     session: str
 
 
-class Receipt(Struct, tag=True, omit_defaults=True):
+class Receipt(Struct, tag=True, omit_defaults=True, gc=False):
     """To a witness, in answer to each snapshot, or unprompted with serial 0. A Question gets one at once too."""
 
     serial: int = 0
@@ -53,6 +67,13 @@ class Receipt(Struct, tag=True, omit_defaults=True):
     look: bool = False  # Look now.
     over: bool = False  # The startup is ready or has failed.
     closing: bool = False  # The monitor is going away before that.
+    session: str = ""  # Whom it is for. Empty: all that share the connection.
+
+
+class Receipts(Struct, tag=True):
+    """To a witness, for several of its ranks."""
+
+    each: list[Receipt]
 
 
 class Answer(Struct, tag=True):
@@ -64,5 +85,5 @@ class Answer(Struct, tag=True):
 Malformed = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 encode = msgspec.msgpack.encode
 # Upward is to the monitor, and downward is from it.
-decode_upward = msgspec.msgpack.Decoder(Sighting | Processes | Question | Goodbye).decode
-decode_downward = msgspec.msgpack.Decoder(Receipt | Answer).decode
+decode_upward = msgspec.msgpack.Decoder(Sighting | Sightings | Processes | Question | Goodbye).decode
+decode_downward = msgspec.msgpack.Decoder(Receipt | Receipts | Answer).decode

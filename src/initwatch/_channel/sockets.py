@@ -10,10 +10,9 @@ from collections.abc import Iterator
 import zmq
 from zmq.utils import z85
 
-from .._base import native
 from . import messages
 from .keys import Keys, derive
-from .messages import Answer, Goodbye, Question, Receipt, Sighting
+from .messages import Answer, Goodbye, Processes, Question, Receipt, Receipts, Sighting
 from .preflight import check_resources
 from .token_bucket import TokenBucket
 
@@ -25,42 +24,6 @@ def _context() -> zmq.Context[zmq.Socket[bytes]]:
     return context
 
 
-class SharedContext:
-    """One ZeroMQ context, and so one pair of its threads, for the uplinks of all ranks in a witness process.
-
-    It exists only while some uplink uses it. Any thread may call it.
-    """
-
-    def __init__(self) -> None:
-        self._lock = native.Lock()
-        self._context: zmq.Context[zmq.Socket[bytes]] | None = None
-        self._users = 0
-
-    def open_socket(self) -> zmq.Socket[bytes]:
-        with self._lock:
-            if self._context is None:
-                self._context = _context()
-            else:
-                check_resources()
-            try:
-                link = self._context.socket(zmq.DEALER)
-            except zmq.ZMQError as error:
-                raise OSError(error.errno, error.strerror) from None
-            self._users += 1
-            return link
-
-    def close_socket(self, link: zmq.Socket[bytes], linger: float) -> None:
-        """The last one to close waits up to `linger` for what is unsent."""
-        with self._lock:
-            if link.closed:
-                return
-            link.close(linger=int(linger * 1000))
-            self._users -= 1
-            if not self._users and self._context is not None:
-                self._context.term()
-                self._context = None
-
-
 class Uplink:
     """A peer's end. The monitor may not be there yet, or any more: it connects and reconnects by itself.
 
@@ -68,22 +31,20 @@ class Uplink:
     are not used for that, because with them libzmq 4.3.5 aborts once a paused reader's queue is full.
     """
 
-    def __init__(
-        self, address: str, keys: Keys, *, timeout: float = 30.0, context: SharedContext | None = None
-    ) -> None:
-        self._context = context or SharedContext()
-        self.socket = link = self._context.open_socket()
+    def __init__(self, address: str, keys: Keys, *, timeout: float = 30.0, most_queued: int = 8) -> None:
+        self._context = _context()
+        self.socket = link = self._context.socket(zmq.DEALER)
         link.curve_serverkey, link.curve_publickey = keys.monitor_public, keys.peer_public
         link.curve_secretkey = keys.peer_secret
         link.immediate = 1  # Nothing queues while there is no connection, so nothing arrives stale.
-        link.sndhwm = 8
+        link.sndhwm = most_queued
         link.ipv6 = "[" in address
         link.reconnect_ivl, link.reconnect_ivl_max, link.connect_timeout = 50, 400, 3000
         if sys.platform == "linux":  # On a system without this option, such as Wine, it would never connect.
             link.tcp_maxrt = int(timeout * 1000)
         link.connect(address)
 
-    def send(self, message: Sighting | Question | Goodbye | bytes) -> bool:
+    def send(self, message: Sighting | Processes | Question | Goodbye | bytes) -> bool:
         """False if there is no connection, or no room."""
         try:
             self.socket.send(message if isinstance(message, bytes) else messages.encode(message), zmq.NOBLOCK)
@@ -91,7 +52,7 @@ class Uplink:
             return False
         return True
 
-    def receive(self) -> Iterator[Receipt | Answer]:
+    def receive(self) -> Iterator[Receipt | Receipts | Answer]:
         while True:
             try:
                 yield messages.decode_downward(self.socket.recv(zmq.NOBLOCK))
@@ -101,7 +62,7 @@ class Uplink:
                 continue
 
     def close(self, linger: float = 0.0) -> None:
-        self._context.close_socket(self.socket, linger)
+        self._context.destroy(linger=int(linger * 1000))
 
 
 class Listener:

@@ -16,6 +16,7 @@ from .._base.descriptors import socket_pair
 from .._base.message_socket import MessageSocket
 from .._base.threads import wait_until
 from .._monitor.monitor import variables
+from .._rank import yama
 from .._witness.host import RunConfig
 
 _BETWEEN_REPLACEMENTS_SEC = 60.0
@@ -29,6 +30,8 @@ class RunWitness:
         self._config = RunConfig(os.getpid(), monitor_address, token, period)
         self._job = os.urandom(8).hex()  # Several runs on one host may have the same monitor.
         self.variables = variables(RUN=self._job)
+        if yama.is_restricting():
+            self.variables |= variables(TRACER=str(os.getpid()))
         self._listener: socket.socket | None = None
         # The witness stays while this is open. It carries the RunConfig, and then the command's pid.
         self._link: MessageSocket[tuple[object, ...], None] | None = None

@@ -44,9 +44,7 @@ def _diverged(graph: Graph, collectives: set[Collective], group: Group) -> Diagn
     parties.sort(key=lambda party: (-len(party), party[0].rank))
     smaller = parties[1:] if len(parties[1]) < len(parties[0]) else []  # On a tie, nobody is named.
     # Several ranks in one call may be a whole group of their own, but one is not.
-    if assumes_the_world(
-        group
-    ):
+    if assumes_the_world(group):
         smaller = [party for party in smaller if len(party) == 1]
     culprits = ranks_of([state for party in smaller for state in party])
     return Diagnosis("diverged", group, culprits, _is_a_guess(group), parties=parties)

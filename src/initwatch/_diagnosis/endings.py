@@ -12,9 +12,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
+from .._model.claims import PEER_KINDS
 from .._model.evidence import Exit, Snapshot
 from .._model.report import CAUSES
 from .._waits.errors import error_kind
+from .._waits.resolve import wait_of
 from .model import Diagnosis, Group, JobState, Reason, blame
 
 DEATH_SHOWS_SEC = 0.6
@@ -111,6 +113,15 @@ def _own_faults(first: Snapshot, first_hand: list[Snapshot]) -> list[tuple[Reaso
     return faults[:_MOST_FINDINGS]
 
 
+def _exited_unseen(first_hand: Group) -> Diagnosis:
+    """For a rank that is watched from outside, whose error may have been a timeout or a lost peer."""
+    failed = [state for state in first_hand if state.snapshot.exit and state.snapshot.exit.status]
+    threads = failed[0].snapshot.threads
+    if len(failed) == 1 and threads and not any(wait_of(thread).kind in PEER_KINDS for thread in threads):
+        return blame("died", failed, inferred=True)
+    return Diagnosis("exited", failed, [])
+
+
 def first_to_go(job: JobState) -> list[Diagnosis]:
     """The first rank to go, and those that failed by themselves. Empty if none has gone wrong."""
 
@@ -130,6 +141,8 @@ def first_to_go(job: JobState) -> list[Diagnosis]:
     first = (first_hand or gone)[0]
     if first.ended_by:
         return [Diagnosis("ended_by_parent", states(gone), [])]
+    if first.outside and first.exit is not None and first.exit.status:
+        return [_exited_unseen(states(first_hand))]
     alike = [
         each for each in first_hand if each.exit == first.exit and ago(first) - ago(each) < DEATH_SHOWS_SEC
     ]

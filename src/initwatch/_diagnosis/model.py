@@ -13,7 +13,7 @@ from .._model.report import CAUSES, Cause, Quote
 
 # A reason is a cause as the diagnosis knows it. Several reasons may share one public cause.
 Reason = Literal[
-    "died", "raised", "lingers", "ended_by_parent", "ended_together",
+    "died", "raised", "lingers", "exited", "ended_by_parent", "ended_together",
     "never_started", "unreachable", "stopped", "gil_held", "mismatch", "no_store",
     "holds_lock", "outside_holder", "no_holder", "lock_unexamined", "stale_lock",
     "rank_cycle", "thread_cycle", "blocked_io", "network", "diverged",
@@ -24,7 +24,7 @@ Reason = Literal[
 
 REASONS: dict[Cause, tuple[Reason, ...]] = {
     "died": ("died",),
-    "failed": ("raised", "lingers", "ended_by_parent", "ended_together"),
+    "failed": ("raised", "lingers", "exited", "ended_by_parent", "ended_together"),
     "never_started": ("never_started",),
     "unreachable": ("unreachable",),
     "stopped": ("stopped",),

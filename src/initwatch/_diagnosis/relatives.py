@@ -50,8 +50,10 @@ class Relatives:
         return children
 
     @cached_property
-    def _a_rank_waits_for_ranks(self) -> bool:
-        return any(state.wait.kind in PEER_KINDS - ENGINE_KINDS for state in self._job.ranks.values())
+    def _only_the_idle_are_missing(self) -> bool:
+        """Some ranks wait for other ranks, and all the rest have nothing to do."""
+        kinds = {state.wait.kind for state in self._job.ranks.values()}
+        return kinds <= PEER_KINDS and bool(kinds - ENGINE_KINDS)
 
     def parent(self, state: ProcessState) -> ProcessState | None:
         """Its nearest ancestor that is watched."""
@@ -72,10 +74,8 @@ class Relatives:
             return [each for each in busy if not each.is_done] or None
         if (parent := self.parent(state)) is None:
             return None
-        # An idle worker that its parent or the other ranks still wait for has left its task too early.
-        is_missed = parent.wait.kind == "workers" or (
-            parent.wait.kind == "requests" and self._a_rank_waits_for_ranks
-        )
+        # An idle worker that the other ranks still wait for has left its task too early.
+        is_missed = parent.wait.kind in ("workers", "requests") and self._only_the_idle_are_missing
         return [] if kind == "work" and is_missed else [parent]
 
     def behind(self, state: ProcessState) -> list[ProcessState]:

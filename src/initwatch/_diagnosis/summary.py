@@ -7,7 +7,7 @@ import math
 from msgspec import structs
 
 from .._model.claims import NETWORK_KINDS, PEER_KINDS, SLEEP_KINDS, THREAD_KINDS, Basis, Kind, Wait
-from .._model.evidence import Coverage, Progress, Snapshot, Thread
+from .._model.evidence import LIVE, Coverage, Progress, Snapshot, Thread
 from .._model.report import Quote
 from .._waits.from_source import MPI_METHODS, running_line
 from .._waits.resolve import wait_of
@@ -99,6 +99,16 @@ def _quoted(wait: Wait, quote: Quote) -> Wait:
     if quote.holder_pid or quote.sleeps:
         return Wait("sleep" if quote.sleeps else "file_lock", Basis.KERNEL, where=wait.where)
     return Wait("unknown", wait.basis, where=wait.where) if wait.kind in PEER_KINDS else wait
+
+
+def waits_for_ranks(snapshot: Snapshot) -> bool:
+    return summarise(snapshot, LIVE, snapshot.period or math.inf, None).wait.kind in PEER_KINDS
+
+
+def has_lapsed(snapshot: Snapshot) -> bool:
+    """Whether it has shown no progress for its whole period."""
+    period = snapshot.period or math.inf
+    return snapshot.looked_sec >= period and summarise(snapshot, LIVE, period, None).is_stuck
 
 
 def summarise(

@@ -74,7 +74,11 @@ def _stalls_of_the_whole_job(job: JobState, awaits_readiness: bool) -> list[Diag
     if not job.others or (has_started and not (is_starting and found and found[0].reason == "idle")):
         return found
     above = find_roots(job if has_started else structs.replace(job, ranks={}), from_the_top=True)
-    return [each for each in above if each.processes] or found or above
+    at_fault = [each for each in above if each.processes]
+    if found and not has_started:
+        # That a program such as `sleep` does nothing says less than that the expected ranks are missing.
+        at_fault = [each for each in at_fault if each.reason != "stuck" or each.subjects[0].thread.frames]
+    return at_fault or found or above
 
 
 def _stalls(job: JobState) -> list[Diagnosis]:
@@ -110,16 +114,24 @@ def _share_waits(states: Sequence[ProcessState]) -> None:
             state.wait = by_stack.get(positions(state.thread.frames), state.wait)
 
 
-def _saw_all_join(snapshot: Snapshot) -> bool:
-    """A hook saw a call return that needs every rank. For init_process_group that holds only on rank 0."""
-    calls = ("MPI_Init", "init_process_group") if snapshot.rank == 0 else ("MPI_Init",)
-    return snapshot.automatic and any(call in snapshot.passed for call in calls)
+def _may_all_have_started(job: JobState) -> bool:
+    """Whether the ranks that were never heard may simply be running unwatched.
+
+    A returned `init_process_group` is no proof, since with lazy NCCL it waits for nobody. But after it, a missing
+    rank is to blame only once all the others are stuck waiting for ranks.
+    """
+    seen = [state for state in job.ranks.values() if state.liveness != "unseen"]
+    hooked = [state.snapshot for state in seen if state.snapshot.automatic]
+    if any(each.all_joined or "MPI_Init" in each.passed for each in hooked):
+        return True
+    all_wait = all(state.is_stuck and state.wait.kind in PEER_KINDS for state in seen)
+    return not all_wait and any(each.rank == 0 and "init_process_group" in each.passed for each in hooked)
 
 
 def _too_little_seen(job: JobState) -> list[int]:
     """Ranks that may be waiting like the rest, for all that is known of them."""
     states = job.ranks.values()
-    all_run = any(_saw_all_join(state.snapshot) for state in states)
+    all_run = _may_all_have_started(job)
     # Holding the GIL sets a rank apart even with no stack, unless others hold it too, in MPI_Init.
     ordinary = ("alive", "frozen") if any(state.wait.kind == "mpi_init" for state in states) else ("alive",)
 
@@ -146,7 +158,8 @@ def _with_survivors(failures: list[Diagnosis], job: JobState) -> list[Diagnosis]
     survivors = structs.replace(job, ranks=ranks, surplus=[], unobserved=[], world_size=None)
     waiting = Graph(structs.replace(survivors, others=[])).edges
     failures[0].waiting = [node for node in waiting if isinstance(node, ProcessState)]
-    if failures[0].culprits and endings.points_at_another_rank(job.ranks[failures[0].culprits[0]].snapshot):
+    first = failures[0].subjects[0].snapshot
+    if failures[0].reason == "exited" or (failures[0].culprits and endings.points_at_another_rank(first)):
         failures[0].culprits = [] if job.unobserved else failures[0].culprits
         # This rank may have timed out waiting for another, so also look for stalls among the survivors.
         return failures + [each for each in _stalls(survivors) if each.culprits and not each.advances]

@@ -17,10 +17,11 @@ import sys
 from types import SimpleNamespace
 
 from .. import _api
-from .._monitor.origin import Origin
-from .._rank.marks import phase
-from . import identify, imports
-from .identify import CLAIM as CLAIM
+from .._base import identify
+from .._base.identify import CLAIM
+from .._base.origin import Origin
+from .._rank.marks import note_all_joined, phase
+from . import imports
 from .start import never_raises
 
 TYPE_CHECKING = False
@@ -132,9 +133,15 @@ def before_mpi_import() -> str | None:
     return _MPI_PHASE
 
 
+def _check_group(c10d: Any) -> None:
+    """gloo connects all ranks as its group forms, unless told not to. NCCL may leave that to the first collective."""
+    if c10d.is_initialized() and "gloo" in c10d.get_backend() and not os.environ.get("TORCH_GLOO_LAZY_INIT"):
+        note_all_joined()
+
+
 def hook_torch(c10d: ModuleType) -> None:
     modules = [c10d, sys.modules.get("torch.distributed")]
-    _wrap(modules, "init_process_group", "init_process_group", _join_torch)
+    _wrap(modules, "init_process_group", "init_process_group", _join_torch, lambda: _check_group(c10d))
     _wrap(modules, "new_group", "new_group", None)
 
 
@@ -160,7 +167,13 @@ def _report_aborts(mpi: ModuleType) -> None:
         mpi._set_abort_status = report_and_set  # type: ignore[attr-defined]
 
 
-def _wrap(modules: list[Any], name: str, phase_name: str, before: Callable[..., None] | None) -> None:
+def _wrap(
+    modules: list[Any],
+    name: str,
+    phase_name: str,
+    before: Callable[..., None] | None,
+    after: Callable[[], None] | None = None,
+) -> None:
     """Makes the function `name` run in a phase, in each module that has it. `before` gets its arguments."""
     function = getattr(modules[0], name)
 
@@ -169,7 +182,10 @@ def _wrap(modules: list[Any], name: str, phase_name: str, before: Callable[..., 
         if before is not None:
             never_raises(before)(arguments, keywords)
         with phase(phase_name):
-            return function(*arguments, **keywords)
+            result = function(*arguments, **keywords)
+        if after is not None:
+            never_raises(after)()
+        return result
 
     for module in modules:
         if getattr(module, name, None) is function:

@@ -114,9 +114,7 @@ class WatchPlugin:
             if Settings().disabled():
                 return
             # Outside the hierarchy, so that no test's caplog gets its records.
-            logger = logging.Logger(
-                "initwatch"
-            )
+            logger = logging.Logger("initwatch")
             logger.addHandler(handler := logging.Handler())
             handler.addFilter(self._take_record)
             self._session = self._undo.enter_context(Session(logger=logger))

@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Mapping
 
 from .._base import native
+from .._base.identify import CLAIM
 from .._base.safe_log import SafeLog, check_logger
 from .._base.settings import Settings, spellings
 from .._base.witness_socket import flush_witnesses
@@ -17,7 +18,6 @@ from .._monitor.monitor import variables
 from .._monitor.outcome import ReadyBy
 from .._monitor.poller import LOOK_SEC, Poller
 from .._relay.handle import Relay, closing_on_error
-from .auto import CLAIM
 
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 _LOCAL_WITNESSES_SEC, _REMOTE_WITNESSES_SEC = 3.0, 0.7

@@ -11,8 +11,9 @@ from __future__ import annotations
 import os
 import sys
 
+from .._base import identify
 from .._base.settings import Settings
-from . import identify, imports, kill_notes
+from . import imports, kill_notes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -62,6 +63,8 @@ def start() -> None:
     session, monitor = settings.find("AUTO"), settings.find("MONITOR")
     if session is None or monitor is None or session[1] != monitor[1] or settings.disabled():
         return
+    if (tracer := settings.find("TRACER")) is not None and tracer[1].isdecimal():
+        imports.load("_integrations.tracer").admit(int(tracer[1]))
     imports.record_while_unarmed()
     install()
     kill_notes.install()

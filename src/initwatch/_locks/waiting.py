@@ -70,9 +70,7 @@ class LockWait:
         self.contended: str | None = None  # The lock file that was last found held.
         self.holder: LockHolder | None = None
         # The host and the lock's inode, for each holder so far.
-        self.past_holders: set[tuple[str, int]] = (
-            set()
-        )
+        self.past_holders: set[tuple[str, int]] = set()
         self._began = self._last_attempt = time.monotonic()
         self._silent_ticks = 0
         self._last_holder: tuple[str, int] | None = None

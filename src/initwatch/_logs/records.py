@@ -50,10 +50,10 @@ _HOLDER = re.compile(r"(?:held by|holder,) pid (\d{1,9})")
 # For a first line whose details are not in the log, as with INITWATCH_RANK_LOG=brief. Each pattern is matched
 # at the start of the summary, where no text of the job's can stand. The first match wins.
 _WHO_IS = r"(?:ranks? [\d,-]+(?: and \d+ more)?|[^()]+ \(pid \d+\)) "
-_ENDED_FROM_OUTSIDE = re.compile(rf"{_WHO_IS}\w+ ended ")  # It names ranks, but as victims.
+_ENDED_FROM_OUTSIDE = re.compile(rf"{_WHO_IS}\w+ (ended|exited) ")  # It names ranks, but as victims.
 _CAUSE_OF_SUMMARY: dict[Cause, str] = {
     "died": rf"{_WHO_IS}died|the worker with pid",
-    "failed": rf"{_WHO_IS}(raised|\w+ exiting|\w+ ended )|the host reports|the command ",
+    "failed": rf"{_WHO_IS}(raised|\w+ exiting|\w+ (ended|exited) )|the host reports|the command ",
     "slow": rf"{_WHO_IS}(\w+ slow: |\w+ not armed yet|may be slow|waits? for a lock (whose|that is)|has made progress)"
     r"|the ranks are passing through",
     "busy": rf"{_WHO_IS}\w+ computing",

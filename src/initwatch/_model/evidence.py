@@ -127,6 +127,8 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     world_size: int | None = None
     world: str = ""  # Tells worlds and attempts under one command apart.
     automatic: bool = False  # Armed by a hook, so it may never say ready.
+    outside: bool = False  # Not armed at all, but watched from outside. Its exceptions are not seen.
+    all_joined: bool = False  # A call has returned in it that needs every rank to have started.
     stage: Stage = "starting"
     liveness: Liveness = "alive"
     period: float = 0.0  # The one in force. 0: it cannot lapse.

@@ -46,8 +46,8 @@ class ProcessName(Struct, frozen=True, omit_defaults=True):
     """A watched process that is not a rank, as report.json names it."""
 
     pid: int
-    host: str
-    role: str
+    host: str = ""
+    role: str = ""
     rank: int | None = None  # The rank that it helps.
 
     @staticmethod
@@ -122,13 +122,8 @@ def watched_processes(
 
 def finding_dict(finding: Finding) -> dict[str, Any]:
     fields: dict[str, Any] = msgspec.to_builtins(finding)
-    del (
-        fields["waiting_in"],
-        fields["idle_sec"],
-        fields["in_collective"],
-        fields["focus"],
-        fields["process_focus"],
-    )
+    for name in ("waiting_in", "idle_sec", "in_collective", "focus", "process_focus"):
+        del fields[name]
     if not finding.processes:
         del fields["processes"]
     return {key: value for key, value in fields.items() if value is not False}  # Flags show only when set.

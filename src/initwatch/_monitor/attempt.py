@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
+from .._base.origin import Origin
 from .._base.safe_log import SafeLog
 from .._diagnosis.describe.failures import clean_exits, ended
 from .._model.evidence import Exit, Snapshot
 from .._model.report import Finding, Report
-from .._render.overview import has_culprit
 from .._store.job_folder import JobFolder
-from .origin import Origin
 from .outcome import ReadyBy
 from .world import World
+
+if TYPE_CHECKING:
+    from .job import Job
 
 _NO_RANK = "No rank has started yet."
 
@@ -36,7 +38,7 @@ class Attempt(World):
         folder: JobFolder | None,
         began: float,
         ready_by: ReadyBy,
-        other_processes: Callable[[Attempt, float], list[Snapshot]],
+        job: Job,
     ) -> None:
         # Number 0 is the placeholder, until the first rank arrives.
         self.number, self.origin = number, origin
@@ -46,11 +48,13 @@ class Attempt(World):
         self.is_one_of_several = False
         self.superseded = False  # A later world has replaced it.
         self.sealed = False  # It admits no more ranks.
+        self.has_outside = False  # Some rank in it is, or was, watched from outside.
         self.ended_at: float | None = None
         self._claimed_size: int | None = None
         self._sessions: set[str] = set()
-        self._job_folder, self._find_other_processes = folder, other_processes
-        self._is_silenced = self._was_muted = False
+        self._job_folder, self._job = folder, job
+        self._is_silenced = self._has_muted_a_stall = False
+        self.logged_state = ""  # That of its last record, if it has logged any.
         # With no rank heard and no size given, nothing says that there is a rank to wait for.
         expects_no_rank = number == 0 and world_size is None
         super().__init__(
@@ -72,22 +76,22 @@ class Attempt(World):
         return ", ".join(filter(None, (world, attempt)))
 
     def _other_processes(self, now: float) -> list[Snapshot]:
-        return self._find_other_processes(self, now)
+        return self._job.other_processes(self, now)
 
     def _say(self, record: str, fields: dict[str, object] | None = None) -> None:
         # If a stall was not logged, its clearing is not either.
-        clears_muted_stall = self._was_muted and self.report.state in ("progressing", "ready")
-        self._was_muted = self._waits_for_another_world()
-        if not (self._was_muted or clears_muted_stall or self._is_silenced or self._was_shut_down()):
+        clears_muted_stall = self._has_muted_a_stall and self.report.state in ("progressing", "ready")
+        is_muted = self._job.is_told_by_another(self)
+        self._has_muted_a_stall = is_muted and self.report.state == "stalled"
+        if not (is_muted or clears_muted_stall or self._is_silenced or self._was_shut_down()):
+            self.logged_state = self.report.state
             super()._say(record, fields)
 
-    def _waits_for_another_world(self) -> bool:
-        """A lone process that stalls beside other worlds, as a proxy does while its workers hang.
-
-        Their report has the answer, so this one's would only distract.
-        """
-        is_lone = self.report.world_size == 1 and self.is_one_of_several
-        return is_lone and self.report.state == "stalled" and not has_culprit(self.report)
+    def become_ready_silently(self, now: float) -> None:
+        """A failure that was already under way is still logged."""
+        was_silenced, self._is_silenced = self._is_silenced, self._is_silenced or not self.is_ending
+        self.host_says_ready(now)
+        self._is_silenced = was_silenced
 
     def _was_shut_down(self) -> bool:
         """Whether the ranks seem to have been ended by their parent after a good run, which is not worth a record.
@@ -139,6 +143,7 @@ class Attempt(World):
         self.attempts.setdefault(snapshot.host, origin.attempt)
         self._claimed_size = self._claimed_size or snapshot.world_size
         self._sessions.add(snapshot.session)
+        self.has_outside |= snapshot.outside
 
     def forget(self, rank: int) -> None:
         self._sessions.discard(self.roster.remove(rank).session)

@@ -15,16 +15,19 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from time import monotonic
+from typing import NamedTuple
 
+from .._base.origin import Origin
 from .._base.safe_log import SafeLog
 from .._diagnosis.endings import has_gone_wrong
 from .._model.evidence import Exit, Snapshot
 from .._model.report import Report
-from .._render.overview import severity
+from .._render.completion import completion
+from .._render.overview import has_culprit, severity
+from .._render.text import is_idle_job
 from .._store.job_folder import JobFolder
 from .attempt import Attempt, exited_cleanly
 from .command_end import CommandEnd
-from .origin import Origin
 from .outcome import ReadyBy
 from .processes import ProcessTable
 
@@ -32,6 +35,12 @@ MOST_WORLDS = 512  # That are starting at one time.
 _MOST_ENDED = 16
 _MOST_DISMISSED = 50_000
 _LATE_SEC = 10.0  # For this long after a world has ended, a rank that it lacks is not taken for a new world.
+
+
+class _Placing(NamedTuple):
+    session: str
+    armed_at: float
+    outside: bool
 
 
 class Job:
@@ -56,6 +65,8 @@ class Job:
         # By host and pid, the processes that have started a rank: that child, and when it was first heard.
         self._ancestors: OrderedDict[tuple[str, int], tuple[Snapshot, float]] = OrderedDict()
         self._processes = ProcessTable()
+        # By host and pid, how each rank's process was last placed.
+        self._placed: OrderedDict[tuple[str, int], _Placing] = OrderedDict()
         self._command_end = CommandEnd(awaits_url=ready_by == "host")
         # World 0 gives the folder and `status` something to show until the first rank arrives.
         self._placeholder: Attempt | None = self._make(world_size, Origin(), self._began)
@@ -71,10 +82,10 @@ class Job:
             self._folder,
             began,
             self._ready_by,
-            self._other_processes,
+            self,
         )
 
-    def _other_processes(self, world: Attempt, now: float) -> list[Snapshot]:
+    def other_processes(self, world: Attempt, now: float) -> list[Snapshot]:
         foreign = (
             each
             for other in self._worlds
@@ -83,9 +94,29 @@ class Job:
         )
         return self._processes.of_world(world.roster.held(), foreign, world.roster.began, now)
 
-    def take_processes(self, host: str, snapshots: Sequence[Snapshot], now: float) -> None:
+    def is_told_by_another(self, world: Attempt) -> bool:
+        """Whether this world's record would only repeat another world's, or distract from it."""
+        report, rest = (
+            world.report,
+            [each for each in self._worlds if each is not world and not each.superseded],
+        )
+        if report.state not in ("stalled", "progressing") or not report.findings or not rest:
+            return False
+        first = report.findings[0]
+        if (
+            first.processes and not first.culprits
+        ):  # Replicas share their server, and the oldest speaks of it.
+            older = (
+                each.report.findings[:1] for each in rest if each.number < world.number and not each.over
+            )
+            return any(found and found[0].processes == first.processes for found in older)
+        # A lone process that stalls beside a larger world, as a proxy does while its workers hang.
+        is_a_proxy = report.world_size == 1 and any(each.report.world_size > 1 for each in rest)
+        return is_idle_job(report) or (is_a_proxy and report.state == "stalled" and not has_culprit(report))
+
+    def take_processes(self, session: str, snapshots: Sequence[Snapshot], now: float) -> None:
         if not self._command_end.is_expected(now):
-            self._processes.take(host, snapshots, now)
+            self._processes.take(session, snapshots, now)
 
     @property
     def has_ranks(self) -> bool:
@@ -124,8 +155,14 @@ class Job:
         return sorted(reports, key=severity)
 
     def host_says_ready(self) -> None:
-        for world in self.all():
-            world.host_says_ready(self._clock())
+        """A server with several worlds completes once, so one record stands for them all."""
+        worlds = [world for world in self.all() if not world.over or world.is_undecided]
+        logged = {world.logged_state for world in worlds} - {""}
+        for world in worlds:
+            world.become_ready_silently(self._clock())
+        if ready := [world.report for world in worlds if world.report.state == "ready"]:
+            if record := completion(ready, has_logged=bool(logged), was_stalled="stalled" in logged):
+                self._log.say(record, {"state": "ready", "culprits": []})
 
     def expect_endings(self, by_the_command: bool = False) -> None:
         self._command_end.told_to_stop(self._clock(), by_itself=by_the_command)
@@ -173,6 +210,8 @@ class Job:
     def _place(self, snapshot: Snapshot, now: float) -> Attempt | None:
         """Chooses the world for a rank's first snapshot."""
         origin = Origin.parse(snapshot.world)
+        if not self._settle_outside_claims(snapshot, origin):
+            return None
         if origin.parent:
             self._drop_ancestor(snapshot, origin, now)
         if self._is_launcher(snapshot, now):
@@ -190,8 +229,38 @@ class Job:
                 return self._join(world, snapshot, origin, now)
             elif world.holder(snapshot.rank) is None and now - (world.ended_at or now) < _LATE_SEC:
                 return None if world.over else self._admit(world, snapshot, origin)
+        # Seen from outside, a rank has only the variables that it began with, so its launch may seem another.
+        related += (
+            each for each in self._worlds if (snapshot.outside or each.has_outside) and not each.sealed
+        )
         world = next((world for world in related if world.has_room_for(snapshot, origin)), None)
         return self._admit(world, snapshot, origin) if world else self._new_world([snapshot], now)
+
+    def _settle_outside_claims(self, snapshot: Snapshot, origin: Origin) -> bool:
+        """A rank that is watched from outside gives way when it arms, or when a descendant turns out to be the rank.
+
+        False if this one must give way, to a process that has armed before.
+        """
+        for pid in (snapshot.pid, *snapshot.ancestors):
+            if (placed := self._placed.get((snapshot.host, pid))) is None:
+                continue
+            if placed.outside and pid != snapshot.pid:
+                origin.parent = origin.parent or pid
+            elif placed.outside and (world := self._world_of.get(placed.session)) and not world.over:
+                self._dismiss(placed.session)
+                if (held := world.member((snapshot.host, pid))) is not None:
+                    world.forget(held.rank)
+            elif snapshot.outside and not placed.outside:
+                if (
+                    pid != snapshot.pid or placed.armed_at >= snapshot.armed_at
+                ):  # Or else the pid is used again.
+                    return False
+        self._placed[snapshot.host, snapshot.pid] = _Placing(
+            snapshot.session, snapshot.armed_at, snapshot.outside
+        )
+        if len(self._placed) > _MOST_DISMISSED:
+            self._placed.popitem(last=False)
+        return True
 
     def _is_launcher(self, snapshot: Snapshot, now: float) -> bool:
         """Whether a rank that was heard earlier has named this process as its ancestor."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 from time import monotonic
@@ -13,8 +14,8 @@ from .._base import native
 from .._base.masking import conceal
 from .._base.safe_log import SafeLog
 from .._base.threads import OwnThread, wait_for_end, wait_until
-from .._channel import messages
-from .._channel.messages import Answer, Goodbye, Processes, Question, Receipt, Sighting
+from .._channel import messages, packing
+from .._channel.messages import Answer, Goodbye, Processes, Question, Receipt, Receipts, Sighting, Sightings
 from .._model.evidence import Snapshot
 from .._relay.handle import Relay, Reply, Unavailable
 from . import registry
@@ -42,7 +43,7 @@ class Worlds(Protocol):
 
     def all(self) -> Iterable[World]: ...
 
-    def take_processes(self, host: str, snapshots: Sequence[Snapshot], now: float) -> None: ...
+    def take_processes(self, session: str, snapshots: Sequence[Snapshot], now: float) -> None: ...
 
 
 class OneWorld:
@@ -55,7 +56,7 @@ class OneWorld:
     def all(self) -> Iterable[World]:
         return (self._world,)
 
-    def take_processes(self, host: str, snapshots: Sequence[Snapshot], now: float) -> None:
+    def take_processes(self, session: str, snapshots: Sequence[Snapshot], now: float) -> None:
         """A Monitor watches only the ranks that were armed for it."""
 
 
@@ -71,10 +72,13 @@ class Poller:
         self.address = self._relay.port.address
         self._questions: dict[bytes, float] = {}  # By peer, when its answer is due.
         self._replies: list[Reply] = []  # Sent after each turn.
+        self._receipts: dict[bytes, list[Receipt]] = defaultdict(
+            list
+        )  # By peer, so that each gets one reply.
         self._stopping = False
         self._closing = self._said_closing = False
         self._witnesses: dict[str, _ConnectedWitness] = {}  # By session, the longest silent first.
-        self._hosts: dict[str, bytes] = {}  # The peers that report the processes that are not ranks.
+        self._hosts: dict[str, bytes] = {}  # By session, the peers that report processes that are not ranks.
         self._turned_at = monotonic()
         self.deaf_at = -float("inf")  # The last time at which a message could have been lost.
         self._thread = OwnThread("monitor", self._run)
@@ -149,15 +153,21 @@ class Poller:
             if world.must_broadcast:
                 world.must_broadcast = False
                 self._broadcast(world, structs.replace(world.receipt(0, now), look=not world.over))
+        self._send_receipts()
         if self._closing and not self._said_closing:
             self._said_closing = True
-            self._reply([witness.peer for witness in self._witnesses.values()], Receipt(closing=True))
+            self._reply(list({witness.peer for witness in self._witnesses.values()}), Receipt(closing=True))
         silent = takewhile(lambda item: now - item[1].heard_at > _FORGET_SEC, self._witnesses.items())
         for session, _ in list(silent):
             del self._witnesses[session]
         if due := [peer for peer, when in self._questions.items() if when <= now]:
             self._questions = {peer: when for peer, when in self._questions.items() if when > now}
             self._reply(due, Answer([world.ask(now) for world in worlds.all()]))
+
+    def _send_receipts(self) -> None:
+        receipts, self._receipts = self._receipts, defaultdict(list)
+        for peer, each in receipts.items():
+            self._reply([peer], Receipts(each) if each[1:] else each[0])
 
     def _check_relay(self, world: World) -> None:
         if self._relay.lost_for_good and not world.is_blind:
@@ -166,18 +176,22 @@ class Poller:
             self._log.fault(_NO_DESCRIPTORS)
             world.roster.missing = (_NO_DESCRIPTORS,)
 
-    def _reply(self, peers: list[bytes], message: Receipt | Answer) -> None:
+    def _reply(self, peers: list[bytes], message: Receipt | Receipts | Answer) -> None:
         self._replies.append((peers, messages.encode(message)))
 
     def _take(self, peer: bytes, data: bytes, now: float) -> None:
         try:
             message = messages.decode_upward(data)
+            sightings = packing.unpack(message) if isinstance(message, Sightings) else []
         except messages.Malformed as error:
             what = "the monitor drops messages that are malformed or past its limits"
             self._log.fault(what, str(error)[:200])
             return
         if isinstance(message, Sighting):
             self._take_sighting(peer, message, now)
+        elif isinstance(message, Sightings):
+            for sighting in sightings:
+                self._take_sighting(peer, sighting, now)
         elif isinstance(message, Processes):
             self._take_processes(peer, message, now)
         elif isinstance(message, Goodbye):
@@ -197,14 +211,14 @@ class Poller:
             world.take(snapshot, now)
             receipt = world.receipt(sighting.serial, now)
             receipt.over |= world.roster.has_no_room_for(snapshot)  # Send it away, to free its descriptor.
-        receipt.closing = self._closing
-        self._reply([peer], receipt)
+        receipt.closing, receipt.session = self._closing, snapshot.session
+        self._receipts[peer].append(receipt)
 
     def _take_processes(self, peer: bytes, message: Processes, now: float) -> None:
-        self._worlds.take_processes(message.host, message.snapshots, now)
-        self._hosts[message.host] = peer
+        self._worlds.take_processes(message.session, message.snapshots, now)
+        self._hosts[message.session] = peer
         over = all(world.over for world in self._worlds.all())
-        self._reply([peer], Receipt(over=over, closing=self._closing))
+        self._receipts[peer].append(Receipt(over=over, closing=self._closing, session=message.session))
 
     def order_looks(self) -> bool:
         """Has the ranks sampled now, where that could tell more. Returns whether any are. Needs the lock."""
@@ -223,7 +237,8 @@ class Poller:
             self._questions.setdefault(peer, now + (LOOK_SEC if question.fresh and self.order_looks() else 0))
 
     def _broadcast(self, world: World, receipt: Receipt) -> None:
-        witnesses = (self._witnesses.get(snapshot.session) for snapshot in world.roster.held())
-        self._reply([witness.peer for witness in witnesses if witness is not None], receipt)
-        if receipt.look:
-            self._reply(list(self._hosts.values()), receipt)
+        for snapshot in world.roster.held():
+            if (witness := self._witnesses.get(snapshot.session)) is not None:
+                self._receipts[witness.peer].append(structs.replace(receipt, session=snapshot.session))
+        for session, peer in self._hosts.items() if receipt.look else ():
+            self._receipts[peer].append(structs.replace(receipt, session=session))

@@ -11,17 +11,18 @@ from .._model.evidence import Snapshot
 from .._waits.from_engines import role_of
 from .._waits.resolve import wait_of
 
-_FORGET_SEC = 90.0  # A host's list is dropped when it has not been renewed for this long.
+_FORGET_SEC = 90.0  # A witness's list is dropped when it has not been renewed for this long.
 _NOT_ARMED = "it has not armed yet, so its rank is inferred from the order of starting"
 Key = tuple[str, int]  # A host and a pid.
 
 
 class ProcessTable:
     def __init__(self) -> None:
-        self._by_host: dict[str, tuple[float, Sequence[Snapshot]]] = {}
+        # By witness, when it was last heard and what it then listed.
+        self._lists: dict[str, tuple[float, Sequence[Snapshot]]] = {}
 
-    def take(self, host: str, snapshots: Sequence[Snapshot], now: float) -> None:
-        self._by_host[host] = now, [each for each in snapshots if each.role]
+    def take(self, session: str, snapshots: Sequence[Snapshot], now: float) -> None:
+        self._lists[session] = now, [each for each in snapshots if each.role]
 
     def of_world(
         self, own: Collection[Snapshot], foreign: Iterable[Snapshot], began: float, now: float
@@ -30,17 +31,17 @@ class ProcessTable:
 
         `own` are the world's ranks and `foreign` the others. `began` is when the world began.
         """
-        if not self._by_host:
+        self._lists = {key: heard for key, heard in self._lists.items() if now - heard[0] < _FORGET_SEC}
+        if not self._lists:
             return []
         foreign = list(foreign)
         ranks = {(each.host, each.pid) for each in (*own, *foreign)}
         left_out = ranks | (_above(foreign) - _above(own))
         return [
             structs.replace(each, armed_sec=heard_at - each.elapsed_sec - began)
-            for host, (heard_at, snapshots) in self._by_host.items()
+            for heard_at, snapshots in self._lists.values()
             for each in snapshots
-            if now - heard_at < _FORGET_SEC
-            and left_out.isdisjoint((host, pid) for pid in (each.pid, *each.ancestors))
+            if left_out.isdisjoint((each.host, pid) for pid in (each.pid, *each.ancestors))
         ]
 
 

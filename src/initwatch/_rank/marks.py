@@ -15,7 +15,18 @@ from time import monotonic
 
 from .._base.native import RLock, get_ident
 from .._base.settings import Settings, parse_period
-from .shared_state import DONE, DONE_AT, FIRST_SLOT, INHERIT, OPEN, OPEN_AT, PAUSES, RING, SharedState
+from .shared_state import (
+    ALL_JOINED,
+    DONE,
+    DONE_AT,
+    FIRST_SLOT,
+    INHERIT,
+    OPEN,
+    OPEN_AT,
+    PAUSES,
+    RING,
+    SharedState,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -58,6 +69,11 @@ def use_until_armed(state: SharedState) -> None:
     else:
         _until_armed = state
         point_at(None)
+
+
+def note_all_joined() -> None:
+    if (state := _state) is not None:
+        state.cells[ALL_JOINED] = 1.0
 
 
 def has_been_armed() -> bool:

@@ -29,7 +29,8 @@ EXIT_AT = 5  # The exit hook.
 WATCHER = 6  # The arming thread: the watcher's kernel thread id.
 ENDED_AT, ENDED_BY = 7, 8  # An ancestor that is about to signal the rank to end: the time, and its pid.
 OWNER = 9  # Whoever makes the state: its own pid. A forked child has the file open too, for a moment.
-_CELLS = 10
+ALL_JOINED = 10  # A hook: 1 once a call has returned that waits for every rank.
+_CELLS = 11
 ENDED_WITHIN_SEC = 60.0  # A rank that outlives such a signal for longer has not been ended by it.
 
 SLOTS = 128  # Phases open at once. Further ones are checkpoints without a name.

@@ -134,7 +134,7 @@ class WitnessHandle:
             passed.callback(far_end.close)
             on_error.callback(lifeline.close)
             # The rank opens the pidfd, so that its exit status can be read even if it dies on its next line.
-            passed.callback(os.close, pidfd := child.own_pidfd())
+            passed.callback(os.close, pidfd := child.open_pidfd(os.getpid()))
             if (link := self._connect(far_end.fileno(), may_start_child)) is None:
                 return False
             on_error.callback(link.close)

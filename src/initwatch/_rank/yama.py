@@ -6,7 +6,8 @@ MPI name "any", so that ranks can copy large messages from each other, and a cra
 
 So the witness first tries to read the rank, and only if it is refused does the rank name a tracer:
 
-- Under `initwatch run` it names `run`. The witness descends from that, and so does whichever of the job's
+- Under `initwatch run` it names `run`, unless `_integrations.tracer` has done so.
+  The witness descends from that, and so does whichever of the job's
   processes the rank may have named before.
 - Otherwise it names the witness, unless it may have named one of its own ancestors or descendants. It then
   leaves that as it is, and the witness's reports say what it could not read.

@@ -24,13 +24,13 @@ if sys.platform != "win32":
 
 _LATE_SEC = 1.0  # A healthy relay sends a batch twice a second.
 # A relay is replaced after this silence; longer before it first answers.
-_STUCK_SEC, _SLOW_START_SEC = (
-    10.0,
-    120.0,
-)
+_STUCK_SEC, _SLOW_START_SEC = 10.0, 120.0
 _FIRST_START_SEC, _SEND_SEC, _CLOSE_SEC = 10.0, 5.0, 1.0
 _MOST_FAILED_STARTS = 6
 _SPARE_DESCRIPTORS = 48
+# A host's ranks share a connection, but each rank may have a container of its own. In a very large world that is
+# not assumed.
+_MOST_LONE_RANKS, _RANKS_ON_A_HOST = 16_384, 8
 
 
 class Unavailable(OSError):
@@ -38,7 +38,7 @@ class Unavailable(OSError):
 
 
 def check_descriptors(world_size: int) -> None:
-    """Raises ValueError if the relay could not have a descriptor for each rank's connection.
+    """Raises ValueError if the relay could not have a descriptor for each witness's connection.
 
     A relay process raises its soft limit to the hard one. A relay thread must leave the job's limit alone.
     """
@@ -46,7 +46,8 @@ def check_descriptors(world_size: int) -> None:
         return
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     limit, flag = (hard, "-Hn") if child.can_start() else (soft, "-n")
-    needed = world_size + world_size // 16 + _SPARE_DESCRIPTORS
+    connections = min(world_size, max(_MOST_LONE_RANKS, world_size // _RANKS_ON_A_HOST))
+    needed = connections + connections // 16 + _SPARE_DESCRIPTORS
     if limit != resource.RLIM_INFINITY and needed > limit:
         raise ValueError(
             f"a monitor for world_size={world_size} needs {needed} file descriptors and may open {limit}: "

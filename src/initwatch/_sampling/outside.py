@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from .._base.formatting import clean
-from .._base.launchers import group_variables
+from .._base.launchers import group_variables, is_helper_stack, launcher_identity
 from .._base.masking import mask, masked
 from .._base.pids import ancestors
 from .._base.raw_stacks import raw_thread
@@ -26,6 +26,7 @@ from .._probes.limit import Limiter
 from .._waits.from_engines import role_of
 from .._waits.resolve import wait_of
 from .outside_stacks import NoInterpreter, StackReader, StackSample
+from .roles import Candidate
 from .sampler import Sampler
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class OutsideProcess:
         self.limit = self._sampler.limit
         self._reader = StackReader(pid, self.limit)
         self.environ = environment(pid, self.limit)
-        self.age = procfs.age(pid)
+        self._born = time.monotonic() - procfs.age(pid)
         self.command: list[str] = []
         self._read_command()
         self.role: Role | None = None  # The last that its stack has shown.
@@ -75,6 +76,10 @@ class OutsideProcess:
         self._gil_holders: deque[tuple[int, object] | None] = deque([None], maxlen=_LOOKS_TO_BE_FROZEN)
         # When its death was noticed, and how it ended.
         self._death: tuple[float, Exit] | None = None
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._born
 
     @property
     def watched_sec(self) -> float:
@@ -120,6 +125,26 @@ class OutsideProcess:
         self._look_times[1:] = [time.monotonic()]
         holder = None if stacks is None or stacks.gil is None else stacks.threads[stacks.gil]
         self._gil_holders.append(None if holder is None else (holder["tid"], holder["frames"]))
+
+    def candidate(self, *, named: bool = False) -> Candidate:
+        """What `roles` needs to decide whether this is a rank. `named`: the user gave its pid."""
+        waits = [wait_of(thread) for thread in self.latest.threads]
+        main, stacks, role = self.raw_threads[0], self.stacks, self.role
+        rank, size = launcher_identity(self.environ)
+        return Candidate(
+            self.pid,
+            ancestors(self.pid),
+            " ".join(self.command),
+            named,
+            None if rank is None else (rank, size),
+            (stacks.rank, stacks.world_size) if stacks else (None, None),
+            self.environ.get("MASTER_PORT") or main["facts"].get("init_method", ""),
+            waits_for_peers=any(wait.kind in PEER_KINDS - {"workers"} for wait in waits),
+            waits_for_child=bool(waits) and waits[0].kind == "child",
+            # A spawner does not count: `roles` needs it, to see that its workers only inherit its variables.
+            is_helper=is_helper_stack([(file, function) for file, _, function in main["frames"]]),
+            coordinates=role is not None and not (role.is_rank or role.takes_tasks),
+        )
 
     def snapshot_by_role(self, period: float) -> Snapshot:
         """For a process that is not a rank. With no known role, it goes by its command."""

@@ -100,9 +100,7 @@ class Process:
         }
         mapped, anonymous = procfs.resident(self.pid)
         # Its own program is a mapped file, so 0 means that they are not counted.
-        self.counts_mapped = (
-            mapped > 0
-        )
+        self.counts_mapped = mapped > 0
         reading = Reading(
             self._read_at, tasks, None if inside else self._totals, self._offsets(), mapped, anonymous,
             self.sockets, self._stat.reaped_cpu, self._stat.reaped_faults,

@@ -63,12 +63,11 @@ class Sampler:
             if len(self._contexts) >= _MOST_CONTEXTS:
                 self._contexts.clear()
             try:
-                self._contexts[file, line] = self.limit(
-                    (file, line), lambda: around(read_source(self._pid, file), line)
-                )
+                source = self.limit((file, line), lambda: read_source(self._pid, file))
             except OSError as error:
                 self._process.missing.append(f"the source in {clean(file)} could not be read: {error}")
                 return SourceContext()
+            self._contexts[file, line] = around(source, line)
         return self._contexts[file, line]
 
     def stack(self, raw: list[tuple[str, int, str]]) -> Stack:

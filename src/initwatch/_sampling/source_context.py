@@ -1,12 +1,14 @@
-"""What the source around a running line shows: the statement, the locks held there, and the loop. Pure."""
+"""What the source around a running line shows: the statement, the locks held there, and the loop. No I/O."""
 
 from __future__ import annotations
 
 import ast
+import os
 import re
 
 from msgspec import Struct
 
+from .._base import native
 from .._model.evidence import Communicator
 from .._waits.from_source import MPI_METHODS
 from .._waits.syntax import calls_in, statement_tokens, without_escapes
@@ -23,6 +25,13 @@ class SourceContext(Struct, frozen=True):
     holds: tuple[str, ...] = ()  # The subjects of the `with` blocks around it.
     loop: Loop | None = None  # The innermost loop around it.
     communicator: Communicator = "unknown"  # Of an MPI call on that line.
+
+
+_MOST_KNOWN = 4096
+_known: dict[tuple[int, int], SourceContext] = {}
+_parsing = native.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_parsing._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def _statement(lines: list[str]) -> str:
@@ -71,6 +80,17 @@ def _enclosing(tree: ast.AST, number: int) -> list[ast.stmt]:
 
 
 def around(source: str, number: int) -> SourceContext:
+    """Cached, and one call at a time: a witness's ranks all stand at the same lines, and parsing holds the GIL."""
+    key = hash(source), number
+    with _parsing:
+        if key not in _known:
+            if len(_known) >= _MOST_KNOWN:
+                _known.clear()
+            _known[key] = _around(source, number)
+        return _known[key]
+
+
+def _around(source: str, number: int) -> SourceContext:
     lines = re.split(r"\r\n|\r|\n", source)
     if not 0 < number <= len(lines):
         return SourceContext()

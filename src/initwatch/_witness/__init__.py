@@ -7,6 +7,9 @@ it is a thread of the rank itself (`inside`). Either way `witness` has the loop 
     sampler_thread    gathers evidence: the rank's stacks, and what the kernel says
     snapshot_builder  joins the latest sample with the shared state into a snapshot
     monitor_client    sends snapshots until the monitor has them
+    monitor_link      the connection that the ranks' clients share
     fallback_report   writes to stderr when the rank or the monitor cannot report
     waiting           sleeps until any of those has something to do
+
+Under `initwatch run` one more thread watches the rest of the command: see `tree`.
 """

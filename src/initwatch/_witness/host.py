@@ -33,6 +33,7 @@ from .waiting import InputWait
 if TYPE_CHECKING:
     from .._probes.exits import RankProcess
     from .._rank.protocol import RankConfig, Start, ToRank
+    from .tree import TreeWitness
 
 _FLUSH_SEC = 3.0
 _IDLE_SEC = 3600.0
@@ -105,6 +106,7 @@ class HostWitness:
         self._run = None if link is None else RunConfig(*read_message(link))
         self._token = None if self._run is None else self._run.token  # Otherwise the first rank's.
         self._callers: set[_Caller] = set()  # The main thread adds them, and each one's thread removes it.
+        self._tree: TreeWitness | None = None
         self._input = InputWait()
         self._importing = native.Lock()
         listener.setblocking(False)
@@ -136,7 +138,11 @@ class HostWitness:
         with self._importing:
             from .tree import TreeWitness
 
-        TreeWitness(command, self._run.monitor_address, self._run.token, self._run.period).run()
+        self._tree = TreeWitness(command, self._run.monitor_address, self._run.token, self._run.period)
+        self._tree.run()
+
+    def _may_owe_a_report(self) -> bool:
+        return any(each.may_owe_a_report() for each in (*self._callers.copy(), self._tree) if each)
 
     def _stop_listening(self) -> None:
         if (listener := self._listener) is not None:
@@ -180,9 +186,7 @@ class HostWitness:
                     self._serve_rank(caller, *descriptors)
                 elif greeting == witness_socket.FLUSH:
                     caller.is_flush = True
-                    wait_until(
-                        lambda: not any(map(_Caller.may_owe_a_report, list(self._callers))), _FLUSH_SEC
-                    )
+                    wait_until(lambda: not self._may_owe_a_report(), _FLUSH_SEC)
         finally:
             self._callers.remove(caller)
             self._input.wake()

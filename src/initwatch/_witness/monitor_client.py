@@ -10,31 +10,36 @@ from __future__ import annotations
 from collections.abc import Callable
 from time import monotonic
 
-import zmq
-
 from .._base.settings import DEFAULT_PERIOD, look_interval
-from .._channel import messages
-from .._channel.keys import derive
 from .._channel.messages import Goodbye, Receipt, Sighting
-from .._channel.sockets import SharedContext, Uplink
+from .._diagnosis.summary import has_lapsed, waits_for_ranks
 from .._model.evidence import Snapshot, Span
+from .monitor_link import MonitorLink
+from .waiting import InputWait
 
 _RESEND_SEC = 0.25
 _MOST_SPANS = 768
-_HOST_CONTEXT = SharedContext()
+_CROWDED_PACE_SEC = 1.0  # A monitor that asks for a slower pace than this has many ranks.
 
 
 class MonitorClient:
     def __init__(
-        self, address: str, token: str, session: str, period: float, now: float, *, shared: bool = False
+        self,
+        address: str,
+        token: str,
+        session: str,
+        period: float,
+        now: float,
+        *,
+        wake: Callable[[], None] = lambda: None,
+        shared: bool = False,
     ) -> None:
-        """`shared` is for a witness process. Inside a rank, a fork would leave the context without its threads."""
+        """`wake` is called, from any thread, when there is work. `shared` is as for `MonitorLink.join`."""
         self._period = period or DEFAULT_PERIOD
         self.heartbeat = look_interval(self._period)
         self.address, self._session = address, session
         self.report_dir = ""
-        timeout, context = max(6 * self.heartbeat, 3.0), _HOST_CONTEXT if shared else None
-        self._uplink = Uplink(address, derive(token), timeout=timeout, context=context)
+        self._link = MonitorLink.join(address, token, session, wake, heartbeat=self.heartbeat, shared=shared)
         self.started = now
         self.heard: float | None = None  # When the latest receipt came.
         self.receipt = Receipt()
@@ -45,10 +50,15 @@ class MonitorClient:
         self._awaited: int | None = 1  # A receipt for this serial, or a later one, must still come.
         self._send_now = True
         self._changed = False  # There is a change to send, at the pace that the monitor allows.
+        self._has_lapsed = False
 
     @property
     def delivered(self) -> bool:
         return self._awaited is None
+
+    @property
+    def is_one_of_many(self) -> bool:
+        return self.receipt.pace > _CROWDED_PACE_SEC
 
     def is_heard(self, now: float) -> bool:
         """Whether the monitor has answered lately, and is not closing."""
@@ -65,12 +75,28 @@ class MonitorClient:
         """Has a snapshot sent now, and again until there is a receipt."""
         self._awaited, self._send_now = self._serial + 1, True
 
-    def note_change(self, *, urgent: bool) -> None:
+    def note_change(self) -> None:
         self._changed = True
-        self._send_now |= urgent
+
+    def note_sample(self, snapshot: Snapshot, *, was_asked: bool) -> None:
+        """A sample of a quiet rank is sent at once.
+
+        In a large world all ranks fall quiet together. There only a rank that may be the cause is sent at once, and
+        only as its period ends, so that it does not queue behind the rest.
+        """
+        is_urgent = was_asked or snapshot.looked_sec >= snapshot.period
+        if self.is_one_of_many:
+            had_lapsed, self._has_lapsed = self._has_lapsed, has_lapsed(snapshot)
+            is_urgent = self._has_lapsed and not had_lapsed and not waits_for_ranks(snapshot)
+            is_urgent |= was_asked and monotonic() > self._sent_at + _CROWDED_PACE_SEC
+        self._changed = True
+        self._send_now |= is_urgent
 
     def due(self) -> float:
-        """When the next snapshot should be sent."""
+        """When `send_if_due` should next be called."""
+        return min(self._next_snapshot_at(), self._link.flush_at)
+
+    def _next_snapshot_at(self) -> float:
         if self._send_now:
             return 0.0
         wait = self.heartbeat
@@ -78,42 +104,50 @@ class MonitorClient:
             wait = min(wait, max(_RESEND_SEC, self.receipt.pace))
         if self._changed:
             wait = min(wait, self.receipt.pace)
+        if self.is_one_of_many:  # The host's ranks then fall due together, and share a message.
+            return (self._sent_at // wait + 1) * wait
         return self._sent_at + wait
 
     def fileno(self) -> int:
-        return int(self._uplink.socket.getsockopt(zmq.FD))
-
-    def _events(self) -> int:
-        return int(self._uplink.socket.getsockopt(zmq.EVENTS))
+        return self._link.descriptor
 
     def has_work(self) -> bool:
         """Whether a receipt is waiting, or a snapshot is due and can be sent."""
-        events = self._events()
-        return bool(events & zmq.POLLIN or (events & zmq.POLLOUT and self.due() <= monotonic()))
+        has_receipts, can_send = self._link.poll(self._session)
+        return has_receipts or (can_send and self._next_snapshot_at() <= monotonic())
 
     def send_if_due(self, now: float, build: Callable[[], Snapshot]) -> None:
         """Builds the snapshot only if it can be sent."""
-        if now < self.due() or not self._events() & zmq.POLLOUT:
+        if now < self.due() or not self._link.poll(self._session)[1] or now < self._next_snapshot_at():
             return
         snapshot, spans = build(), tuple(self.spans)
         snapshot.spans = (*spans, *snapshot.spans)
-        message = Sighting(snapshot, self._serial + 1)
-        if len(data := messages.encode(message)) > messages.LARGEST - 1024:
-            snapshot.threads = tuple(sorted(snapshot.threads, key=lambda thread: not thread.lead)[:8])
-            snapshot.missing += ("most threads are left out: their stacks exceed the message limit",)
-            data = messages.encode(message)
-        if self._uplink.send(data):
-            self._serial += 1
-            self._sent_at, self._send_now, self._changed = now, False, False
-            self._spans_sent = self._serial, spans
+        self._serial += 1
+        self._link.post(Sighting(snapshot, self._serial), gather=self.is_one_of_many and self.delivered)
+        self._sent_at, self._send_now, self._changed = now, False, False
+        self._spans_sent = self._serial, spans
+
+    def deliver(
+        self, build: Callable[[], Snapshot], waiter: InputWait, give_up: float, *, not_before: float = 0.0
+    ) -> bool:
+        """Sends a new snapshot until there is a receipt for it. False if none came by `give_up`."""
+        self.must_deliver()
+        while not (self.delivered or self.receipt.over) and (now := monotonic()) < give_up:
+            if now < not_before:
+                waiter.wait(not_before - now)
+            else:
+                self.send_if_due(now, build)
+                waiter.wait(min(give_up - now, 0.1), self)
+            self.collect(monotonic())
+        return self.delivered or self.receipt.over
 
     def collect(self, now: float) -> list[Receipt]:
         """Takes in the receipts that have come, and returns them."""
-        receipts = [message for message in self._uplink.receive() if isinstance(message, Receipt)]
+        receipts = self._link.receipts(self._session)
         for receipt in receipts:
             self.heard, self.receipt = now, receipt
             if receipt.over or receipt.closing:
-                self._uplink.send(Goodbye(self._session))
+                self._link.send(Goodbye(self._session))
             self.report_dir = receipt.report_dir or self.report_dir
             self.heartbeat = look_interval(min(self._period, receipt.period or self._period))
             if self._awaited is not None and receipt.serial >= self._awaited:
@@ -124,4 +158,4 @@ class MonitorClient:
         return receipts
 
     def close(self) -> None:
-        self._uplink.close(linger=0.1 if self.receipt.over or self.receipt.closing else 0.0)
+        self._link.leave(self._session, linger=0.1 if self.receipt.over or self.receipt.closing else 0.0)

@@ -136,6 +136,7 @@ class SnapshotBuilder:
             armed_at=self._armed_at,
             world_size=config["world_size"],
             automatic=config["automatic"],
+            all_joined=bool(cells[shared.ALL_JOINED]),
             host=clean(config["host"]),
             world=clean(config["world"]),
             stage=stage,

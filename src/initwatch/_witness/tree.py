@@ -1,35 +1,37 @@
 """Watches the processes under `initwatch run` that are not ranks: launchers, servers and engine cores.
 
 They have no watcher, so all is read from outside: stacks by py-spy, and phases from the shared state that the
-hooks keep in a process that has any. What lies below a rank is left to that rank's witness.
+hooks keep in a process that has any. What lies below a rank is left to that rank's witness. A rank
+that the hooks could not arm is handed to `outside_ranks`.
 """
 
 from __future__ import annotations
 
-import socket
-import time
+import os
+from collections.abc import Container
+from time import monotonic
 
-import zmq
 from msgspec import structs
 
+from .._base import identify
 from .._base.formatting import clean
 from .._base.settings import DEFAULT_PERIOD, look_interval
-from .._channel import messages
-from .._channel.keys import derive
 from .._channel.messages import Processes, Receipt
-from .._channel.sockets import Uplink
 from .._model.evidence import Snapshot, Span
 from .._probes import procfs
 from .._rank.shared_state import STAMP, WATCHER, SharedState
 from .._sampling.helpers import note_awaited
 from .._sampling.outside import OutsideProcess, is_python
 from .._sampling.states import state_of
+from . import outside_ranks
+from .monitor_link import MonitorLink
+from .outside_ranks import BURST_INTERVAL_SEC, BURST_SEC, OutsideRank
+from .waiting import InputWait
 
 MOST_PROCESSES = 64
 _MOST_SPANS = 128  # Of each process, the longest.
 _LIST_SEC = 1.0  # While a process is in a phase, the tree is listed at least this often.
 _YOUNG_SEC = 30.0  # And so it is for this long after the command has started.
-_BURST_SEC, _BURST_INTERVAL_SEC = 1.6, 0.4  # When the monitor asks for a look now: how long, and how often.
 
 
 class _Member:
@@ -38,12 +40,25 @@ class _Member:
     def __init__(self, pid: int) -> None:
         self.process = OutsideProcess(pid)
         self.state: SharedState | None = None
-        self._began = time.monotonic() - self.process.age
+        self._began = monotonic() - self.process.age
         self._stamp = self._began
         self._serial = 0
         self._finished: list[Span] = []
 
-    def look(self, ranks: set[int]) -> None:
+    def find_state(self) -> bool:
+        """Maps its shared state, if it has one by now. True if that is a rank's."""
+        found = state_of(self.process.pid)
+        is_rank = found is not None and bool(found.cells[WATCHER])
+        if self.state is None and not is_rank:
+            self.state = found
+        elif found is not None:
+            found.close()
+        return is_rank
+
+    def may_be_an_outside_rank(self) -> bool:
+        return self.state is None and identify.rank_and_size(self.process.environ)[0] is not None
+
+    def look(self, ranks: Container[int]) -> None:
         self._follow_state()
         process = self.process
         process.look(with_stacks=is_python(process.pid), leaving_out=ranks)
@@ -63,7 +78,7 @@ class _Member:
 
     def snapshot(self, period: float) -> Snapshot:
         self._follow_state()
-        now, phases = time.monotonic(), self.state.open_phases() if self.state else []
+        now, phases = monotonic(), self.state.open_phases() if self.state else []
         running = tuple(Span(clean(name), start - self._began) for name, start, *_ in phases)
         seen = self.process.snapshot_by_role(self.state.period(period) if self.state else period)
         return structs.replace(
@@ -83,75 +98,107 @@ class _Member:
 class TreeWitness:
     def __init__(self, command: int, address: str, token: str, period: float) -> None:
         """`command` is the pid of the command that `run` has started."""
-        self._command, self._period = command, period
+        self._command, self._address, self._token, self._period = command, address, token, period
         self._interval = look_interval(period or DEFAULT_PERIOD)
-        self._uplink = Uplink(address, derive(token))
+        self._input, self._session = InputWait(), os.urandom(8).hex()
+        self._link = MonitorLink.join(
+            address, token, self._session, self._input.wake, heartbeat=self._interval, shared=True
+        )
         self._members: dict[int, _Member] = {}
-        self._ranks: set[int] = set()
+        self._outside: dict[int, OutsideRank] = {}
+        self._ranks: set[int] = set()  # The living processes that are ranks, or have been.
         self._receipt = Receipt()
-        self._began, self._burst_until = time.monotonic(), 0.0
+        self._began, self._burst_until = monotonic(), 0.0
+        self._listed_at, self._looked_at = 0.0, monotonic() - self._interval / 2
+        self._sent: object = None  # The members' marks, as last sent.
+
+    def may_owe_a_report(self) -> bool:
+        """Any thread may ask."""
+        return any(rank.is_watched and not procfs.is_alive(pid) for pid, rank in self._outside.copy().items())
 
     def run(self) -> None:
         """Returns when the command has ended, or the monitor closes."""
-        looked_at = time.monotonic() - self._interval / 2
-        sent: object = None
         try:
-            while procfs.is_alive(self._command) and not self._receipt.closing:
-                now = time.monotonic()
-                interval = (
-                    min(self._interval, _BURST_INTERVAL_SEC) if now < self._burst_until else self._interval
-                )
-                self._list([] if self._receipt.over else [self._command])
-                if is_due := now >= looked_at + interval:
-                    looked_at = now
-                    for member in self._members.values():
-                        member.look(self._ranks)
-                marks = {
-                    pid: member.state and bytes(member.state.marks()) for pid, member in self._members.items()
-                }
-                if (is_due or marks != sent) and self._send():
-                    sent = marks
-                self._wait(min(looked_at + interval - time.monotonic(), self._listing_interval()))
+            while not self._receipt.closing and procfs.is_alive(self._command):
+                self._turn(monotonic())
+                self._wait()
         finally:
-            self._list([])
-            self._uplink.close()
+            for member in self._members.values():
+                member.close()
+            self._link.leave(self._session, 0.0)
+            self._input.close()
 
-    def _listing_interval(self) -> float:
+    def _next_look_at(self) -> float:
+        in_burst = monotonic() < self._burst_until
+        return self._looked_at + (min(self._interval, BURST_INTERVAL_SEC) if in_burst else self._interval)
+
+    def _next_listing_at(self) -> float:
         """New processes and phases are looked for often only while the job is plainly starting."""
         states = (member.state for member in self._members.values() if member.state)
-        is_starting = (
-            any(state.open_phases() for state in states) or time.monotonic() - self._began < _YOUNG_SEC
-        )
-        return _LIST_SEC if is_starting else self._interval
+        is_starting = any(state.open_phases() for state in states) or monotonic() - self._began < _YOUNG_SEC
+        return self._listed_at + (_LIST_SEC if is_starting else self._interval)
 
-    def _list(self, pending: list[int]) -> None:
-        """Makes the members those processes and their descendants, down to the ranks."""
-        earlier, self._members, self._ranks = self._members, {}, set()
+    def _turn(self, now: float) -> None:
+        is_due = now >= self._next_look_at()
+        if is_due or now >= self._next_listing_at():
+            self._listed_at = now
+            self._list()
+        if is_due:
+            self._looked_at = now
+            self._look()
+        marks = {pid: member.state and bytes(member.state.marks()) for pid, member in self._members.items()}
+        if is_due or self._sent is None or (marks != self._sent and self._listed_at == now):
+            members = () if self._receipt.over else self._members.values()
+            snapshots = tuple(member.snapshot(self._period) for member in members)
+            self._sent = marks if self._link.send(Processes(self._session, snapshots)) else None
+
+    def _list(self) -> None:
+        """Makes the members the command and its descendants, down to the ranks."""
+        earlier, self._members, pending = self._members, {}, [self._command]
+        self._ranks = set(filter(procfs.is_alive, self._ranks))
+        self._outside = {
+            pid: rank for pid, rank in self._outside.items() if rank.is_watched or procfs.is_alive(pid)
+        }
         while pending and len(self._members) < MOST_PROCESSES:
             pid = pending.pop(0)
-            if not procfs.is_alive(pid) or (pid != self._command and procfs.is_witness(pid)):
+            is_ours = pid != self._command and procfs.is_witness(pid)
+            if pid in self._ranks or is_ours or not procfs.is_alive(pid):
                 continue
-            state = state_of(pid)
-            if state is not None and state.cells[WATCHER]:
+            if pid in self._outside:  # It may turn out to be a wrapper of the real rank.
+                pending += procfs.children(pid) if self._outside[pid].may_be_a_wrapper else ()
+                continue
+            member = earlier.pop(pid, None) or _Member(pid)
+            if member.find_state():
                 self._ranks.add(pid)
-                state.close()
-                continue
-            member = self._members[pid] = earlier.pop(pid) if pid in earlier else _Member(pid)
-            if member.state is None:
-                member.state = state
-            elif state is not None:
-                state.close()
-            pending += procfs.children(pid)
+                member.close()
+            else:
+                self._members[pid] = member
+                pending += procfs.children(pid)
         for member in earlier.values():
             member.close()
 
-    def _send(self) -> bool:
-        snapshots = tuple(member.snapshot(self._period) for member in self._members.values())
-        return self._uplink.send(messages.encode(Processes(clean(socket.gethostname()), snapshots)))
+    def _look(self) -> None:
+        for member in self._members.values():
+            # Once the job has started, only a rank of a later world is of interest.
+            if not self._receipt.over or member.may_be_an_outside_rank():
+                member.look({*self._ranks, *self._outside})
+        self._find_outside_ranks()
 
-    def _wait(self, timeout: float) -> None:
-        self._uplink.socket.poll(int(1000 * max(timeout, 0.01)), zmq.POLLIN)
-        for receipt in self._uplink.receive():
-            if isinstance(receipt, Receipt):
-                self._receipt = receipt
-                self._burst_until = time.monotonic() + _BURST_SEC if receipt.look else self._burst_until
+    def _find_outside_ranks(self) -> None:
+        unhooked = [member.process for _, member in sorted(self._members.items()) if not member.state]
+        watched = [rank.process for rank in self._outside.values() if rank.is_watched]
+        for found in outside_ranks.find(unhooked + watched, self._address, self._period) if unhooked else ():
+            member = self._members.get(pid := found.process.pid)
+            if member is not None and not member.find_state() and not member.state:  # It may just have armed.
+                self._outside[pid] = OutsideRank(
+                    found, member.process, self._period, self._address, self._token
+                )
+                del self._members[pid]
+                self._sent = None
+
+    def _wait(self) -> None:
+        due = min(self._next_look_at(), self._next_listing_at())
+        self._input.sleep(max(due - monotonic(), 0.01), [self._link.descriptor])
+        for receipt in self._link.receipts(self._session):
+            self._receipt = receipt
+            self._burst_until = monotonic() + BURST_SEC if receipt.look else self._burst_until

@@ -93,7 +93,13 @@ class Witness:
         conceal(token)
         try:
             self._client = MonitorClient(
-                address, token, config["session"], config["period"], now, shared=self._process is not None
+                address,
+                token,
+                config["session"],
+                config["period"],
+                now,
+                wake=self._input.wake,
+                shared=self._process is not None,
             )
             self._connect_at = None
         except OSError as error:
@@ -250,7 +256,7 @@ class Witness:
     def _handle_sample(self, now: float, sample: Sample) -> None:
         snapshot, client = self._snapshot(), self._client
         if client is not None:
-            client.note_change(urgent=snapshot.looked_sec >= snapshot.period or now < self._burst_until + 1)
+            client.note_sample(snapshot, was_asked=now < self._burst_until + 1)
         if snapshot.stage != "starting" or snapshot.automatic or not snapshot.period:
             return
         # A diagnosis of this rank alone could contradict the monitor's, which sees all ranks. So make one
@@ -287,7 +293,7 @@ class Witness:
         phases = self._state.open_phases()
         if spans or phases != self._phases:
             self._phases = phases
-            client.note_change(urgent=False)
+            client.note_change()
         if (outcome := (builder.stage, bool(builder.exit_began))) != self._outcome:
             self._outcome, self._outcome_at = outcome, now
             client.must_deliver()
@@ -327,18 +333,6 @@ class Witness:
             f"{client.address} (not listening, out of reach, or another token)"
         )
 
-    def _deliver(self, client: MonitorClient, give_up: float, *, not_before: float = 0.0) -> bool:
-        """Sends a new snapshot until there is a receipt for it. False if none came by `give_up`."""
-        client.must_deliver()
-        while not (client.delivered or client.receipt.over) and (now := monotonic()) < give_up:
-            if now < not_before:
-                self._input.wait(not_before - now)
-            else:
-                client.send_if_due(now, self._snapshot)
-                self._input.wait(min(give_up - now, 0.1), client)
-            client.collect(monotonic())
-        return client.delivered or client.receipt.over
-
     def _report_ending(self) -> None:
         """The rank has gone. Tells the monitor how, or writes that to stderr if no monitor will."""
         began, client, builder = monotonic(), self._client, self._builder
@@ -354,10 +348,12 @@ class Witness:
             client.add_spans(builder.finished_phases())
             already_known = "say" in self._sent or (client.delivered and self._outcome[0] == builder.stage)
             give_up, halfway = began + _LAST_REPORT_SEC, began + _LAST_REPORT_SEC / 2
-            heard = self._deliver(client, give_up)
+            heard = client.deliver(self._snapshot, self._input, give_up)
             # One receipt proves only that the monitor was alive then. A second, a moment later, proves
             # that it lived long enough to log the death.
-            if is_first and not (heard and self._deliver(client, give_up, not_before=halfway)):
+            if is_first and not (
+                heard and client.deliver(self._snapshot, self._input, give_up, not_before=halfway)
+            ):
                 folder = "" if client.receipt.closing else client.report_dir
                 self._fallback.report_death_for_monitor(self._snapshot(), folder)
             elif not heard and not already_known and builder.stage != "starting":

@@ -14,6 +14,7 @@ WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
     "died": failures.died,
     "raised": failures.raised,
     "lingers": failures.lingers,
+    "exited": failures.exited,
     "ended_by_parent": failures.ended_by_parent,
     "ended_together": failures.ended_together,
     "never_started": own.never_started,

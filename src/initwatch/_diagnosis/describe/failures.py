@@ -57,7 +57,7 @@ def died(found: Diagnosis, job: JobState) -> Words:
     elif snapshot.stage == "ready":
         when = ", after it was ready, but before the others were"
     else:
-        when = ", while it was armed" if job.coverage.arrivals else ""
+        when = ", while it was armed" if job.coverage.arrivals and not snapshot.outside else ""
     evidence = [f"pid {snapshot.pid} on {snapshot.host} {ended(end)}{when}"]
     if end is not None and end.oom:
         evidence.append("the kernel's count of OOM kills rose at that moment")
@@ -73,6 +73,15 @@ def lingers(found: Diagnosis, job: JobState) -> Words:
     return Words(
         summary, [fact, _followers(found)], "read this rank's own output for its traceback, then end the job"
     )
+
+
+def exited(found: Diagnosis, job: JobState) -> Words:
+    first = found.subjects[0].snapshot
+    summary = f"{who(found.subjects, 'has', 'have')} exited with an error that could not be seen"
+    fact = (
+        f"rank {first.rank} was first, and {ended(first.exit)}; it may have timed out, or lost another rank"
+    )
+    return Words(summary, [fact], "read the job's own output, from its first error")
 
 
 def raised(found: Diagnosis, job: JobState) -> Words:

@@ -45,10 +45,14 @@ def _start_initwatch():
         finally:
             del sys._initwatch_is_booting  # type: ignore[attr-defined]
     except Exception as error:
-        # Say it once for each interpreter, and not in a rank's helpers, which are not watched anyway.
+        # Say it once for each interpreter, and not in a rank's helpers, which are never armed.
         if os.environ.get("INITWATCH_LACKING") != sys.executable and "INITWATCH_CLAIM" not in os.environ:
             os.environ["INITWATCH_LACKING"] = sys.executable
-            words = ["initwatch:", sys.executable, "runs unwatched, because initwatch is not installed in it"]
+            words = [
+                "initwatch:",
+                sys.executable,
+                "can be watched only from outside, because initwatch is not installed in it",
+            ]
             _write_stderr(" ".join(words) + " (" + " ".join(str(error).split()) + ")")
     else:
         start()

@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import os
 
-from .._base.launchers import LAUNCHERS, launcher_identity, lightning_identity
+from .launchers import LAUNCHERS, launcher_identity, lightning_identity
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
-    from .._monitor.origin import Origin
+    from .origin import Origin
 
-CLAIM = "INITWATCH_CLAIM"  # "SIGNATURES PID STAGE". `auto` explains it.
+CLAIM = "INITWATCH_CLAIM"  # "SIGNATURES PID STAGE". `_integrations.auto` explains it.
 _TOOLS = "initwatch pipx pipenv poetry pdm hatch conda tox nox venv virtualenv compileall"
 _PRIME = 2**61 - 1
 
@@ -86,7 +86,7 @@ def _master(environ: Mapping[str, str]) -> str:
 
 def origin(environ: Mapping[str, str], starter: str) -> Origin:
     """Which launch a rank with launcher's variables belongs to. `starter` names the process that started it."""
-    from .._monitor.origin import Origin  # Not at the top: only ranks need it.
+    from .origin import Origin  # Not at the top: only ranks need it.
 
     spawned = environ.get("PMI_SPAWNED") == "1"
     if "RANK" in environ and not spawned:

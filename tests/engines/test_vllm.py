@@ -41,9 +41,9 @@ def host(jobs):
         jobs.reap()
 
 
-def serve(jobs, host, *arguments, period=None, **env):
+def serve(jobs, host, *arguments, period=None, awaits_url=True, **env):
     watch = [VENV / "bin/initwatch", "run", "--stall-warn-sec", period, "--report-dir", "report"]
-    watch = [*watch, "--ready-url", f"{URL}/health", "--"] if period else []
+    watch = [*watch, *["--ready-url", f"{URL}/health"] * awaits_url, "--"] if period else []
     return jobs.start(*host.prefix, *watch, SERVE, VENV, *arguments, env={"FAULT_FOLDER": jobs.folder, **env})
 
 
@@ -77,7 +77,11 @@ def test_a_healthy_start_answers_the_same_with_and_without_initwatch(jobs, host)
         assert [(each["rank"], each["ready"]) for each in report(jobs)["ranks"]] == [(0, True), (1, True)]
         check_phases(jobs, watched, began, ended)
         watched.popen.terminate()
-        assert "initwatch:" not in watched.finish(None)
+        (line,) = re.findall("^initwatch: .*", watched.finish(None), re.M)
+        print(line)
+        assert re.match(
+            r"initwatch: initialization completed after .* Critical path: API server: imports \d", line
+        )
         assert report(jobs)["state"] == "ready"
         jobs.reap()
 
@@ -108,19 +112,95 @@ def check_phases(jobs, watched, began, ended):
 
 def test_a_worker_that_sticks_before_its_group_and_then_runs_out_of_memory_is_named(jobs, host):
     server = serve(jobs, host, "--worker-cls", "faulty_worker.EarlyWorker", period=4)
-    pid = int(server.expect(r"holding (\d+)", START_SEC)[1])
+    pid = int(server.expect(r"holding device (\d+)", START_SEC)[1])
 
     found = finding(jobs, "straggler")
     assert (found["culprits"], report(jobs)["ranks"][1]["pid"]) == ([1], pid)
     assert report(jobs)["ranks"][1]["phase"] == ["start worker", "device and group"]
-    server.expect(r"STALLED: rank 1 is stuck at faulty_worker.py(.|\n)*in wait_for_device")
+    server.expect(r"STALLED: rank 1 is stuck at holding.py(.|\n)*in init_device")
 
-    os.kill(pid, signal.SIGUSR1)
+    (jobs.folder / "device").touch()
     output = server.finish(1, START_SEC)
     assert re.search("FAILED: rank 1 .*OutOfMemoryError: tried to allocate", output) and "dmesg" not in output
     assert [(each["cause"], each["culprits"]) for each in report(jobs)["findings"]] == [("failed", [1])]
     assert report(jobs)["ranks"][1]["phase"] == ["start worker", "weights"]
     assert not (jobs.folder / "report/worlds").exists()
+
+
+def initwatch(jobs, host, *arguments):
+    return jobs.start(*host.prefix, VENV / "bin/initwatch", *arguments).finish(None, START_SEC)
+
+
+def attach(jobs, host, server):
+    return json.loads(initwatch(jobs, host, "attach", "--json", "--stall-warn-sec", 2, server.pid))
+
+
+def at_fault(found):
+    return found["culprits"], [(each["role"], each["pid"]) for each in found.get("processes", [])]
+
+
+def stays_idle_in_silence(jobs, host, server):
+    finding(jobs, "idle")
+    mark, since = len(server.output), report(jobs)["elapsed_sec"]
+    until(lambda: report(jobs)["elapsed_sec"] > since + 7, "two more periods")
+    assert "IDLE: the job is idle" in initwatch(jobs, host, "status", "report").splitlines()[0]
+    attached = attach(jobs, host, server)
+    assert (attached["world_size"], [each["cause"] for each in attached["findings"]]) == (2, ["idle"])
+    assert "initwatch:" not in server.output[mark:].replace("initwatch: the stall has cleared", "")
+
+
+def test_the_server_and_the_core_are_named_and_a_served_engine_is_idle(jobs, host):
+    os.mkfifo(fifo := jobs.folder / "settings.fifo")
+    faults = ["--tool-parser-plugin", SERVE.with_name("faulty_plugin.py")]
+    faults += ["--scheduler-cls", "faulty_scheduler.Scheduler", "--worker-cls", "faulty_worker.RequestWorker"]
+    server = serve(jobs, host, *faults, period=3, awaits_url=False)
+
+    pid = int(server.expect(r"holding server (\d+)", START_SEC)[1])
+    assert at_fault(finding(jobs, "blocked_io")) == ([], [("API server", pid)])
+    server.expect(rf"STALLED: API server \(pid {pid}\) is blocked on the file system(.|\n)*in read_settings")
+    fifo.write_text("{}")
+
+    pid = int(server.expect(r"holding core (\d+)", START_SEC)[1])
+    assert at_fault(finding(jobs, "straggler")) == ([], [("EngineCore", pid)])
+    server.expect(rf"STALLED: EngineCore \(pid {pid}\) is stuck at holding.py(.|\n)*faulty_scheduler.py")
+    assert at_fault(attach(jobs, host, server)["findings"][0]) == ([], [("EngineCore", pid)])
+    (jobs.folder / "core").touch()
+
+    assert completion(jobs, host, server)
+    stays_idle_in_silence(jobs, host, server)
+
+    (jobs.folder / "stick in a request").touch()
+    jobs.start(*host.prefix, sys.executable, jobs.script(ASK))
+    pid = int(server.expect(r"holding request (\d+)")[1])
+    assert at_fault(finding(jobs, "straggler")) == ([1], [])
+    attached = attach(jobs, host, server)
+    assert [each["pid"] for each in attached["ranks"]] == [each["pid"] for each in report(jobs)["ranks"]]
+    assert (attached["ranks"][1]["pid"], at_fault(attached["findings"][0])) == (pid, ([1], []))
+    assert "fabric" not in server.output
+
+
+def test_an_offline_llm_that_is_not_asked_is_idle(jobs, host):
+    program = serve(jobs, host, period=3, awaits_url=False, OFFLINE=1)
+    program.expect("answered 1", START_SEC)
+    stays_idle_in_silence(jobs, host, program)
+    program.tell()
+    assert "FAILED" not in program.finish(0, START_SEC) and report(jobs)["state"] == "ready"
+
+
+def test_of_two_replicas_the_stuck_one_is_named_and_the_server_completes_once(jobs, host):
+    replicas = ["--tensor-parallel-size", 1, "--data-parallel-size", 2, "--api-server-count", 1]
+    server = serve(jobs, host, *replicas, "--worker-cls", "faulty_worker.ReplicaWorker", period=4)
+    pid = int(server.expect(r"holding replica (\d+)", START_SEC)[1])
+    assert finding(jobs, "straggler")["culprits"] == [0] and report(jobs)["ranks"][0]["pid"] == pid
+    stalled = r"STALLED: rank 0 is stuck at holding.py.* \[world \d\]$"
+    until(lambda: len(re.findall(stalled, server.output, re.M)) >= 4, lambda: server.output)
+    (jobs.folder / "replica").touch()
+    assert completion(jobs, host, server)
+    server.expect("initialization completed")
+    server.popen.terminate()
+    output = server.finish(None, START_SEC)
+    assert len(set(re.findall(r"STALLED: .*?(\[world \d\])?$", output, re.M))) == 1, output
+    assert output.count("initialization completed") == 1 and "IDLE" not in output
 
 
 def test_each_fault_of_a_loading_worker_is_named_in_turn(jobs, host):

@@ -113,6 +113,17 @@ def _own_faults(first: Snapshot, first_hand: list[Snapshot]) -> list[tuple[Reaso
     return faults[:_MOST_FINDINGS]
 
 
+def _killed_last(gone: list[Snapshot]) -> list[Snapshot]:
+    """From outside only a death shows, and a launcher may kill the rest while the first rank is still dying."""
+    if not (gone[0].outside and was_killed(gone[0])):
+        return gone
+    others = (each for each in gone if not was_killed(each) and ago(gone[0]) - ago(each) < DEATH_SHOWS_SEC)
+    first = [each for each in others if each.exit and (each.exit.signal in CRASHES or each.kill_unreported)][
+        :1
+    ]
+    return first + [each for each in gone if each not in first]
+
+
 def _exited_unseen(first_hand: Group) -> Diagnosis:
     """For a rank that is watched from outside, whose error may have been a timeout or a lost peer."""
     failed = [state for state in first_hand if state.snapshot.exit and state.snapshot.exit.status]
@@ -135,6 +146,7 @@ def first_to_go(job: JobState) -> list[Diagnosis]:
     if not (gone := list(filter(has_gone_wrong, ranks))):
         return []
     gone = sorted(gone + _suspects(ranks, gone), key=ago, reverse=True)
+    gone = _killed_last(gone)
     first_hand = list(filter(_is_first_hand, gone))
     if first_hand[:1] != gone[:1]:
         first_hand = [each for each in first_hand if ago(gone[0]) - ago(each) < DEATH_SHOWS_SEC]

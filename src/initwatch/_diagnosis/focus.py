@@ -10,6 +10,7 @@ import re
 
 from .._model.claims import FILE_KINDS, LOCK_KINDS, NETWORK_KINDS, PEER_KINDS, SLEEP_KINDS, THREAD_KINDS, Wait
 from .._model.evidence import Coverage, Snapshot, Thread
+from .._waits.from_engines import role_of
 
 # A thread in one of these waits is held up by it, whatever the other threads do.
 BINDING = PEER_KINDS | LOCK_KINDS | FILE_KINDS
@@ -73,6 +74,21 @@ def _awaited_thread(threads: Threads, waits: list[Wait], lead: int, workers: dic
     return lead
 
 
+def _hands_out_tasks(wait: Wait) -> bool:
+    """The manager thread of an mpi4py pool."""
+    return wait.kind == "peers" and wait.call == "client_exec"
+
+
+def _rank_on_a_pool_thread(threads: Threads, waits: list[Wait], leads: list[int]) -> int | None:
+    """A rank 0 that hands a task to each other rank may run its own on a pool thread."""
+    if any(waits[at].kind in BINDING for at in leads):
+        return None
+    tasks = [at for at, thread in enumerate(threads) if _is_pool_worker(thread) and waits[at].kind != "idle"]
+    by_role = [at for at in tasks if (role := role_of(threads[at].frames)) and role.is_rank]
+    hands_out = tasks and any(map(_hands_out_tasks, waits))
+    return next(iter(by_role or (tasks if hands_out else ())), None)
+
+
 def focus(snapshot: Snapshot, waits: list[Wait], coverage: Coverage) -> tuple[int, bool]:
     """That thread's index, and whether it is held up whatever the other threads do."""
     threads = snapshot.threads
@@ -80,6 +96,9 @@ def focus(snapshot: Snapshot, waits: list[Wait], coverage: Coverage) -> tuple[in
     if snapshot.liveness == "frozen" and _wants_the_gil(threads[leads[0]]):
         if (holder := _gil_holder(threads, waits)) is not None:
             return holder, waits[holder].kind in BINDING
+    if (task := _rank_on_a_pool_thread(threads, waits, leads)) is not None:
+        leads = [task]
+        waits = [Wait("idle", wait.basis) if _hands_out_tasks(wait) else wait for wait in waits]
     for at in leads:
         if waits[at].kind in BINDING and not _holds_its_own_lock(snapshot, waits[at]):
             return at, True

@@ -72,7 +72,8 @@ class Relatives:
         if kind == "workers":
             busy = (each for each in self._children[state] if each.wait.kind not in IDLE_KINDS | {"parent"})
             return [each for each in busy if not each.is_done] or None
-        if (parent := self.parent(state)) is None:
+        parent = self.parent(state)
+        if parent is None or not parent.thread.frames:  # A shell or mpiexec gives nobody work.
             return None
         # An idle worker that the other ranks still wait for has left its task too early.
         is_missed = parent.wait.kind in ("workers", "requests") and self._only_the_idle_are_missing

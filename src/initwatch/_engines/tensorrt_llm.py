@@ -3,7 +3,7 @@
 The proxy spawns the workers, or `trtllm-llmapi-launch` has started them. Then rank 0 runs `worker_main` on a pool
 thread, while its main thread waits in `serve` for another task. The workers arm from their MPI variables.
 
-The names come from reading several versions of its source. It needs a GPU, and has not been run.
+The names come from reading several versions of its source. It needs a GPU, so only its shapes have been run.
 """
 
 from .model import Engine, EngineWait, Role, Step
@@ -22,8 +22,8 @@ ENGINE = Engine(
         EngineWait("workers", _SESSION, "submit_sync", "poll|result"),
         EngineWait("idle", _SESSION, "serve", "get"),
         # Once they have started, the leader waits for the proxy, and the others run on their executor's thread.
-        EngineWait("work", _WORKER, "worker_main", "get"),
-        EngineWait("idle", _WORKER, "block_subordinates", "wait_shutdown"),
+        EngineWait("requests", _WORKER, "worker_main", "get"),
+        EngineWait("requests", _WORKER, "block_subordinates", "wait_shutdown"),
     ),
     steps={
         # The proxy.

@@ -1,12 +1,12 @@
 """Classes for --worker-cls, in which rank 1 meets one fault after another. The test releases each."""
 
 import os
-import signal
 import time
 from pathlib import Path
 
 import cpu_worker
 import torch
+from holding import hold
 from vllm.model_executor.model_loader.weight_utils import get_lock
 
 FOLDER = Path(os.environ["FAULT_FOLDER"])
@@ -32,17 +32,28 @@ class Worker(cpu_worker.Worker):
 class EarlyWorker(cpu_worker.Worker):
     def init_device(self):
         if self.rank == 1:
-            self.wait_for_device()
+            hold("device")
         super().init_device()
-
-    def wait_for_device(self):
-        woken = []
-        signal.signal(signal.SIGUSR1, lambda *_: woken.append(True))
-        print(f"holding {os.getpid()}", flush=True)
-        while not woken:
-            time.sleep(0.1)
 
     def load_model(self, **options):
         if self.rank == 1:
             raise torch.OutOfMemoryError("tried to allocate 80 GiB")
         super().load_model(**options)
+
+
+class ReplicaWorker(cpu_worker.Worker):
+    """Of several data-parallel replicas, the one that comes second sticks."""
+
+    def load_model(self, **options):
+        try:
+            (FOLDER / "first replica").mkdir()
+        except FileExistsError:
+            hold("replica")
+        super().load_model(**options)
+
+
+class RequestWorker(cpu_worker.Worker):
+    def execute_model(self, *arguments, **options):
+        if self.rank == 1 and (FOLDER / "stick in a request").exists():
+            hold("request")
+        return super().execute_model(*arguments, **options)

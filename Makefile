@@ -49,7 +49,8 @@ lint: $(VENV)/.has-lint
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.has-test
-	$(BIN)/python benchmarks/overhead.py
+	PYTHONPATH=. $(BIN)/python benchmarks/overhead.py
+	PYTHONPATH=. $(BIN)/python benchmarks/host_cost.py
 	$(BIN)/python benchmarks/locks.py ratios
 	$(BIN)/python benchmarks/child_cost.py
 

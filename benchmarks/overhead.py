@@ -1,4 +1,4 @@
-"""What initwatch costs a rank, as ratios within this run. Usage: python benchmarks/overhead.py"""
+"""What initwatch costs a rank, as ratios within this run. Usage: PYTHONPATH=. python benchmarks/overhead.py"""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from time import monotonic
 import psutil
 
 import initwatch
+from tests.jobs import witness_of
 
 IDLE_SEC = 45  # Three of the witness's looks at the default period.
 _last = 0.0
@@ -108,7 +109,7 @@ def idle() -> None:
         while monitor.poll(0.1).to_dict()["ranks"][0]["liveness"] == "unseen":
             pass
         time.sleep(10)  # Past the first look, which warms its caches.
-        both = [rank, *rank.children()]
+        both = [rank, witness_of(rank.pid)]
         before = sum(map(cpu, both))
         time.sleep(IDLE_SEC)
         row(

@@ -1,4 +1,6 @@
-"""One monitor and many ranks: real authenticated connections, 40-frame stacks, the default period's traffic.
+"""One real monitor and many simulated hosts, each with eight ranks, a launcher and one authenticated connection.
+
+The ranks load for a while, with the default period's traffic. Then one sleeps and the rest wait for it.
 
 Usage: PYTHONPATH=. python benchmarks/scale.py [RANKS]
 """
@@ -9,101 +11,177 @@ import multiprocessing
 import resource
 import sys
 import tempfile
+import threading
 import time
-from multiprocessing.synchronize import Event
+from multiprocessing.sharedctypes import Synchronized
 
 import psutil
 import zmq
-from diagnosis import CULPRIT, one_straggler
+from diagnosis import CULPRIT, sleeping, waiting
+from msgspec import structs
 
-import initwatch
+from initwatch._base.origin import Origin
 from initwatch._base.settings import DEFAULT_PERIOD, look_interval
-from initwatch._channel import messages
+from initwatch._channel import messages, packing
 from initwatch._channel.keys import derive
-from initwatch._model.evidence import Progress
+from initwatch._diagnosis.summary import without_background_threads
+from initwatch._integrations.session import Session
+from initwatch._model.evidence import Frame, Progress, Snapshot, Span, Thread
 from tests.jobs import relay_of
 
-PROCESSES = 4
+SENDERS, RANKS_ON_A_HOST, THREADS, LOADING_STACKS = 4, 8, 12, 30
 HEARTBEAT = look_interval(DEFAULT_PERIOD)
-_READING = (Progress("read", 0.0, 1e8, "/models/a.safetensors", 1),)
+_PASSED = (
+    *(f"import package{n}" for n in range(6)),
+    "init_process_group",
+    "new_group",
+    "config and download",
+)
+_SPANS = tuple(Span(name, 10.0 * at, 10.0 * at + 9) for at, name in enumerate(_PASSED))
+_SETTINGS = {"MASTER_ADDR": "node0", "MASTER_PORT": "29500", "NCCL_DEBUG": "WARN", "torch": "2.13.0"}
+_LIBRARY = "/usr/lib/python3.11"
+_BOOTSTRAP = tuple(
+    Frame(f"{_LIBRARY}/threading.py", 1000, name) for name in ("_bootstrap", "_bootstrap_inner", "run")
+)
+_AGENT = Thread(
+    "MainThread", (Frame("torch/distributed/elastic/agent/server/api.py", 9, "_invoke_run"),), lead=True
+)
 
 
-def witnesses(ranks: range, environ: dict[str, str], stall: Event, done: Event) -> None:
-    keys, context = derive(environ["INITWATCH_TOKEN"]), zmq.Context()
-    context.max_sockets = len(ranks) + 16
-    links = {rank: context.socket(zmq.DEALER) for rank in ranks}
+def background(kind: int) -> Thread:
+    own = (Frame(f"/opt/venv/site-packages/library{kind}/loop{depth}.py", 40, "run") for depth in range(4))
+    frames = (
+        *_BOOTSTRAP,
+        *own,
+        Frame(f"{_LIBRARY}/threading.py", 331, "wait", "waiter.acquire(True, timeout)"),
+    )
+    return Thread(f"Thread-{kind}", frames, daemon=True, blocked="futex")
+
+
+_BACKGROUND = [background(kind) for kind in range(2 * THREADS)]
+_LOADING = [structs.replace(sleeping(line), blocked="") for line in range(100, 100 + LOADING_STACKS)]
+_BARRIER, _SLEEP = waiting("barrier"), sleeping()
+
+
+def rank_now(rank: int, size: int, began: float, lapses_at: float, is_first: bool) -> Snapshot:
+    now, pid = time.monotonic(), 1000 + 100 * (rank % RANKS_ON_A_HOST)
+    main, idle = _LOADING[(rank + int(now)) % LOADING_STACKS], 0.0
+    if lapses_at:
+        main, idle = _SLEEP if rank == CULPRIT else _BARRIER, DEFAULT_PERIOD + now - lapses_at
+    others = _BACKGROUND[rank % THREADS :][: THREADS - 1]
+    threads = (
+        structs.replace(each, tid=pid + at, ident=2**47 + rank + at)
+        for at, each in enumerate([main, *others])
+    )
+    quiet = 2 * DEFAULT_PERIOD + now - began
+    return Snapshot(
+        rank, f"node{rank // RANKS_ON_A_HOST}", pid, f"{rank:016x}", world_size=size, automatic=True,
+        world=str(Origin("torchrun", "node0:29500")), period=DEFAULT_PERIOD, phase=("start worker", "weights"),
+        passed=_PASSED, spans=(*(_SPANS if is_first else ()), Span("start worker", 90.0), Span("weights", 95.0)),
+        elapsed_sec=quiet + 95, quiet_sec=quiet, looked_sec=quiet, threads=tuple(threads),
+        progress=(Progress("read", idle, 1e8, f"/models/shard-{rank % 64}.safetensors", pid),),
+        endpoints=tuple(f"10.0.{rank % 250}.1:{40000 + pid + at}" for at in range(4)), peers=("10.0.0.1:29500",),
+        settings=_SETTINGS, ancestors=(900, 1),
+    )  # fmt: skip
+
+
+def witnesses(hosts: range, size: int, environ: dict[str, str], lapses_at: Synchronized) -> None:
+    """Each host sends once a heartbeat. The culprit's also sends as its period ends, as a witness does."""
+    keys, context, began = derive(environ["INITWATCH_TOKEN"]), zmq.Context(), time.monotonic()
+    context.max_sockets = len(hosts) + 16
+    links = {host: context.socket(zmq.DEALER) for host in hosts}
     for link in links.values():
         link.curve_serverkey, link.curve_publickey = keys.monitor_public, keys.peer_public
         link.curve_secretkey = keys.peer_secret
-        link.heartbeat_ivl = int(2000 * HEARTBEAT)  # As a witness's.
         link.connect(environ["INITWATCH_MONITOR"])
-    stalled, pace = False, 0.0
-    while not done.is_set():
-        began = time.monotonic()
-        for number, (rank, link) in enumerate(links.items()):
-            if (stall.is_set() and not stalled) or done.is_set():
-                break
-            time.sleep(max(began + number * pace - time.monotonic(), 0))
-            seen = one_straggler(rank, 0, progress=() if stalled else _READING)
-            link.send(messages.encode(messages.Sighting(seen, 9)))
-            while link.poll(0):
-                link.recv()
-        # All at once, when they stall.
-        pace = 0.0 if stall.is_set() and not stalled else HEARTBEAT / len(links)
-        stalled = stall.is_set()
-    context.destroy(linger=0)
+
+    def send(host: int, is_first: bool) -> None:
+        def as_sent(rank: int) -> Snapshot:
+            return without_background_threads(rank_now(rank, size, began, lapses_at.value, is_first))
+
+        ranks = range(host * RANKS_ON_A_HOST, min((host + 1) * RANKS_ON_A_HOST, size))
+        seen = (messages.Sighting(as_sent(rank), 9) for rank in ranks)
+        agent = Snapshot(-1, f"node{host}", 900, role="torchrun agent", threads=(_AGENT,), ancestors=(1,))
+        for message in (packing.pack(seen), messages.Processes(f"{host:016x}", (agent,))):
+            links[host].send(messages.encode(message))
+        while links[host].poll(0):
+            links[host].recv()
+
+    is_first, owes_culprit = True, CULPRIT // RANKS_ON_A_HOST in hosts
+    while True:
+        start = time.monotonic()
+        for number, host in enumerate(hosts):
+            time.sleep(max(start + HEARTBEAT * number / len(hosts) - time.monotonic(), 0))
+            if owes_culprit and 0 < lapses_at.value < time.monotonic():
+                owes_culprit = False
+                send(CULPRIT // RANKS_ON_A_HOST, False)
+            send(host, is_first)
+        is_first = False
 
 
-class Quiet:
+class Log:
+    def __init__(self) -> None:
+        self.stalls: list[str] = []
+        self.has_stall = threading.Event()
+
     def warning(self, record: str) -> None:
-        pass
+        if "STALLED" in record:
+            self.stalls.append(record)
+            self.has_stall.set()
 
 
 def cpu_seconds(processes: list[psutil.Process]) -> float:
     return sum(sum(each.cpu_times()[:2]) for each in processes)
 
 
-def megabytes(processes: list[psutil.Process]) -> float:
-    return sum(each.memory_info().rss for each in processes) / 1e6
+def peak_megabytes(processes: list[psutil.Process]) -> list[float]:
+    def peak(pid: int) -> float:
+        with open(f"/proc/{pid}/status") as status:
+            return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024 / 1e6
+
+    return [peak(each.pid) for each in processes]
+
+
+def measure(size: int, session: Session, log: Log, lapses_at: Synchronized) -> None:
+    both, began = [psutil.Process(), relay_of(session.env({}))], time.monotonic()
+    while sum(len(world.roster.entries) for world in session._job._worlds) < size:
+        time.sleep(0.5)
+    print(
+        f"{size} ranks on {-(-size // RANKS_ON_A_HOST)} hosts were heard within {time.monotonic() - began:.0f} s"
+    )
+    time.sleep(HEARTBEAT)
+    before, seconds = cpu_seconds(both), 8 * HEARTBEAT
+    time.sleep(seconds)
+    print(
+        f"while they load, the monitor and its relay take {(cpu_seconds(both) - before) / seconds:.0%} of a core"
+    )
+    lapses_at.value = time.monotonic() + 2.4 * HEARTBEAT
+    log.has_stall.wait()
+    took, (headline, *details) = time.monotonic() - lapses_at.value, log.stalls[0].splitlines()
+    print(f"the verdict is logged {took:.1f} s after the culprit's period ends:\n  {headline}\n{details[2]}")
+    time.sleep(HEARTBEAT)
+    monitor, relay = peak_megabytes(both)
+    print(f"peak memory: {monitor + relay:.0f} MB, of which the relay has {relay:.0f}")
 
 
 def live(size: int) -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    spawn, me = multiprocessing.get_context("spawn"), psutil.Process()
-    stall, done = spawn.Event(), spawn.Event()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        initwatch.Monitor(size, logger=Quiet(), report_dir=folder) as monitor,
-    ):
-        both = [me, relay_of(monitor.env())]
-        arguments = [
-            (range(first, size, PROCESSES), monitor.env(), stall, done) for first in range(PROCESSES)
-        ]
+    spawn, log = multiprocessing.get_context("spawn"), Log()
+    lapses_at = spawn.Value("d", 0.0, lock=False)
+    with tempfile.TemporaryDirectory() as folder, Session(None, log, report_dir=folder) as session:
+        hosts = range(-(-size // RANKS_ON_A_HOST))
+        arguments = [(hosts[first::SENDERS], size, session.env({}), lapses_at) for first in range(SENDERS)]
         senders = [spawn.Process(target=witnesses, args=each, daemon=True) for each in arguments]
-        began = time.monotonic()
         for sender in senders:
             sender.start()
-        while sum(seen.liveness == "alive" for seen in monitor.poll(0.5).snapshots) < size:
-            pass
-        print(f"{size} ranks connected in {time.monotonic() - began:.0f} s")
-        before = cpu_seconds(both)
-        report = monitor.poll(3 * HEARTBEAT)
-        share = (cpu_seconds(both) - before) / (3 * HEARTBEAT)
-        lost = sum(seen.liveness != "alive" for seen in report.snapshots)
-        print(f"then {share:.0%} of a core and {megabytes(both):.0f} MB, with {lost} unreachable")
-        stall.set()
-        began = time.monotonic()
-        while [(f.cause, f.culprits, len(f.waiting)) for f in monitor.poll(0.1).findings] != [
-            ("straggler", [CULPRIT], size - 1)
-        ]:
-            pass
-        took, memory = time.monotonic() - began, megabytes(both)
-        print(f"all stall at once: the right verdict after {took:.1f} s, in {memory:.0f} MB")
-        done.set()
-        for sender in senders:
-            sender.join()
+        try:
+            measure(size, session, log, lapses_at)
+        finally:
+            for sender in senders:
+                sender.kill()
+                sender.join()
 
 
 if __name__ == "__main__":
-    live(int(sys.argv[1]) if len(sys.argv) > 1 else 10_000)
+    live(int(sys.argv[1]) if len(sys.argv) > 1 else 100_000)

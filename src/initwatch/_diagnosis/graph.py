@@ -13,7 +13,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from .._base.rank_sets import RankSet
@@ -36,6 +36,7 @@ UNSPECIFIED = Collective("")
 Node = ProcessState | Collective
 
 
+@lru_cache(maxsize=1 << 10)
 def _collective_of(wait: Wait) -> Collective:
     if wait.kind in ("rendezvous", "mpi_init"):
         return Collective(wait.kind)

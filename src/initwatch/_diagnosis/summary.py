@@ -101,14 +101,24 @@ def _quoted(wait: Wait, quote: Quote) -> Wait:
     return Wait("unknown", wait.basis, where=wait.where) if wait.kind in PEER_KINDS else wait
 
 
-def waits_for_ranks(snapshot: Snapshot) -> bool:
-    return summarise(snapshot, LIVE, snapshot.period or math.inf, None).wait.kind in PEER_KINDS
+def may_be_a_cause(snapshot: Snapshot) -> bool:
+    """Whether it has shown no progress for its whole period, and is not seen to wait for other ranks."""
+    state = summarise(snapshot, LIVE, snapshot.period or math.inf, None)
+    return state.is_stuck and state.wait.kind not in PEER_KINDS
 
 
-def has_lapsed(snapshot: Snapshot) -> bool:
-    """Whether it has shown no progress for its whole period."""
-    period = snapshot.period or math.inf
-    return snapshot.looked_sec >= period and summarise(snapshot, LIVE, period, None).is_stuck
+def without_background_threads(snapshot: Snapshot) -> Snapshot:
+    """Keeps the threads that can decide its summary. One that may be a cause keeps them all."""
+    if may_be_a_cause(snapshot) or not snapshot.threads:
+        return snapshot
+    chosen = summarise(snapshot, LIVE, snapshot.period or math.inf, None).thread
+    advancing = {progress.tid for progress in snapshot.progress}
+
+    def matters(thread: Thread) -> bool:
+        works = not thread.daemon and wait_of(thread).kind != "idle"
+        return works or thread.lead or thread is chosen or thread.tid in advancing
+
+    return structs.replace(snapshot, threads=tuple(filter(matters, snapshot.threads)))
 
 
 def summarise(

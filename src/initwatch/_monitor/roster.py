@@ -5,7 +5,9 @@ The methods that change it return the lines for events.jsonl.
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
+from typing import TypeVar
 
 from msgspec import Struct, structs
 
@@ -13,6 +15,7 @@ from .._base.settings import MOST_RANKS
 from .._model.evidence import Snapshot, Span, Stack
 from .._store.layout import Event, event
 
+_T = TypeVar("_T")
 _LEAST_SILENCE_SEC = 1.25  # A busy machine alone can cause a shorter silence.
 _LONG_SILENCE_SEC = 90.0  # After this a rank is unreachable, however long the period.
 _MOST_EXTRA = 32
@@ -35,6 +38,12 @@ def _duration(span: Span) -> float:
     return (span.end or 0.0) - span.start
 
 
+@functools.lru_cache(maxsize=1 << 12)
+def _shared(value: _T) -> _T:
+    """An equal value that was seen lately, so that it is kept only once."""
+    return value
+
+
 class Roster:
     def __init__(self, world_size: int | None, period: float, now: float) -> None:
         """With no `world_size` it is learned from the ranks."""
@@ -45,7 +54,7 @@ class Roster:
         self._clock_lags: dict[str, float] = {}  # By host.
         self._extra: dict[str, RosterEntry] = {}  # By session: second claims to a rank, and outsiders.
         self._claimed_sizes: Counter[int] = Counter()
-        self._highest_rank = 0
+        self._highest_rank, self._learned_size = 0, 1
         self._last_arrival = now
         self.missing: tuple[str, ...] = ()  # Why the ranks that were never heard from may be innocent.
         self._stacks: dict[Stack, Stack] = {}  # Each distinct stack is kept once.
@@ -53,8 +62,7 @@ class Roster:
 
     @property
     def size(self) -> int:
-        claimed = self._claimed_sizes.most_common(1)
-        return self.given_size or max(claimed[0][0] if claimed else 1, self._highest_rank + 1)
+        return self.given_size or self._learned_size
 
     @property
     def lacks_ranks(self) -> bool:
@@ -90,6 +98,8 @@ class Roster:
             self._last_arrival, self._highest_rank = now, max(self._highest_rank, snapshot.rank)
             if snapshot.world_size and 0 < snapshot.world_size <= MOST_RANKS:
                 self._claimed_sizes[snapshot.world_size] += 1
+            claimed = self._claimed_sizes.most_common(1)
+            self._learned_size = max(claimed[0][0] if claimed else 1, self._highest_rank + 1)
         self.entries[snapshot.rank] = fresh = RosterEntry(Snapshot(snapshot.rank), now, ())
         armed = event("armed", snapshot.armed_sec, rank=snapshot.rank, host=snapshot.host, pid=snapshot.pid)
         return [armed, *self._update(fresh, snapshot, now)]
@@ -121,13 +131,15 @@ class Roster:
         return old.stage not in ("ready", "exited") and (old.exit is not None or self._is_silent(entry, now))
 
     def _deduplicate(self, snapshot: Snapshot) -> None:
-        """Makes equal stacks and settings one object. In a large world, copies would double the memory."""
+        """Makes equal stacks, names and settings one object. In a large world, copies would double the memory."""
         if len(self._stacks) > 1024 + 8 * len(self.entries):  # Forget the stacks that are no longer in use.
             self._stacks = {
                 thread.frames: thread.frames for held in self.held() for thread in held.threads[:4]
             }
         for thread in (*snapshot.threads, *(each for helper in snapshot.helpers for each in helper.threads)):
             thread.frames = self._stacks.setdefault(thread.frames, thread.frames)
+        snapshot.phase, snapshot.passed = _shared(snapshot.phase), _shared(snapshot.passed)
+        snapshot.world, snapshot.host = _shared(snapshot.world), _shared(snapshot.host)
         if snapshot.settings == self._settings:
             snapshot.settings = self._settings
         elif snapshot.settings:
@@ -137,8 +149,8 @@ class Roster:
         """A witness sends a finished phase only until it is acknowledged, so the entry collects them."""
         new = [span for span in snapshot.spans if span.end is not None and span not in entry.finished]
         if new:
-            kept = [*entry.finished, *new]
-            if len(kept) > (most := min(max(_SPANS_IN_ALL // self.size, 16), 512)):
+            kept = [*entry.finished, *(Span(_shared(span.name), span.start, span.end) for span in new)]
+            if len(kept) > (most := min(max(_SPANS_IN_ALL // self.size, 6), 512)):
                 kept = sorted(kept, key=_duration, reverse=True)[:most]
             entry.finished = tuple(kept)
         running = tuple(span for span in snapshot.spans if span.end is None)

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections import deque
 
 from msgspec import structs
 
@@ -21,6 +22,7 @@ from .._base.safe_log import SafeLog
 from .._base.settings import look_interval
 from .._channel.messages import Receipt
 from .._diagnosis import endings
+from .._diagnosis.summary import may_be_a_cause
 from .._diagnosis.verdict import diagnose, state_of
 from .._model.evidence import Exit, Snapshot
 from .._model.report import Finding, Report, watched_processes
@@ -41,6 +43,9 @@ _PROVISIONAL_SEC = 1.0
 # The limit on snapshots that only tell of a new phase, from all ranks together.
 _PHASE_MESSAGES_A_SECOND = 400
 _CPU_SHARE = 0.05  # Evaluations are spaced so that they take no more than this share of a core.
+_EARLY_EVALUATIONS = 3  # For news of a stall, this many may be made ahead of that spacing.
+_LARGE_WORLD = 4000  # Its snapshots come a heartbeat apart, so a second evaluation at once would see the same.
+_MOST_UNSAVED_EVENTS = 50_000
 
 
 class World:
@@ -69,7 +74,8 @@ class World:
         self._ready_by, self._log, self._folder, self._notes = ready_by, log, folder, list(notes)
         self._announcer = Announcer(period, may_never_be_ready=may_never_be_ready)
         began = time.time() - (time.monotonic() - now)  # A job's world begins when its first rank armed.
-        self._events = [layout.start_event(began, period, world_size, awaits_url=ready_by == "host")]
+        start = layout.start_event(began, period, world_size, awaits_url=ready_by == "host")
+        self._events = deque([start], maxlen=_MOST_UNSAVED_EVENTS)
         self._lapsed = False  # The monitor's period, or some rank's, has passed.
         self._earlier_stall = ""  # Evidence for a failure that follows a stall.
         self._host_is_ready = False
@@ -78,6 +84,8 @@ class World:
         self._sample_ready_until = 0.0  # While some rank is quiet, ready ranks are sampled too.
         self._changed = True
         self._next_broadcast = self._next_evaluation = self._evaluated_at = self._written_at = now
+        self._next_early_evaluation = now
+        self._has_new_suspect = False  # Since the last evaluation.
         self._candidate: tuple[object, float] | None = None  # A new stall, and when it was first found.
         self._written: object = None
         # Ranks whose witness is a thread, which cannot report a death.
@@ -106,10 +114,18 @@ class World:
                 # This rank has a much shorter period than the others, which may not have been sampled yet.
                 if 2 * snapshot.period < self.period and now >= self._next_broadcast:
                     self.must_broadcast, self._next_broadcast = True, now + look_interval(self.period)
+                self._note_suspect(snapshot)
             if snapshot.threads:
                 self._sample_ready_until = now + 3 * look_interval(self.period)
         if endings.has_gone_wrong(snapshot) or (events and self.roster.all_done):
             self._next_evaluation = now  # A launcher may end this process within milliseconds.
+
+    def _note_suspect(self, snapshot: Snapshot) -> None:
+        """A large world is evaluated so seldom that its verdict would otherwise be late."""
+        if self.report.state == "stalled" or self._has_new_suspect or self.roster.size <= _LARGE_WORLD:
+            return
+        if all(progress.age >= snapshot.period for progress in snapshot.progress):
+            self._has_new_suspect = may_be_a_cause(snapshot)
 
     @property
     def _is_final(self) -> bool:
@@ -185,13 +201,16 @@ class World:
         due = now - self.roster.began >= self._announcer.due
         stale = now - self._evaluated_at >= min(look_interval(self.period), 0.25)
         is_needed = self._changed or due or stale or self._failed_at or self._candidate
-        if self._is_final or now < self._next_evaluation or not is_needed:
+        is_early = self._has_new_suspect and now >= self._next_early_evaluation
+        if self._is_final or not is_needed or (now < self._next_evaluation and not is_early):
             return
         began = time.thread_time()
         self._check_thread_witnessed(now)
         self._adopt(self._evaluate(now), now)
-        self._changed, self._evaluated_at = False, now
-        self._next_evaluation = now + max(0.02, (time.thread_time() - began) / _CPU_SHARE)
+        self._changed, self._has_new_suspect, self._evaluated_at = False, False, now
+        spacing = max(0.02, (time.thread_time() - began) / _CPU_SHARE)
+        self._next_evaluation = max(self._next_evaluation, now) + spacing
+        self._next_early_evaluation = self._next_evaluation - _EARLY_EVALUATIONS * spacing
         if self._failed_at is not None:
             self._next_evaluation = min(self._next_evaluation, now + 0.05)
 
@@ -249,7 +268,8 @@ class World:
         """Whether a new stall has held for one round of snapshots."""
         if self._candidate is None or self._candidate[0] != verdict:
             self._candidate = verdict, now
-        return now - self._candidate[1] >= min(look_interval(self.period), _SETTLE_SEC)
+        is_large = self.roster.size > _LARGE_WORLD
+        return is_large or now - self._candidate[1] >= min(look_interval(self.period), _SETTLE_SEC)
 
     def _adopt(self, report: Report, now: float) -> None:
         """Makes `report` the current one, logs it if that is due, and saves it."""
@@ -283,7 +303,8 @@ class World:
         self._save(now)
 
     def _save(self, now: float) -> None:
-        report, events, self._events = self.report, self._events, []
+        report, events = self.report, list(self._events)
+        self._events.clear()
         if self._folder is None:
             return
         content = (

@@ -12,14 +12,15 @@ from time import monotonic
 
 from .._base.settings import DEFAULT_PERIOD, look_interval
 from .._channel.messages import Goodbye, Receipt, Sighting
-from .._diagnosis.summary import has_lapsed, waits_for_ranks
+from .._diagnosis.summary import may_be_a_cause, without_background_threads
 from .._model.evidence import Snapshot, Span
 from .monitor_link import MonitorLink
 from .waiting import InputWait
 
 _RESEND_SEC = 0.25
 _MOST_SPANS = 768
-_CROWDED_PACE_SEC = 1.0  # A monitor that asks for a slower pace than this has many ranks.
+_CROWDED_PACE_SEC = 10.0  # A monitor that asks for a slower pace than this has over 4,000 ranks.
+_BETWEEN_ANSWERS_SEC = 1.0
 
 
 class MonitorClient:
@@ -50,7 +51,7 @@ class MonitorClient:
         self._awaited: int | None = 1  # A receipt for this serial, or a later one, must still come.
         self._send_now = True
         self._changed = False  # There is a change to send, at the pace that the monitor allows.
-        self._has_lapsed = False
+        self._is_suspect = False
 
     @property
     def delivered(self) -> bool:
@@ -86,9 +87,9 @@ class MonitorClient:
         """
         is_urgent = was_asked or snapshot.looked_sec >= snapshot.period
         if self.is_one_of_many:
-            had_lapsed, self._has_lapsed = self._has_lapsed, has_lapsed(snapshot)
-            is_urgent = self._has_lapsed and not had_lapsed and not waits_for_ranks(snapshot)
-            is_urgent |= was_asked and monotonic() > self._sent_at + _CROWDED_PACE_SEC
+            was_suspect, self._is_suspect = self._is_suspect, may_be_a_cause(snapshot)
+            is_urgent = self._is_suspect and not was_suspect
+            is_urgent |= was_asked and monotonic() > self._sent_at + _BETWEEN_ANSWERS_SEC
         self._changed = True
         self._send_now |= is_urgent
 
@@ -121,6 +122,8 @@ class MonitorClient:
         if now < self.due() or not self._link.poll(self._session)[1] or now < self._next_snapshot_at():
             return
         snapshot, spans = build(), tuple(self.spans)
+        if self.is_one_of_many:
+            snapshot = without_background_threads(snapshot)
         snapshot.spans = (*spans, *snapshot.spans)
         self._serial += 1
         self._link.post(Sighting(snapshot, self._serial), gather=self.is_one_of_many and self.delivered)

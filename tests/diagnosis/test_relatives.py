@@ -65,6 +65,15 @@ def test_a_stuck_server_above_idle_workers_is_at_fault_only_while_readiness_is_a
     assert told(job) == [("straggler", [], [7])]
 
 
+def test_a_replica_that_has_loaded_is_not_blamed_while_its_server_waits_for_another():
+    loaded = thread("", (CORE, "__init__"), ("threading.py", "wait"), ("threading.py", "wait"))
+    job = engine(STARTING_SERVER, loaded, IDLE_WORKER)
+    job[0].is_shared = True
+    assert told(job, awaits_readiness=True) == [("idle", [], [])]
+    stuck = process("EngineCore", 9, sleeping(), 7)  # It has no worker yet, and so no world.
+    assert told([*job, stuck], awaits_readiness=True) == [("straggler", [], [9])]
+
+
 def test_a_slow_parent_explains_ranks_that_have_not_started():
     unseen = [Snapshot(number, liveness="unseen", period=PERIOD, silent_sec=PERIOD) for number in range(2)]
     assert told([*unseen, process("python", 7, sleeping(), progress=did("read"))], 2) == [("slow", [], [7])]

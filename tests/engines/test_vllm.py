@@ -132,7 +132,7 @@ def initwatch(jobs, host, *arguments):
 
 
 def attach(jobs, host, server):
-    return json.loads(initwatch(jobs, host, "attach", "--json", "--stall-warn-sec", 2, server.pid))
+    return json.loads(initwatch(jobs, host, "attach", "--json", "--seconds", 2, server.pid))
 
 
 def at_fault(found):
@@ -237,13 +237,14 @@ def test_each_fault_of_a_loading_worker_is_named_in_turn(jobs, host):
     assert not [each for verdict in after_loading for each in verdict["findings"] if 0 in each["culprits"]]
 
 
-def test_a_kv_cache_that_is_too_small_is_a_failure_with_no_rank_blamed(jobs, host):
+def test_a_kv_cache_that_is_too_small_is_the_failure_of_the_core_and_of_no_rank(jobs, host):
     output = serve(jobs, host, "--kv-cache-memory-bytes", 1_000_000, period=600).finish(1, START_SEC)
     assert "KV cache" in output and "initialization completed" not in output
     assert len(re.findall("^initwatch: .* FAILED: ", output, re.M)) == 1
     saved = report(jobs)
     assert (saved["state"], [each["culprits"] for each in saved["findings"]]) == ("failed", [[]])
     assert [each["ready"] for each in saved["ranks"]] == [False, False]
+    assert re.search(r"FAILED: EngineCore \(pid \d+\) raised ValueError: .*KV cache", output)
     assert f"command exited with status 1 before {URL}/health answered" in str(saved)
     assert "ready" not in [each["state"] for each in events(jobs, "verdict")]
 

@@ -73,6 +73,24 @@ def test_a_caught_exception_is_a_failure_only_during_the_startup(jobs, failing, 
         assert f"MemoryError: {failing}" in output
 
 
+@pytest.mark.parametrize("status", [0, 3])
+def test_an_exception_in_a_process_that_is_no_rank_explains_a_failure_but_makes_none(jobs, status):
+    install(jobs, v1__engine__core="class EngineCoreProc:\n def __init__(self): input(), 1 / 0")
+    source = f"""
+        from vllm.v1.engine.core import EngineCoreProc
+        try: EngineCoreProc()
+        except Exception: raise SystemExit({status})
+    """
+    job = run(jobs, PYTHON, jobs.script(source), period=0.5)
+    job.expect("phase start core")
+    job.tell()
+    output = job.finish(status)
+    assert (report(jobs)["state"] == "failed") == bool(status)
+    if status:
+        assert "raised ZeroDivisionError" in verdict(jobs, "failed", [])["findings"][0]["summary"]
+        assert "in __init__" in jobs.start("initwatch", "explain", jobs.folder / "report").finish(), output
+
+
 def test_another_version_runs_as_it_would_unwatched(jobs):
     core = """
         class EngineCoreProc(dict): pass

@@ -12,6 +12,7 @@ from initwatch._base.safe_log import SafeLog
 from initwatch._cli.printing import gravest_first
 from initwatch._model.evidence import Exit, Snapshot
 from initwatch._monitor.job import MOST_WORLDS, Job
+from tests.snapshots import collective
 
 
 def first_sighting(rank, size, pid, origin, host="a"):
@@ -171,6 +172,19 @@ def test_a_rank_that_starts_the_others_stays_a_rank():
     leader = bench.arm(0)
     follower = bench.arm(1, parent=leader.pid)
     assert bench.worlds() == pids([leader, follower])
+
+
+def test_replicas_of_one_rank_each_report_their_stall_and_complete_once():
+    bench = Bench(ready_by="host")
+    stuck = dict(threads=(collective(),), quiet_sec=99, looked_sec=99, period=1)
+    for meeting in "ab":
+        bench.send(structs.replace(bench.arm(0, 1, meeting=meeting), **stuck))
+    bench.wait(1.0)
+    bench.job.host_says_ready()
+    bench.log.flush(5)
+    *stalls, completed = (record.splitlines()[0] for record in bench.records)
+    assert [("STALLED" in line, line[-9:]) for line in stalls] == [(True, "[world 1]"), (True, "[world 2]")]
+    assert "initialization completed" in completed and "world" not in completed
 
 
 def test_a_given_size_holds_for_the_job_but_not_for_a_lone_proxy():

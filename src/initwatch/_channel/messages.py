@@ -42,6 +42,7 @@ class Processes(Struct, tag=True):
 
     session: str  # Tells the witnesses apart. A host may have several.
     snapshots: Annotated[tuple[Snapshot, ...], Meta(max_length=256)]
+    have_failed: bool = False  # It lists only processes that have just raised, and replaces no earlier list.
 
 
 class Question(Struct, tag=True):

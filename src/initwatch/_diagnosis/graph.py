@@ -81,9 +81,9 @@ class Graph:
         self.edges: dict[Node, Sequence[Node]] = {}
         self.inside: dict[Collective, list[ProcessState]] = defaultdict(list)
         without_edges = set(at_fault)
-        self._relatives = Relatives(job)
+        self.relatives = Relatives(job)
         self._unfinished = (
-            self._relatives.tops() if from_the_top else [s for s in job.ranks.values() if not s.is_done]
+            self.relatives.tops() if from_the_top else [s for s in job.ranks.values() if not s.is_done]
         )
         pending = [*job.ranks.values(), *(self._unfinished if from_the_top else ())]
         unreached = set(job.others).difference(pending)
@@ -101,13 +101,13 @@ class Graph:
         wait, snapshot = state.wait, state.snapshot
         if wait.peer in self.job.ranks:
             return (self.job.ranks[wait.peer],)
-        if wait.kind in ENGINE_KINDS and (relatives := self._relatives.of_engine(state)) is not None:
+        if wait.kind in ENGINE_KINDS and (relatives := self.relatives.of_engine(state)) is not None:
             return relatives
         if wait.kind in PEER_KINDS:
             collective = _collective_of(wait)
             self.inside[collective].append(state)
             return (collective,)
-        if self.job.others and not state.is_done and (relatives := self._relatives.behind(state)):
+        if self.job.others and not state.is_done and (relatives := self.relatives.behind(state)):
             return relatives
         found: Iterable[ProcessState | None] = ()
         if wait.kind in LOCK_KINDS:

@@ -64,6 +64,11 @@ class Relatives:
         """The processes that `run` has started: one on each host."""
         return [state for state in self._children[None] if state.snapshot.role]
 
+    def awaits_another_world(self, state: ProcessState) -> bool:
+        """A server of several replicas, whose children in this world have all done their part."""
+        is_waiting = state.snapshot.is_shared and state.wait.kind == "workers"
+        return is_waiting and all(each.wait.kind in IDLE_KINDS | {"parent"} for each in self._children[state])
+
     def of_engine(self, state: ProcessState) -> list[ProcessState] | None:
         """For a wait in ENGINE_KINDS. None if the other side is not in sight."""
         kind = state.wait.kind
@@ -71,7 +76,9 @@ class Relatives:
             return []
         if kind == "workers":
             busy = (each for each in self._children[state] if each.wait.kind not in IDLE_KINDS | {"parent"})
-            return [each for each in busy if not each.is_done] or None
+            return [each for each in busy if not each.is_done] or (
+                [] if self.awaits_another_world(state) else None
+            )
         parent = self.parent(state)
         if parent is None or not parent.thread.frames:  # A shell or mpiexec gives nobody work.
             return None

@@ -32,7 +32,7 @@ def _ends(graph: Graph, candidates: Group) -> list[Diagnosis]:
     found = []
     for state in candidates:
         key = (*own_cause(state, graph.job.coverage), state.snapshot.role)
-        if state.wait.kind in ("work", "requests") and _is_only_asked_for_work(graph, state):
+        if _has_nothing_to_do(graph, state):
             groups["idle", None, ""].append(state)
         elif in_step and key[0] in ("stuck", "went_on"):
             groups["slow", None, key[2]].append(state)
@@ -43,13 +43,15 @@ def _ends(graph: Graph, candidates: Group) -> list[Diagnosis]:
     idle = groups.pop(("idle", None, ""), [])
     for (reason, *_), group in groups.items():
         found.append(blame(reason, group, inferred=rests_on_source(reason, group[0])))
-    return found + (
-        [Diagnosis("idle", idle, [])] if any(each.wait.kind == "requests" for each in idle) else []
-    )
+    if any(each.wait.kind != "work" for each in idle):
+        found.append(Diagnosis("idle", idle, []))
+    return found
 
 
-def _is_only_asked_for_work(graph: Graph, state: ProcessState) -> bool:
-    """Whether nobody needs anything of a process that has nothing to do. A shell waits only for it to end."""
+def _has_nothing_to_do(graph: Graph, state: ProcessState) -> bool:
+    """Whether it waits for work, and nobody needs anything of it. A shell waits only for it to end."""
+    if state.wait.kind not in ("work", "requests"):
+        return state.liveness == "alive" and graph.relatives.awaits_another_world(state)
     callers = graph.callers(state)
     is_running = state.liveness == "alive" and (not state.snapshot.phase or state.wait.kind == "work")
     return is_running and all(

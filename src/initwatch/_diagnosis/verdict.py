@@ -66,6 +66,14 @@ def diagnose(
     ]
 
 
+def failure_of_process(process: Snapshot, without_culprit: Finding) -> Finding:
+    """For a job that has failed by no rank's fault, after this process had raised in a step of its startup."""
+    state = summarise(process, LIVE, math.inf, None)
+    finding = describe(Diagnosis("raised", [state], []), JobState({}, [state], [], [], None, LIVE, False))
+    finding.evidence += [without_culprit.summary, *without_culprit.evidence[1:]]
+    return finding
+
+
 def _stalls_of_the_whole_job(job: JobState, awaits_readiness: bool) -> list[Diagnosis]:
     """The ranks come first. While none has started, or all are idle, the answer lies with their parents."""
     has_started = any(state.snapshot.pid for state in job.ranks.values())

@@ -41,7 +41,7 @@ class Step:
 
     joins:    the process arms first. Takes the call's arguments by name, and returns the rank, the world size and
               the rendezvous address that the process will give `init_process_group`. If it raises, nothing arms.
-    is_fatal: an exception that leaves the function is this rank's failure, even if the engine then catches it.
+    is_fatal: an exception that leaves the function is this process's failure, even if the engine then catches it.
     is_last:  once it has returned, this process's startup is over, and no step is fatal any more.
     parts:    steps for objects whose class the user may choose. Each key is a path of attributes from `self`, read
               once the function has returned. Its steps name methods of the object found there.

@@ -8,6 +8,7 @@ ENGINE = Engine(
     roles=(
         Role("pool worker", _POOL, "worker", takes_tasks=True),
         Role("pool worker", _EXECUTOR, "_process_worker", takes_tasks=True),
+        Role("resource tracker", r"multiprocess(ing)?/resource_tracker\.py", "main"),
     ),
     waits=(
         EngineWait("idle", _POOL, "worker", "get"),

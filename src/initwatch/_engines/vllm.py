@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
     from typing import Any
 
-_CORE, _EXECUTOR = r"engine/core\.py", r"multiproc_executor\.py"
+_CORE, _EXECUTOR, _COORDINATOR = r"engine/core\.py", r"multiproc_executor\.py", r"engine/coordinator\.py"
 
 
 def _world(arguments: Mapping[str, Any]) -> tuple[int, int, str]:
@@ -56,7 +56,7 @@ _STEPS = {
     # The API server, or the program that makes an `LLM`.
     "vllm.engine.arg_utils": (
         Step("AsyncEngineArgs.add_cli_args", "arguments"),
-        Step("EngineArgs.create_engine_config", "config and download"),
+        Step("EngineArgs.create_engine_config", "config and download", is_fatal=True),
     ),
     "vllm.v1.engine.async_llm": (Step("AsyncLLM.__init__", "start engine"),),
     "vllm.v1.engine.llm_engine": (Step("LLMEngine.__init__", "start engine"),),
@@ -67,8 +67,8 @@ _STEPS = {
     "vllm.entrypoints.launcher": (Step("NoSignalServer.startup", "start HTTP server"),),
     # The engine core.
     "vllm.v1.engine.core": (
-        Step("EngineCoreProc.__init__", "start core"),
-        Step("EngineCore._initialize_kv_caches", "prepare model"),
+        Step("EngineCoreProc.__init__", "start core", is_fatal=True),
+        Step("EngineCore._initialize_kv_caches", "prepare model", is_fatal=True),
     ),
     # A worker.
     "vllm.v1.executor.multiproc_executor": (
@@ -93,17 +93,20 @@ ENGINE = Engine(
     roles=(
         Role("API server", r"entrypoints/(cli/serve|openai/api_server)\.py", r"cmd|run_server\w*"),
         Role("EngineCore", _CORE, "run_engine_core"),
-        Role("DP coordinator", r"engine/coordinator\.py", "run_coordinator"),
+        Role("DP coordinator", _COORDINATOR, "run_coordinator"),
         Role("vLLM worker", _EXECUTOR, "worker_main", is_rank=True),
     ),
     waits=(
         EngineWait("workers", r"engine/utils\.py", "wait_for_engine_startup", "poll"),
         EngineWait("workers", r"core_client\.py", "__init__|get_output|call_utility", "poll|get|result"),
         EngineWait("parent", _CORE, "startup_handshake", "poll"),
+        # A replica that has loaded waits for the coordinator, and that for all replicas. So does their server.
+        EngineWait("parent", _CORE, "__init__", "wait", depth=3),
+        EngineWait("parent", _COORDINATOR, "process_input_socket", ""),
         EngineWait("workers", _EXECUTOR, "wait_for_ready", "wait"),
         EngineWait("workers", _EXECUTOR, "_init_executor|get_response", "wait_until_ready|dequeue"),
         EngineWait("requests", _CORE, "_process_input_queue", "get"),
-        EngineWait("requests", r"engine/coordinator\.py", "process_input_socket", "poll"),
+        EngineWait("requests", _COORDINATOR, "process_input_socket", "poll"),
         EngineWait("parent", _EXECUTOR, "worker_main", "wait_until_ready"),
         EngineWait("work", _EXECUTOR, "worker_busy_loop", "dequeue"),
     ),

@@ -13,7 +13,8 @@ from types import FunctionType
 
 from .. import _api
 from .._engines import ENGINES
-from .._rank.marks import phase
+from .._rank import stacks
+from .._rank.marks import phase, unarmed_state
 from . import auto, imports
 from .start import never_raises
 
@@ -64,6 +65,16 @@ def _wrap(step: Step, function: FunctionType) -> Any:
     return functools.wraps(function)(in_async_step if function.__code__.co_flags & _COROUTINE else in_step)
 
 
+def _report(error: Exception) -> None:
+    """A rank fails by it. In another process it is only kept, to explain the failure of the job if that follows."""
+    if (state := unarmed_state()) is None:
+        _api.fail(error)
+    else:
+        state.write_failure(
+            stacks.failure(error, state.raised_in[1] if state.raised_in[0] == id(error) else [])
+        )
+
+
 class _Call:
     """What happens around one call of a step's function."""
 
@@ -105,7 +116,7 @@ class _Call:
                 _started_pid = os.getpid()
         elif self._step.is_fatal and isinstance(error, Exception) and _started_pid != os.getpid():
             # Not SystemExit, which is how a worker obeys its parent's SIGTERM.
-            never_raises(_api.fail)(error)
+            never_raises(_report)(error)
 
     def _hook_parts(self) -> None:
         for path, steps in self._step.parts.items():

@@ -164,6 +164,7 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     never_armed: bool = False  # Set by the monitor, for a worker whose exit it saw itself.
     process: str = ""  # Set by a witness that is a thread: lets a monitor on this host find the process.
     role: str = ""  # Set for a process that is not a rank, such as "EngineCore".
+    is_shared: bool = False  # Set by the monitor: the ranks of other worlds lie below this process too.
     ancestors: Annotated[tuple[int, ...], _BOUNDED] = ()  # Their pids, the parent first.
     helpers: Annotated[tuple[Snapshot, ...], _BOUNDED] = ()  # Descendants that it may be waiting for.
 

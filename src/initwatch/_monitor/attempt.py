@@ -78,6 +78,9 @@ class Attempt(World):
     def _other_processes(self, now: float) -> list[Snapshot]:
         return self._job.other_processes(self, now)
 
+    def _first_process_to_raise(self, now: float) -> Snapshot | None:
+        return self._job.first_process_to_raise(self, now)
+
     def _say(self, record: str, fields: dict[str, object] | None = None) -> None:
         # If a stall was not logged, its clearing is not either.
         clears_muted_stall = self._has_muted_a_stall and self.report.state in ("progressing", "ready")

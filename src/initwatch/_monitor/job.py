@@ -13,12 +13,13 @@ from __future__ import annotations
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from time import monotonic
 from typing import NamedTuple
 
 from .._base.origin import Origin
 from .._base.safe_log import SafeLog
+from .._channel.messages import Processes
 from .._diagnosis.endings import has_gone_wrong
 from .._model.evidence import Exit, Snapshot
 from .._model.report import Report
@@ -89,7 +90,7 @@ class Job:
         foreign = (
             each
             for other in self._worlds
-            if other is not world and not other.over
+            if other is not world and not other.superseded
             for each in other.roster.held()
         )
         return self._processes.of_world(world.roster.held(), foreign, world.roster.began, now)
@@ -114,9 +115,15 @@ class Job:
         is_a_proxy = report.world_size == 1 and any(each.report.world_size > 1 for each in rest)
         return is_idle_job(report) or (is_a_proxy and report.state == "stalled" and not has_culprit(report))
 
-    def take_processes(self, session: str, snapshots: Sequence[Snapshot], now: float) -> None:
+    def take_processes(self, message: Processes, now: float) -> None:
         if not self._command_end.is_expected(now):
-            self._processes.take(session, snapshots, now)
+            if message.have_failed:
+                self._processes.take_failed(message.snapshots, now)
+            else:
+                self._processes.take(message.session, message.snapshots, now)
+
+    def first_process_to_raise(self, world: Attempt, now: float) -> Snapshot | None:
+        return self._processes.first_to_raise(world.roster.began, now)
 
     @property
     def has_ranks(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from itertools import takewhile
 from time import monotonic
 from typing import NamedTuple, Protocol
@@ -43,7 +43,7 @@ class Worlds(Protocol):
 
     def all(self) -> Iterable[World]: ...
 
-    def take_processes(self, session: str, snapshots: Sequence[Snapshot], now: float) -> None: ...
+    def take_processes(self, message: Processes, now: float) -> None: ...
 
 
 class OneWorld:
@@ -56,7 +56,7 @@ class OneWorld:
     def all(self) -> Iterable[World]:
         return (self._world,)
 
-    def take_processes(self, session: str, snapshots: Sequence[Snapshot], now: float) -> None:
+    def take_processes(self, message: Processes, now: float) -> None:
         """A Monitor watches only the ranks that were armed for it."""
 
 
@@ -215,7 +215,7 @@ class Poller:
         self._receipts[peer].append(receipt)
 
     def _take_processes(self, peer: bytes, message: Processes, now: float) -> None:
-        self._worlds.take_processes(message.session, message.snapshots, now)
+        self._worlds.take_processes(message, now)
         self._hosts[message.session] = peer
         over = all(world.over for world in self._worlds.all())
         self._receipts[peer].append(Receipt(over=over, closing=self._closing, session=message.session))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 
 from msgspec import structs
@@ -20,9 +21,27 @@ class ProcessTable:
     def __init__(self) -> None:
         # By witness, when it was last heard and what it then listed.
         self._lists: dict[str, tuple[float, Sequence[Snapshot]]] = {}
+        self._failed: deque[tuple[float, float, Snapshot]] = deque(
+            maxlen=32
+        )  # When each raised, and was heard.
 
     def take(self, session: str, snapshots: Sequence[Snapshot], now: float) -> None:
         self._lists[session] = now, [each for each in snapshots if each.role]
+
+    def take_failed(self, snapshots: Sequence[Snapshot], now: float) -> None:
+        for each in snapshots:
+            if each.role and each.failure:
+                self._failed.append((now - (each.ending_sec or 0.0), now, each))
+
+    def first_to_raise(self, began: float, now: float) -> Snapshot | None:
+        """Of those that raised lately, in a world that began at `began`."""
+        recent = (each for each in self._failed if each[0] > max(began, now - _FORGET_SEC))
+        if (first := min(recent, key=lambda each: each[0], default=None)) is None:
+            return None
+        raised_at, heard_at, snapshot = first
+        return structs.replace(
+            snapshot, ending_sec=now - raised_at, armed_sec=heard_at - snapshot.elapsed_sec - began
+        )
 
     def of_world(
         self, own: Collection[Snapshot], foreign: Iterable[Snapshot], began: float, now: float
@@ -36,9 +55,14 @@ class ProcessTable:
             return []
         foreign = list(foreign)
         ranks = {(each.host, each.pid) for each in (*own, *foreign)}
-        left_out = ranks | (_above(foreign) - _above(own))
+        above_foreign = _above(foreign)
+        left_out = ranks | (above_foreign - _above(own) if foreign else set())
         return [
-            structs.replace(each, armed_sec=heard_at - each.elapsed_sec - began)
+            structs.replace(
+                each,
+                armed_sec=heard_at - each.elapsed_sec - began,
+                is_shared=(each.host, each.pid) in above_foreign,
+            )
             for heard_at, snapshots in self._lists.values()
             for each in snapshots
             if left_out.isdisjoint((each.host, pid) for pid in (each.pid, *each.ancestors))

@@ -23,7 +23,7 @@ from .._base.settings import look_interval
 from .._channel.messages import Receipt
 from .._diagnosis import endings
 from .._diagnosis.summary import may_be_a_cause
-from .._diagnosis.verdict import diagnose, state_of
+from .._diagnosis.verdict import diagnose, failure_of_process, state_of
 from .._model.evidence import Exit, Snapshot
 from .._model.report import Finding, Report, watched_processes
 from .._probes import procfs
@@ -44,7 +44,9 @@ _PROVISIONAL_SEC = 1.0
 _PHASE_MESSAGES_A_SECOND = 400
 _CPU_SHARE = 0.05  # Evaluations are spaced so that they take no more than this share of a core.
 _EARLY_EVALUATIONS = 3  # For news of a stall, this many may be made ahead of that spacing.
-_LARGE_WORLD = 4000  # Its snapshots come a heartbeat apart, so a second evaluation at once would see the same.
+_LARGE_WORLD = (
+    4000  # Its snapshots come a heartbeat apart, so a second evaluation at once would see the same.
+)
 _MOST_UNSAVED_EVENTS = 50_000
 
 
@@ -157,6 +159,9 @@ class World:
         """Those of its job that are not ranks, where they are watched."""
         return []
 
+    def _first_process_to_raise(self, now: float) -> Snapshot | None:
+        return None
+
     def _diagnose(self, report: Report, provisional_after: float | None = None) -> None:
         """Gives `report` its findings, and the helpers that they may name."""
         others = [each for each in report.processes if each.rank < 0]
@@ -244,6 +249,9 @@ class World:
                     snapshot.stage = "ready"
         elif has_failed or self._host_error is not None:
             report.state, report.findings = "failed", self._failures(snapshots, has_failed)
+            if not report.findings[0].culprits and (process := self._first_process_to_raise(now)):
+                report.findings = [failure_of_process(process, report.findings[0])]
+                report.processes = [process, *(each for each in others if each.pid != process.pid)]
         elif roster.all_done:
             report.notes.append(outcome.still_awaited(self._ready_by, len(roster.ready), len(roster.exited)))
         elif self._lapsed and (others or not self.is_blind):

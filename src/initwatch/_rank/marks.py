@@ -76,6 +76,10 @@ def note_all_joined() -> None:
         state.cells[ALL_JOINED] = 1.0
 
 
+def unarmed_state() -> SharedState | None:
+    return _until_armed
+
+
 def has_been_armed() -> bool:
     return _has_been_armed
 

@@ -2,22 +2,29 @@
 
 Writing it takes no lock and no system call, and it stays readable when the rank is frozen or dead.
 Times are `time.monotonic()`, which processes on one host share. A process that is not a
-rank may have one too: see `_integrations.phases`. It has four parts, in this order:
+rank may have one too: see `_integrations.phases`. It has five parts, in this order:
 
     cells    one double each, named below
     serials  one double for each slot: 0 while the slot is free, else the order in which its phase opened
     slots    an OPEN record for each phase that is running
     ring     a DONE record for each of the latest phases to finish
+    failure  for a process that is not a rank, the exception that ended its startup, marshalled
 """
 
 from __future__ import annotations
 
+import marshal
 import mmap
 import struct
 from contextlib import suppress
 from itertools import count
+from time import monotonic
 
 from .._base.masking import without_tokens
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .protocol import RawFailure
 
 # Cells, and who writes each. The watcher never writes STAMP, so it cannot erase a checkpoint.
 STAMP = 0  # The job's threads: the last checkpoint.
@@ -44,7 +51,8 @@ DONE = struct.Struct(f"dd{NAME_BYTES}sQ")  # start, end, name, serial
 FIRST_SLOT = _CELLS
 OPEN_AT = 8 * (_CELLS + SLOTS)
 DONE_AT = OPEN_AT + SLOTS * OPEN.size
-SIZE = DONE_AT + RING * DONE.size
+FAILURE_AT = DONE_AT + RING * DONE.size
+SIZE = FAILURE_AT + (1 << 15)
 _NONE_OPEN = bytes(8 * SLOTS)
 _abandoned: list[object] = []
 
@@ -71,7 +79,7 @@ class SharedState:
         """Continues the open and finished phases of `earlier`. This state must have none of its own."""
         self.free, self.opened, self.closed = earlier.free, earlier.opened, earlier.closed
         # A witness may be reading already, so the serials of the slots come last.
-        self.memory[OPEN_AT:SIZE] = earlier.memory[OPEN_AT:SIZE]
+        self.memory[OPEN_AT:FAILURE_AT] = earlier.memory[OPEN_AT:FAILURE_AT]
         self.memory[8 * FIRST_SLOT : OPEN_AT] = earlier.memory[8 * FIRST_SLOT : OPEN_AT]
         earlier.successor = self
 
@@ -115,6 +123,17 @@ class SharedState:
             serial = written  # Jumps ahead when the ring has gone round.
             found.append((_name(name), start, end))
         return serial, found
+
+    def write_failure(self, failure: RawFailure) -> None:
+        """Only the first is kept. Its outer frames, and then its causes, are left out until it fits."""
+        while len(data := marshal.dumps(dict(failure))) > SIZE - FAILURE_AT:
+            del (failure["frames"] or failure["causes"] or failure["phase"])[0]
+        if not self.cells[FAILED_AT]:
+            self.memory[FAILURE_AT : FAILURE_AT + len(data)] = data
+            self.cells[FAILED_AT] = monotonic()
+
+    def read_failure(self) -> RawFailure | None:
+        return marshal.loads(self.memory[FAILURE_AT:SIZE]) if self.cells[FAILED_AT] else None
 
     def abandon(self) -> None:
         """Keeps the mapping for good: freeing it would close a descriptor that is now the job's."""

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .._base.formatting import clean, frame_line, phase_path, rank_list, seconds
-from .._model.evidence import Snapshot, Stack, Thread
+from .._model.evidence import Failure, Snapshot, Stack, Thread
 from .._model.report import CAUSES, Finding, Report
 from .._waits.rules import is_idle
 from .overview import Overview, apparent_state, finding_state
@@ -210,8 +210,21 @@ def _status(snapshot: Snapshot) -> list[str]:
     return labelled(("status", line) for line in snapshot.status)
 
 
+def _traceback(who: str, failure: Failure | None) -> list[str]:
+    if failure is None:
+        return []
+    title = f"  {who}, Traceback (most recent call last):"
+    return [title, *_frame_lines(failure.frames), f"    {clean(failure.message)}"]
+
+
 def _process_stacks(finding: Finding, overview: Overview, every_stack: bool) -> list[str]:
     """Of the processes at fault that are not ranks."""
+    if (
+        finding.cause == "failed"
+        and finding.processes
+        and (first := overview.processes.get(finding.processes[0]))
+    ):
+        return _traceback(f"{clean(first.role, 80)} (pid {first.pid})", first.failure)
     groups: dict[Stack, StackGroup] = {}
     for name, index in zip(finding.processes, finding.process_focus, strict=False):
         if (snapshot := overview.processes.get(name)) and 0 <= index < len(snapshot.threads):
@@ -226,10 +239,7 @@ def _culprit_stacks(finding: Finding, overview: Overview, every_stack: bool) -> 
     culprits = list(filter(None, map(overview.by_rank.get, finding.culprits)))
     lines: list[str] = []
     if finding.cause == "failed" and culprits:
-        if failure := culprits[0].failure:
-            title = f"  rank {culprits[0].rank}, Traceback (most recent call last):"
-            lines = [title, *_frame_lines(failure.frames), f"    {clean(failure.message)}"]
-        return lines, finding.culprits
+        return _traceback(f"rank {culprits[0].rank}", culprits[0].failure), finding.culprits
     groups = group_by_stack(culprits, overview.focus)
     if not every_stack:
         del groups[4 if finding.cause == "deadlock" else 1 :]

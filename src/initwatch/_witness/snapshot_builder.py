@@ -34,6 +34,11 @@ def _described(pid: int) -> str:
     return f'pid {pid} "{clean(mask(program), 60)}"' if program else f"pid {pid}"
 
 
+def failure_of(raw: RawFailure) -> Failure:
+    frames = tuple(Frame(clean(file, 400), line, clean(name, 200)) for file, line, name in raw["frames"])
+    return Failure(clean(mask(raw["message"])), frames, tuple(clean(mask(cause)) for cause in raw["causes"]))
+
+
 class SnapshotBuilder:
     def __init__(self, state: shared.SharedState, config: RankConfig, inside: bool) -> None:
         self._state, self._config = state, config
@@ -70,11 +75,7 @@ class SnapshotBuilder:
         return end is not None and end.signal in (*REQUESTS_TO_END, "SIGKILL") and not end.oom
 
     def note_failure(self, failure: RawFailure) -> None:
-        frames = tuple(
-            Frame(clean(file, 400), line, clean(name, 200)) for file, line, name in failure["frames"]
-        )
-        causes = tuple(clean(mask(cause)) for cause in failure["causes"])
-        self.failure = Failure(clean(mask(failure["message"])), frames, causes)
+        self.failure = failure_of(failure)
         self._failed_in = tuple(map(clean, failure["phase"]))
         self._was_interrupted = failure["is_interrupt"]
 

@@ -16,20 +16,25 @@ from msgspec import structs
 from .._base import identify
 from .._base.formatting import clean
 from .._base.settings import DEFAULT_PERIOD, look_interval
+from .._base.threads import wait_until
 from .._channel.messages import Processes, Receipt
 from .._model.evidence import Snapshot, Span
 from .._probes import procfs
-from .._rank.shared_state import STAMP, WATCHER, SharedState
+from .._rank.shared_state import FAILED_AT, STAMP, WATCHER, SharedState
 from .._sampling.helpers import note_awaited
 from .._sampling.outside import OutsideProcess, is_python
 from .._sampling.states import state_of
+from .._waits.from_engines import role_of
 from . import outside_ranks
 from .monitor_link import MonitorLink
 from .outside_ranks import BURST_INTERVAL_SEC, BURST_SEC, OutsideRank
-from .waiting import InputWait
+from .snapshot_builder import failure_of
+from .waiting import STATE_TICK_SEC, InputWait
 
 MOST_PROCESSES = 64
 _MOST_SPANS = 128  # Of each process, the longest.
+_MOST_ROLE_LOOKS = 6
+_LAST_RECEIPT_SEC = 0.5
 _LIST_SEC = 1.0  # While a process is in a phase, the tree is listed at least this often.
 _YOUNG_SEC = 30.0  # And so it is for this long after the command has started.
 
@@ -43,6 +48,8 @@ class _Member:
         self._began = monotonic() - self.process.age
         self._stamp = self._began
         self._serial = 0
+        self._has_failed = False
+        self._steps_seen: set[str] = set()
         self._finished: list[Span] = []
 
     def find_state(self) -> bool:
@@ -54,6 +61,14 @@ class _Member:
         elif found is not None:
             found.close()
         return is_rank
+
+    def look_for_its_role(self, ranks: Container[int]) -> None:
+        """In each step of an engine until the role shows, since a start may be over before the second regular look."""
+        names = self.state.phase_names() if self.state and self.process.role is None else []
+        if steps := {name for name in names if not name.startswith("import ")} - self._steps_seen:
+            self._steps_seen |= steps
+            if len(self._steps_seen) <= _MOST_ROLE_LOOKS:
+                self.look(ranks)
 
     def may_be_an_outside_rank(self) -> bool:
         return self.state is None and identify.rank_and_size(self.process.environ)[0] is not None
@@ -89,6 +104,15 @@ class _Member:
             spans=(*self._finished, *running),
         )
 
+    def take_failure(self) -> Snapshot | None:
+        """Once, if it has raised in a step of its startup. That stays readable after the process has gone."""
+        if self._has_failed or self.state is None or (raw := self.state.read_failure()) is None:
+            return None
+        self._has_failed, ago = True, monotonic() - self.state.cells[FAILED_AT]
+        self.process.role = role_of(failure_of(raw).frames) or self.process.role
+        phase = tuple(map(clean, raw["phase"]))
+        return structs.replace(self.snapshot(0.0), failure=failure_of(raw), ending_sec=ago, phase=phase)
+
     def close(self) -> None:
         self.process.close()
         if self.state is not None:
@@ -111,9 +135,13 @@ class TreeWitness:
         self._began, self._burst_until = monotonic(), 0.0
         self._listed_at, self._looked_at = 0.0, monotonic() - self._interval / 2
         self._sent: object = None  # The members' marks, as last sent.
+        self._has_ended = False
 
     def may_owe_a_report(self) -> bool:
         """Any thread may ask."""
+        if not (self._has_ended or procfs.is_alive(self._command)):
+            self._input.wake()
+            return True
         return any(rank.is_watched and not procfs.is_alive(pid) for pid, rank in self._outside.copy().items())
 
     def run(self) -> None:
@@ -122,7 +150,11 @@ class TreeWitness:
             while not self._receipt.closing and procfs.is_alive(self._command):
                 self._turn(monotonic())
                 self._wait()
+            self._link.receipts(self._session)
+            if self._send_failures():
+                wait_until(lambda: self._link.receipts(self._session), _LAST_RECEIPT_SEC)
         finally:
+            self._has_ended = True
             for member in self._members.values():
                 member.close()
             self._link.leave(self._session, 0.0)
@@ -132,17 +164,26 @@ class TreeWitness:
         in_burst = monotonic() < self._burst_until
         return self._looked_at + (min(self._interval, BURST_INTERVAL_SEC) if in_burst else self._interval)
 
+    def _is_in_a_phase(self) -> bool:
+        return any(member.state and member.state.open_phases() for member in self._members.values())
+
     def _next_listing_at(self) -> float:
         """New processes and phases are looked for often only while the job is plainly starting."""
-        states = (member.state for member in self._members.values() if member.state)
-        is_starting = any(state.open_phases() for state in states) or monotonic() - self._began < _YOUNG_SEC
+        is_starting = self._is_in_a_phase() or monotonic() - self._began < _YOUNG_SEC
         return self._listed_at + (_LIST_SEC if is_starting else self._interval)
 
+    def _send_failures(self) -> bool:
+        failed = tuple(filter(None, (member.take_failure() for member in self._members.values())))
+        return bool(failed) and self._link.send(Processes(self._session, failed, have_failed=True))
+
     def _turn(self, now: float) -> None:
+        self._send_failures()
         is_due = now >= self._next_look_at()
         if is_due or now >= self._next_listing_at():
             self._listed_at = now
             self._list()
+            for member in self._members.values():
+                member.look_for_its_role(self._ranks)
         if is_due:
             self._looked_at = now
             self._look()
@@ -197,8 +238,9 @@ class TreeWitness:
                 self._sent = None
 
     def _wait(self) -> None:
-        due = min(self._next_look_at(), self._next_listing_at())
-        self._input.sleep(max(due - monotonic(), 0.01), [self._link.descriptor])
+        due = min(self._next_look_at(), self._next_listing_at()) - monotonic()
+        due = min(due, STATE_TICK_SEC) if self._is_in_a_phase() else due
+        self._input.sleep(max(due, 0.01), [self._link.descriptor])
         for receipt in self._link.receipts(self._session):
             self._receipt = receipt
             self._burst_until = monotonic() + BURST_SEC if receipt.look else self._burst_until

@@ -4,9 +4,11 @@ import os
 from pathlib import Path
 
 
-def read_settings():
+def read_settings(fifo):
     print(f"holding server {os.getpid()}", flush=True)
-    Path(os.environ["FAULT_FOLDER"], "settings.fifo").read_bytes()
+    fifo.read_bytes()
+    fifo.unlink()  # vLLM loads the plugin twice.
 
 
-read_settings()
+if (path := Path(os.environ["FAULT_FOLDER"], "settings.fifo")).exists():
+    read_settings(path)

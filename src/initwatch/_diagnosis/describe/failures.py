@@ -9,7 +9,7 @@ from ..._model.evidence import Exit, Snapshot
 from ..._waits.places import place
 from ..endings import CRASHES, DEATH_SHOWS_SEC, ago, points_at_another_rank
 from ..model import Diagnosis, JobState, ranks_of
-from .phrases import Words, says, who
+from .phrases import Words, names, says, who
 
 
 def how(end: Exit | None) -> str:
@@ -95,9 +95,11 @@ def raised(found: Diagnosis, job: JobState) -> Words:
         _followers(found),
     ]
     step = "fix what the traceback shows; the other ranks cannot finish without this one"
-    if points_at_another_rank(snapshot):
+    if snapshot.role:
+        step = "fix what the traceback shows"
+    elif points_at_another_rank(snapshot):
         step = "this error points at another rank, but none was seen to fail; read the other ranks' output"
-    return Words(f"{rank_list(ranks_of(found.subjects))} raised {failure.message[:200]}", evidence, step)
+    return Words(f"{names(found.subjects)} raised {failure.message[:200]}", evidence, step)
 
 
 def clean_exits(snapshots: Sequence[Snapshot]) -> list[str]:

@@ -44,6 +44,9 @@ def _ruled_out(group: Group, job: JobState) -> list[str]:
 
 
 def idle(found: Diagnosis, job: JobState) -> Words:
+    if servers := [state for state in found.subjects if state.wait.kind == "workers"]:
+        summary = f"this world has done its part: {who(servers, 'waits', 'wait')} for the job's other worlds"
+        return Words(summary, [f"it waits in {line_of(servers[0])}"], "read the other worlds' reports")
     asking = [state for state in found.subjects if state.wait.kind == "requests"]
     summary = f"the job is idle: {who(asking, 'waits', 'wait')} for requests"
     return Words(summary, [f"nothing is asked of it, in {line_of(asking[0])}"], "nothing needs doing")

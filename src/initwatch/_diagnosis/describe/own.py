@@ -158,10 +158,10 @@ def _sign_of_life(state: ProcessState) -> str:
         return f"out of reach for {seconds(snapshot.silent_sec)}, less than its period"
     if has_lapsed:
         return f"not yet watched for a whole period{where}"
-    if snapshot.role:
-        return f"within its period{where}, with no progress seen yet"
     if state.has_checkpoint:
         return f"within its period{where}, with a checkpoint {seconds(snapshot.quiet_sec)} ago"
+    if snapshot.role or snapshot.outside:
+        return f"within its period{where}, with no progress seen yet"
     return f"within its period{where}, armed {seconds(snapshot.elapsed_sec)} ago with no progress seen yet"
 
 

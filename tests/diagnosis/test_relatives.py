@@ -127,3 +127,18 @@ def test_workers_take_the_missing_ranks_only_if_they_are_as_many(siblings, pids)
         [process("python", 7, sleeping()), *(process("python", pid, sleeping(), 7) for pid in siblings)],
     )
     assert [each.pid for each in roster] == pids
+
+
+@pytest.mark.parametrize(
+    ("main", "all_joined", "expected"),
+    [
+        (collective("all_reduce"), False, [("never_started", [1], [])]),
+        (collective("all_reduce"), True, [("unknown", [], [])]),
+        (sleeping(), False, [("straggler", [0], [])]),
+    ],
+)
+def test_a_group_that_has_formed_lazily_does_not_prove_that_all_ranks_have_started(
+    main, all_joined, expected
+):
+    first = rank(0, main, automatic=True, passed=("init_process_group",), all_joined=all_joined)
+    assert told([first, rank(1, liveness="unseen", silent_sec=2 * PERIOD)], 2) == expected

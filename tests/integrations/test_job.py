@@ -12,7 +12,7 @@ from initwatch._base.safe_log import SafeLog
 from initwatch._cli.printing import gravest_first
 from initwatch._model.evidence import Exit, Snapshot
 from initwatch._monitor.job import MOST_WORLDS, Job
-from tests.snapshots import collective
+from tests.snapshots import sleeping
 
 
 def first_sighting(rank, size, pid, origin, host="a"):
@@ -176,9 +176,8 @@ def test_a_rank_that_starts_the_others_stays_a_rank():
 
 def test_replicas_of_one_rank_each_report_their_stall_and_complete_once():
     bench = Bench(ready_by="host")
-    stuck = dict(threads=(collective(),), quiet_sec=99, looked_sec=99, period=1)
     for meeting in "ab":
-        bench.send(structs.replace(bench.arm(0, 1, meeting=meeting), **stuck))
+        bench.tell(bench.arm(0, 1, meeting=meeting), threads=(sleeping(),), quiet_sec=999, looked_sec=999)
     bench.wait(1.0)
     bench.job.host_says_ready()
     bench.log.flush(5)

@@ -3,15 +3,18 @@
 import pytest
 
 from initwatch._base.formatting import stall_line
+from initwatch._cli.explain import _from_logs
 from initwatch._diagnosis.verdict import diagnose, state_of
-from initwatch._model.report import Finding, Report
+from initwatch._model.report import Finding, Report, watched_processes
 from initwatch._render import text
+from initwatch._render.completion import completion
+from tests.diagnosis import test_relatives as engines
 from tests.diagnosis.hangs import HANGS, Builder
 from tests.logs import logs
 from tests.logs.logs import BARRIER, DOWNLOADING, LOADING, MAIN, ONE_LATE, RANK_2_IS_LATE
 from tests.render.startups import startup
 from tests.replays import cases
-from tests.snapshots import collective, died, forming, lock, locking, rank, world
+from tests.snapshots import collective, died, forming, lock, locking, rank, sleeping, thread, world
 
 
 def record(rank, frames=(), said="", *details):
@@ -135,6 +138,56 @@ def test_the_monitors_last_report_is_given_again(prefix):
     assert (found.monitor.state, found.monitor.elapsed, len(found.snapshots)) == ("stalled", 900, 8)
     assert (found.snapshots[5].pid, found.snapshots[5].phase) == (4005, ("warmup", "jit"))
     assert found.snapshots[5].threads[0].frames == report.snapshots[5].threads[0].frames
+
+
+def _report_of(job):
+    findings = diagnose(job, None)
+    ranks, others = [each for each in job if not each.role], [each for each in job if each.role]
+    return Report(
+        state_of(findings), 612, len(ranks), findings, ranks, [], watched_processes(others, ranks, findings)
+    )
+
+
+def _explained(log, tmp_path):
+    (tmp_path / "log").write_text(log + "\n")
+    return _from_logs([str(tmp_path / "log")])
+
+
+STUCK_CORE = engines.engine(engines.STARTING_SERVER, sleeping(), engines.IDLE_WORKER, engines.IDLE_WORKER)
+LOADER = engines.process("DataLoader worker", 9, sleeping(), 101)
+STUCK_LOADER = [
+    rank(0, collective()),
+    rank(1, thread("", (engines.QUEUE, "get"), awaits=(9,)), helpers=(LOADER,)),
+]
+
+
+@pytest.mark.parametrize("prefix", ["", "[pod/proxy/main] "])
+@pytest.mark.parametrize(("job", "culprits"), [(STUCK_CORE, []), (STUCK_CORE[:2], []), (STUCK_LOADER, [1])])
+def test_a_process_that_is_not_a_rank_is_read_back_with_its_stack(job, culprits, prefix, tmp_path):
+    report = _report_of(job)
+    (blamed,) = report.findings[0].processes
+    logged = text.render(report)
+    read = _explained("\n".join(prefix + line for line in logged.splitlines()), tmp_path)
+    assert (read.findings[0].culprits, read.findings[0].processes) == (culprits, [blamed])
+    assert text.render(read).splitlines()[:3] == logged.splitlines()[:3]
+    assert read.processes[0].threads[0].frames == sleeping().frames
+    assert not any(each.frames == sleeping().frames for seen in read.snapshots for each in seen.threads)
+    (alone,) = _explained(text.headline(report), tmp_path).findings
+    assert [(each.role, each.pid, each.rank) for each in alone.processes] == [
+        (blamed.role, blamed.pid, blamed.rank)
+    ]
+
+
+def test_a_stall_that_ended_in_an_idle_engine_is_not_reported_as_standing(tmp_path):
+    idle = _report_of(engines.engine(engines.SERVING, engines.IDLE_CORE, engines.IDLE_WORKER))
+    log = text.render(_report_of(STUCK_CORE)) + "\n" + text.headline(idle, "The stall has cleared.")
+    assert text.headline(_explained(log, tmp_path)) == text.headline(idle)
+
+
+def test_the_line_with_the_critical_path_tells_of_a_completed_startup():
+    done = completion([startup(4, 1, stalled=False)], has_logged=True, was_stalled=True)
+    assert "Critical path: " in done
+    assert logs.read(f"{text.render(startup(4, 1, stalled=True))}\n{done}\n").monitor.state == "ready"
 
 
 def test_a_rank_that_the_launcher_ended_does_not_replace_the_first_failure():

@@ -102,7 +102,9 @@ def _from_logs(inputs: list[str]) -> Report:
     if found.monitor is not None:
         record = found.monitor
         notes = [*record.said("note"), *found.notes]
-        return Report(record.state, record.elapsed, size, record.findings(), found.snapshots, notes)
+        return Report(
+            record.state, record.elapsed, size, record.findings(), found.snapshots, notes, found.processes
+        )
     if not found.snapshots:
         raise _no_stack_dump(inputs, bool(reader.tracebacks), found.notes)
     findings = diagnose(

@@ -19,7 +19,7 @@ _PYTHON_FILES = (".py", ".pyw", ".pyx", ".pyc", ">")
 _SCRIPT = re.compile(r"/[\w-]+$")  # A script with no suffix, such as bin/vllm.
 _NATIVE_MPI = re.compile(r" *P?(MPI_\w+) \(")
 _ACTIVITY = r"\((?:idle|active|gil|active\+gil|idle\+gil)\)"
-_RANKS = r"ranks? (?P<ranks>\d[\d,-]*)(?: and \d+ more)?"
+_WHOSE = r"ranks? (?P<ranks>\d[\d,-]*)(?: and \d+ more)?|\(pid (?P<pid>\d{1,9})\)"
 # The line above a thread's frames, by style. The thread's name is in group a or b.
 _HEADERS = (
     (PY_SPY, rf'Thread (?P<id>0x[\dA-Fa-f]+|\d+)(?: {_ACTIVITY}(?:: "(?P<a>.*)")?|: "(?P<b>.*)")$'),
@@ -27,7 +27,7 @@ _HEADERS = (
     (FAULTHANDLER, r"Stack \(most recent call first\)"),
     (TRACEBACK, r"(?<![~+])[~+]+ Stack of (?P<a>.*) \((?P<id>\d+)\) [~+]+$"),  # pytest-timeout
     (TRACEBACK, r"Thread (?P<id>\d+) stack trace:"),  # TensorRT-LLM
-    (TRACEBACK, rf'(?:{_RANKS}, t|T)hread "(?P<a>.*)"(?:, [^"]*)? \(most recent call last\)'),
+    (TRACEBACK, rf'(?:(?:{_WHOSE}), t|T)hread "(?P<a>.*)"(?:, [^"]*)? \(most recent call last\)'),
 )  # fmt: skip
 _COMPILED = [(style, re.compile(pattern)) for style, pattern in _HEADERS]
 
@@ -57,6 +57,7 @@ class Header(NamedTuple):
     name: str = ""
     ranks: str = ""  # In a monitor's merged stacks: "0-1,3".
     before: str = ""  # Text in front of the header: a prefix that `prefixes` does not know.
+    pid: int = 0  # In a monitor's record, of a process that is not a rank.
 
 
 def header(text: str) -> Header | None:
@@ -64,7 +65,10 @@ def header(text: str) -> Header | None:
         if match := pattern.search(text):
             found = match.groupdict()
             name = (found.get("a") or found.get("b") or "")[:200]
-            return Header(style, found.get("id") or "", name, found.get("ranks") or "", text[: match.start()])
+            before, pid = text[: match.start()], int(found.get("pid") or 0)
+            if pid:  # The process's role stands between the line's indent and its pid.
+                before = before.rpartition("  ")[0]
+            return Header(style, found.get("id") or "", name, found.get("ranks") or "", before, pid)
     return None
 
 

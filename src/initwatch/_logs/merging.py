@@ -28,6 +28,7 @@ class Merged(Struct):
     quotes: dict[int, Quote]  # By rank, what its own witness concluded.
     monitor: Record | None  # The monitor's last record, unless later dumps have outdated it.
     notes: list[str]
+    processes: list[Snapshot]  # Those that are not ranks and that the monitor's record blames.
 
 
 class _Threads:
@@ -97,6 +98,8 @@ def _take_findings(record: Record, ranks: _Roster) -> None:
 
 def _take_monitor(record: Record, reader: Reader, ranks: _Roster, threads: _Threads) -> None:
     for text, traces in reader.merged.items():
+        if isinstance(text, int):
+            continue
         shared = threads.of([trace for trace in traces if trace.frames])
         names = {thread.name for thread in shared}
         for snapshot in map(ranks.__getitem__, rank_numbers(text, MOST_RANKS)):
@@ -115,6 +118,22 @@ def _take_monitor(record: Record, reader: Reader, ranks: _Roster, threads: _Thre
         )
     if record.world_size:
         ranks.setdefault(record.world_size - 1, Snapshot(record.world_size - 1, liveness="unseen"))
+
+
+def _blamed_processes(record: Record, reader: Reader, threads: _Threads) -> list[Snapshot]:
+    phases = {pid: phase for _, pid, phase, _ in map(culprit_in, record.said("culprit"))}
+    return [
+        Snapshot(
+            -1 if name.rank is None else name.rank,
+            host=name.host,
+            pid=name.pid,
+            role=name.role,
+            phase=phases.get(name.pid, ()),
+            threads=threads.of([trace for trace in reader.merged.get(name.pid, ()) if trace.frames]),
+        )
+        for finding in record.findings()
+        for name in finding.processes
+    ]
 
 
 def _keep_first_ending(quotes: dict[int, Quote]) -> None:
@@ -179,4 +198,5 @@ def merge(reader: Reader) -> Merged:
     snapshots = [ranks.get(at) or Snapshot(at, liveness="unseen") for at in range(max(ranks, default=-1) + 1)]
     unobserved = {snapshot.rank for snapshot in snapshots if not snapshot.threads}
     unobserved |= cut_off(ranks.values(), lambda thread: id(thread) in threads.may_lack_top)
-    return Merged(snapshots, unobserved - quotes.keys(), quotes, monitor, notes)
+    processes = _blamed_processes(monitor, reader, threads) if monitor is not None else []
+    return Merged(snapshots, unobserved - quotes.keys(), quotes, monitor, notes, processes)

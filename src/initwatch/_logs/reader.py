@@ -58,11 +58,11 @@ class Reader:
     def __init__(self) -> None:
         self.processes = LoggedProcesses()
         self.monitor: Record | None = None  # The monitor's latest record.
-        self.merged: dict[str, list[Trace]] = {}  # That record's stacks, by their ranks, as in "0-1,3".
+        # That record's stacks: by their ranks, as in "0-1,3", or by the pid of a process that is not a rank.
+        self.merged: dict[str | int, list[Trace]] = {}
         self.monitor_order = 0
-        self.global_ranks: dict[
-            LineOrigin, str
-        ] = {}  # Learned from lines with both a local and a global rank.
+        # Learned from lines with both a local and a global rank.
+        self.global_ranks: dict[LineOrigin, str] = {}
         self.tracebacks = 0
         self.folded = False  # Ray has left lines out.
         self._writers: dict[LineOrigin, _Writer] = {}
@@ -179,9 +179,9 @@ class Reader:
         trace = Trace(header.style, header.ident, header.name, header_prefix_words=len(header.before.split()))
         if trace.header_prefix_words:
             origin += in_unknown_prefix(header.before)
-        if header.ranks:
-            if len(self.merged) < 64 and len(self.merged.get(header.ranks, ())) < 16:
-                self.merged.setdefault(header.ranks[:400], []).append(trace)
+        if whose := header.ranks[:400] or header.pid:
+            if len(self.merged) < 64 and len(self.merged.get(whose, ())) < 16:
+                self.merged.setdefault(whose, []).append(trace)
             self._activate(_Writer(origin, None)).trace = trace
             return
         is_own = header.style == TRACEBACK and not header.ident  # Only initwatch's headers have no thread id.
@@ -292,6 +292,9 @@ class Reader:
             was_bad = self.monitor is not None and self.monitor.state in ("stalled", "failed")
             if not (was_bad and records.ASKED_TO_END.search(record.summary)):
                 self.monitor, self.monitor_order = record, self.processes.order
+            return True
+        if match := records.IDLE.search(text):
+            self.monitor, self.monitor_order = Record.idle(match["summary"]), self.processes.order
             return True
         if records.CLEARED in text and self.monitor is not None and self.monitor.state == "stalled":
             self.monitor, self.monitor_order = self.monitor.cleared(), self.processes.order

@@ -11,7 +11,7 @@ from typing import cast
 
 from msgspec import Struct
 
-from .._model.report import CAUSES, INFERRED, Cause, Finding, Quote, State
+from .._model.report import CAUSES, INFERRED, Cause, Finding, ProcessName, Quote, State
 from .formats import rank_numbers
 
 MOST_RANKS = 1 << 16
@@ -35,12 +35,17 @@ MONITOR = re.compile(
     rf"initwatch: (?:.{{0,80}}?: )?initialization (?:has not |(?P<ready>))completed after (?P<elapsed>{_SEC}) s\."
     rf"(?:.*?{_VERDICT})?"
 )
+IDLE = re.compile(r"initwatch: (?:[^:]{0,80}\. )?IDLE: (?P<summary>.*)")
 DETAIL = re.compile(
-    r" *(?P<label>culprit|cause|waiting|next|evidence|also|ready|note|status|missing) +(?P<text>.+)"
+    r" *(?P<label>culprit|process|cause|waiting|next|evidence|also|ready|note|status|missing) +(?P<text>.+)"
 )
 _RANKS = re.compile(r"(?:^|; )ranks? (\d[\d,-]*)")
 _CULPRIT = re.compile(
     r"rank (?P<rank>\d{1,9}) \((?P<host>[^()]*), pid (?P<pid>\d{1,9})\)|ranks? \d[\d,-]*(?: \([^()]*\))?"
+)
+_PROCESS = re.compile(  # One that is not a rank.
+    r"(?!rank \d+ )(?:rank \d+'s )?(?P<role>[^()]{1,80}) \((?:(?P<host>[^()]*), )?pid (?P<pid>\d{1,9})\)"
+    r"(?: and \d+ more)?"
 )
 _CULPRIT_END = re.compile(rf"(?:, phase (?P<phase>.*?))?(?:, no progress for (?P<idle>{_SEC}) s)?")
 _ALSO = re.compile(r"; also [a-z_]+(?:, ranks? \d|; |$).*")
@@ -111,6 +116,12 @@ class Record(Struct):
             record.details = [("note", told)] if earlier.summary else earlier.details
         return record
 
+    @staticmethod
+    def idle(summary: str) -> Record:
+        return Record(
+            "progressing", summary=summary, details=[("cause", f"idle: {summary}"), ("next", "nothing")]
+        )
+
     def cleared(self) -> Record:
         note = f"The stall has cleared. Before that, {self.summary}."
         return Record("progressing", self.elapsed, details=[("note", note)])
@@ -146,8 +157,10 @@ class Record(Struct):
             last = found[-1]
             if label == "also" and len(found) < _MOST_FINDINGS:
                 found.append(Finding("", [], [], text, [], "", self.provisional))
+            elif label == "process":
+                last.processes = _process_in(text, last.culprits)
             elif label == "culprit":
-                last.culprits = ranks_in(text)
+                last.culprits, last.processes = ranks_in(text), _process_in(text, [])
                 last.idle_sec = 0.0 if self.repeated else culprit_in(text)[3]
             elif label == "cause":
                 last.cause, _, evidence = text.partition(": ")
@@ -159,6 +172,13 @@ class Record(Struct):
             elif label == "evidence":
                 last.evidence.append(text)
         return [_completed(each) for each in found]
+
+
+def _process_in(text: str, helped: list[int]) -> list[ProcessName]:
+    """The process that is not a rank with which `text` begins, if any. A record names only the first."""
+    if (match := _PROCESS.match(text)) is None:
+        return []
+    return [ProcessName(int(match["pid"]), match["host"] or "", match["role"], next(iter(helped), None))]
 
 
 def _completed(finding: Finding) -> Finding:
@@ -174,6 +194,8 @@ def _completed(finding: Finding) -> Finding:
             and not _ENDED_FROM_OUTSIDE.match(finding.summary)
         ):
             finding.culprits = ranks_in(finding.summary.removeprefix("the threads of ").partition("; ")[0])
+            finding.processes = finding.processes or _process_in(finding.summary, finding.culprits)
+    finding.process_focus = [0] * len(finding.processes)
     return finding
 
 
@@ -188,7 +210,7 @@ def quote_of(finding: Finding, rank: int) -> Quote:
 
 def culprit_in(text: str) -> tuple[str, int, tuple[str, ...], float]:
     """The host, pid, phase and idle time in a `culprit` line."""
-    who = _CULPRIT.match(text)
+    who = _CULPRIT.match(text) or _PROCESS.match(text)
     end = who and _CULPRIT_END.fullmatch(text, who.end())
     if not who or not end:
         return "", 0, (), 0.0

@@ -21,9 +21,8 @@ class ProcessTable:
     def __init__(self) -> None:
         # By witness, when it was last heard and what it then listed.
         self._lists: dict[str, tuple[float, Sequence[Snapshot]]] = {}
-        self._failed: deque[tuple[float, float, Snapshot]] = deque(
-            maxlen=32
-        )  # When each raised, and was heard.
+        # When each raised, and when it was heard.
+        self._failed: deque[tuple[float, float, Snapshot]] = deque(maxlen=32)
 
     def take(self, session: str, snapshots: Sequence[Snapshot], now: float) -> None:
         self._lists[session] = now, [each for each in snapshots if each.role]

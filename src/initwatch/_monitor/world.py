@@ -44,9 +44,8 @@ _PROVISIONAL_SEC = 1.0
 _PHASE_MESSAGES_A_SECOND = 400
 _CPU_SHARE = 0.05  # Evaluations are spaced so that they take no more than this share of a core.
 _EARLY_EVALUATIONS = 3  # For news of a stall, this many may be made ahead of that spacing.
-_LARGE_WORLD = (
-    4000  # Its snapshots come a heartbeat apart, so a second evaluation at once would see the same.
-)
+# A larger world's snapshots come a heartbeat apart, so a second evaluation at once would see the same.
+_LARGE_WORLD = 4000
 _MOST_UNSAVED_EVENTS = 50_000
 
 

@@ -75,7 +75,8 @@ def _verdict(report: Report) -> str:
 
 def _process(finding: Finding, overview: Overview) -> str:
     first, *rest = finding.processes
-    text = f"{first.role} ({first.host}, pid {first.pid})" + (f" and {len(rest)} more" if rest else "")
+    host = f"{first.host}, " if first.host else ""
+    text = f"{first.role} ({host}pid {first.pid})" + (f" and {len(rest)} more" if rest else "")
     if first.rank is None and (snapshot := overview.processes.get(first)) and snapshot.phase:
         text += f", phase {phase_path(snapshot.phase)}"
     if first.rank is None and finding.idle_sec and finding_state(finding, overview.report) == "stalled":

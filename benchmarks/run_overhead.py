@@ -52,16 +52,25 @@ class Side:
         return int(self.popen.stdout.readline())
 
     @functools.cached_property
+    def witness(self):
+        children = psutil.Process(self.popen.pid).children()
+        return [each for each in children if any("_witness" in word for word in each.cmdline())]
+
+    @functools.cached_property
     def monitor(self):
         """`initwatch run`, its bystander and its relay."""
         top, environ = psutil.Process(self.popen.pid), self.rank.environ()
         if "INITWATCH_MONITOR" not in environ:
             return [top]
-        return [top, *(each for each in top.children() if each != self.rank), relay_of(environ)]
+        return [
+            top,
+            *(each for each in top.children() if each not in (self.rank, *self.witness)),
+            relay_of(environ),
+        ]
 
     def read(self):
         """Steps so far, and CPU seconds: of the whole rank, its other threads, its witness and the monitor."""
-        parties = [self.rank], self.rank.children(), self.monitor
+        parties = [self.rank], self.witness, self.monitor
         steps, (rank, witness, monitor) = (
             self.tell(signal.SIGUSR1),
             (sum(map(cpu_seconds, each)) for each in parties),
@@ -101,7 +110,7 @@ def one_round(period, seconds):
     try:
         armed, *shares = compare(sides, seconds)
         sides[1].tell(signal.SIGUSR2)
-        time.sleep(1)  # For the witness to leave.
+        time.sleep(1)  # For the watcher to end.
         return armed / compare(sides, seconds / 2)[0], *shares
     finally:
         for side in sides:

@@ -72,9 +72,8 @@ class Poller:
         self.address = self._relay.port.address
         self._questions: dict[bytes, float] = {}  # By peer, when its answer is due.
         self._replies: list[Reply] = []  # Sent after each turn.
-        self._receipts: dict[bytes, list[Receipt]] = defaultdict(
-            list
-        )  # By peer, so that each gets one reply.
+        # By peer, so that each gets one reply.
+        self._receipts: dict[bytes, list[Receipt]] = defaultdict(list)
         self._stopping = False
         self._closing = self._said_closing = False
         self._witnesses: dict[str, _ConnectedWitness] = {}  # By session, the longest silent first.

@@ -9,6 +9,7 @@ from msgspec import structs
 
 from initwatch._base.origin import Origin
 from initwatch._base.safe_log import SafeLog
+from initwatch._channel.messages import Processes
 from initwatch._cli.printing import gravest_first
 from initwatch._model.evidence import Exit, Snapshot
 from initwatch._monitor.job import MOST_WORLDS, Job
@@ -184,6 +185,24 @@ def test_replicas_of_one_rank_each_report_their_stall_and_complete_once():
     *stalls, completed = (record.splitlines()[0] for record in bench.records)
     assert [("STALLED" in line, line[-9:]) for line in stalls] == [(True, "[world 1]"), (True, "[world 2]")]
     assert "initialization completed" in completed and "world" not in completed
+
+
+def test_no_rank_has_never_started_until_the_witness_has_searched_for_those_that_cannot_arm():
+    def cause_after(seconds, searched_sec=None):
+        bench.wait(seconds)
+        if searched_sec is not None:
+            bench.job.take_processes(Processes("w", (), searched_sec=searched_sec), bench.now)
+        bench.wait(0.9)
+        return bench.job.all()[0].report.findings[0].cause
+
+    bench = Bench(size=2)
+    bench.job.expect_a_witness()
+    assert cause_after(601) == "slow"
+    assert cause_after(1, searched_sec=5) == "slow"
+    assert cause_after(1, searched_sec=0) == "never_started"
+    bench = Bench(size=2)
+    bench.job.expect_a_witness()
+    assert cause_after(615) == "never_started"  # The witness has never come.
 
 
 def test_a_given_size_holds_for_the_job_but_not_for_a_lone_proxy():

@@ -97,6 +97,14 @@ def test_one_world_may_have_ranks_of_both_kinds(jobs):
 
 
 @pytest.mark.mpi
+def test_a_script_that_sets_the_variables_and_then_becomes_the_rank(jobs):
+    rank = jobs.script(f"{HOLD}\nhold()")
+    job = run(jobs, "sh", "-c", f"read go; RANK=0 WORLD_SIZE=1 exec {PYTHON} -I {rank}", period=2)
+    until(lambda: report(jobs).get("processes"), "the shell to be listed")
+    job.tell()
+    assert "watched from outside" in str(verdict(jobs, "straggler", [0], [])["findings"])
+
+
 def test_a_crash_is_named(jobs):
     job = run(jobs, "mpiexec", "-n", 3, PYTHON, "-I", jobs.script(MPI))
     verdict(jobs, "straggler", [1])

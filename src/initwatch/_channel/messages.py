@@ -43,6 +43,7 @@ class Processes(Struct, tag=True):
     session: str  # Tells the witnesses apart. A host may have several.
     snapshots: Annotated[tuple[Snapshot, ...], Meta(max_length=256)]
     have_failed: bool = False  # It lists only processes that have just raised, and replaces no earlier list.
+    searched_sec: float = 0.0  # How long ago it last found no process that might yet prove to be a rank.
 
 
 class Question(Struct, tag=True):

@@ -63,6 +63,8 @@ class Watching:
             except RuntimeError:  # Without the poll, the monitor would never learn that the server is ready.
                 session.close()
                 raise
+        if options.has_witness_process:
+            session.expect_a_witness()
         self._start_witness(session.address, session.token, options)
 
     def _start_witness(self, address: str, token: str, options: RunOptions) -> None:

@@ -74,6 +74,11 @@ class Session:
         """The variables to add to `environ`, so that every Python rank started with it is armed."""
         return arming_variables(environ, self.address, self.token, self.period, lone=self._lone)
 
+    def expect_a_witness(self) -> None:
+        """One will search the command's processes for ranks that cannot arm."""
+        with self._poller.lock:
+            self._job.expect_a_witness()
+
     def ask(self, fresh: bool = True) -> list[Report]:
         """One report for each current world, the most severe first. Empty if no rank has been seen.
 

@@ -78,6 +78,9 @@ class Attempt(World):
     def _other_processes(self, now: float) -> list[Snapshot]:
         return self._job.other_processes(self, now)
 
+    def _unsearched_sec(self, now: float) -> float:
+        return self._job.unsearched_sec(now)
+
     def _first_process_to_raise(self, now: float) -> Snapshot | None:
         return self._job.first_process_to_raise(self, now)
 

@@ -95,6 +95,13 @@ class Job:
         )
         return self._processes.of_world(world.roster.held(), foreign, world.roster.began, now)
 
+    def expect_a_witness(self) -> None:
+        """One will search the command's processes for ranks that cannot arm."""
+        self._processes.expect_a_witness(self._began)
+
+    def unsearched_sec(self, now: float) -> float:
+        return self._processes.unsearched_sec(now)
+
     def is_told_by_another(self, world: Attempt) -> bool:
         """Whether this world's record would only repeat another world's, or distract from it."""
         report, rest = (
@@ -104,9 +111,8 @@ class Job:
         if report.state not in ("stalled", "progressing") or not report.findings or not rest:
             return False
         first = report.findings[0]
-        if (
-            first.processes and not first.culprits
-        ):  # Replicas share their server, and the oldest speaks of it.
+        # Replicas share their server, and the oldest speaks of it.
+        if first.processes and not first.culprits:
             older = (
                 each.report.findings[:1] for each in rest if each.number < world.number and not each.over
             )
@@ -120,7 +126,7 @@ class Job:
             if message.have_failed:
                 self._processes.take_failed(message.snapshots, now)
             else:
-                self._processes.take(message.session, message.snapshots, now)
+                self._processes.take(message.session, message.snapshots, now, message.searched_sec)
 
     def first_process_to_raise(self, world: Attempt, now: float) -> Snapshot | None:
         return self._processes.first_to_raise(world.roster.began, now)

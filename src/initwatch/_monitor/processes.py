@@ -12,6 +12,7 @@ from .._model.evidence import Snapshot
 from .._waits.from_engines import role_of
 from .._waits.resolve import wait_of
 
+_LONGEST_SEARCH_SEC = 12.0
 _FORGET_SEC = 90.0  # A witness's list is dropped when it has not been renewed for this long.
 _NOT_ARMED = "it has not armed yet, so its rank is inferred from the order of starting"
 Key = tuple[str, int]  # A host and a pid.
@@ -23,8 +24,22 @@ class ProcessTable:
         self._lists: dict[str, tuple[float, Sequence[Snapshot]]] = {}
         # When each raised, and when it was heard.
         self._failed: deque[tuple[float, float, Snapshot]] = deque(maxlen=32)
+        # By witness, up to when it has searched for ranks that cannot arm. "" is one that is yet to be heard.
+        self._searched_at: dict[str, float] = {}
 
-    def take(self, session: str, snapshots: Sequence[Snapshot], now: float) -> None:
+    def expect_a_witness(self, now: float) -> None:
+        if not self._searched_at:
+            self._searched_at[""] = now
+
+    def unsearched_sec(self, now: float) -> float:
+        """For how long a rank that cannot arm may have run unnoticed. A witness that lags more is not waited for."""
+        return min(now - min(self._searched_at.values(), default=now), _LONGEST_SEARCH_SEC)
+
+    def take(
+        self, session: str, snapshots: Sequence[Snapshot], now: float, searched_sec: float = 0.0
+    ) -> None:
+        self._searched_at.pop("", None)
+        self._searched_at[session] = now - searched_sec
         self._lists[session] = now, [each for each in snapshots if each.role]
 
     def take_failed(self, snapshots: Sequence[Snapshot], now: float) -> None:
@@ -50,6 +65,9 @@ class ProcessTable:
         `own` are the world's ranks and `foreign` the others. `began` is when the world began.
         """
         self._lists = {key: heard for key, heard in self._lists.items() if now - heard[0] < _FORGET_SEC}
+        self._searched_at = {
+            key: at for key, at in self._searched_at.items() if not key or key in self._lists
+        }
         if not self._lists:
             return []
         foreign = list(foreign)

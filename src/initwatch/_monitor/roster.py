@@ -220,13 +220,13 @@ class Roster:
         lag = shared if entry.clock_lag - shared < _SAME_CLOCK_SEC else entry.clock_lag
         return now - lag - entry.snapshot.armed_at - entry.snapshot.elapsed_sec
 
-    def snapshots(self, now: float) -> list[Snapshot]:
-        """The whole roster in rank order, then the extra claims."""
-        found = []
+    def snapshots(self, now: float, unsearched_sec: float = 0.0) -> list[Snapshot]:
+        """The whole roster in rank order, then the extra claims. No rank counts as absent in `unsearched_sec`."""
+        found, absent_sec = [], max(now - unsearched_sec - self._last_arrival, 0.0)
         unseen = Snapshot(0, liveness="unseen", period=self.period, missing=self.missing)
         for rank in range(self.size):
             if (entry := self.entries.get(rank)) is None:
-                found.append(structs.replace(unseen, rank=rank, silent_sec=now - self._last_arrival))
+                found.append(structs.replace(unseen, rank=rank, silent_sec=absent_sec))
                 continue
             snapshot, age = entry.snapshot, now - entry.heard_at
             if snapshot.ending_sec is not None:

@@ -154,6 +154,10 @@ class World:
         """Tells its records from those of a job's other worlds."""
         return ""
 
+    def _unsearched_sec(self, now: float) -> float:
+        """For how long a rank that cannot arm may have run unnoticed, where such ranks are searched for."""
+        return 0.0
+
     def _other_processes(self, now: float) -> list[Snapshot]:
         """Those of its job that are not ranks, where they are watched."""
         return []
@@ -235,7 +239,7 @@ class World:
         roster = self.roster
         if is_ready := self._is_ready():
             self._events += roster.declare_ready(now, exited_too=self._ready_by != "host")
-        elapsed, snapshots = now - roster.began, roster.snapshots(now)
+        elapsed, snapshots = now - roster.began, roster.snapshots(now, self._unsearched_sec(now))
         others = adopt_workers(snapshots, self._other_processes(now))
         report = Report("starting", elapsed, roster.size, [], snapshots, list(self._notes), others)
         self._lapsed |= 0 < self.period <= elapsed

@@ -100,7 +100,10 @@ class OutsideProcess:
 
     def _read_command(self) -> None:
         with contextlib.suppress(OSError):
-            self.command = self.limit("command", lambda: procfs.command(self.pid))
+            before, self.command = self.command, self.limit("command", lambda: procfs.command(self.pid))
+            if before and self.command != before:
+                # An exec may bring new variables. Keep the old ones too, since a new process title erases them.
+                self.environ |= environment(self.pid, self.limit)
 
     def start_afresh(self) -> None:
         """After a checkpoint."""

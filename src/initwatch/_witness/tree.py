@@ -70,6 +70,11 @@ class _Member:
             if len(self._steps_seen) <= _MOST_ROLE_LOOKS:
                 self.look(ranks)
 
+    @property
+    def is_our_command(self) -> bool:
+        """Such as an `initwatch status` in the job's script, or another `run` under a launcher."""
+        return identify.program(self.process.command) == "initwatch"
+
     def may_be_an_outside_rank(self) -> bool:
         return self.state is None and identify.rank_and_size(self.process.environ)[0] is not None
 
@@ -134,6 +139,7 @@ class TreeWitness:
         self._receipt = Receipt()
         self._began, self._burst_until = monotonic(), 0.0
         self._listed_at, self._looked_at = 0.0, monotonic() - self._interval / 2
+        self._searched_at = self._began  # The last listing in which no process might yet prove to be a rank.
         self._sent: object = None  # The members' marks, as last sent.
         self._has_ended = False
 
@@ -182,6 +188,10 @@ class TreeWitness:
         if is_due or now >= self._next_listing_at():
             self._listed_at = now
             self._list()
+            if not any(
+                each.may_be_an_outside_rank() and is_python(pid) for pid, each in self._members.items()
+            ):
+                self._searched_at = now
             for member in self._members.values():
                 member.look_for_its_role(self._ranks)
         if is_due:
@@ -189,9 +199,14 @@ class TreeWitness:
             self._look()
         marks = {pid: member.state and bytes(member.state.marks()) for pid, member in self._members.items()}
         if is_due or self._sent is None or (marks != self._sent and self._listed_at == now):
-            members = () if self._receipt.over else self._members.values()
-            snapshots = tuple(member.snapshot(self._period) for member in members)
-            self._sent = marks if self._link.send(Processes(self._session, snapshots)) else None
+            self._sent = marks if self._send_members() else None
+
+    def _send_members(self) -> bool:
+        members = () if self._receipt.over else self._members.values()
+        snapshots = tuple(member.snapshot(self._period) for member in members if not member.is_our_command)
+        return self._link.send(
+            Processes(self._session, snapshots, searched_sec=monotonic() - self._searched_at)
+        )
 
     def _list(self) -> None:
         """Makes the members the command and its descendants, down to the ranks."""

@@ -115,7 +115,7 @@ class Witness:
                 self._receive(now := monotonic())
                 if self._lifeline is not None and self._lifeline.has_left():
                     return
-                if self._rank_has_gone(now):
+                if self._rank_has_gone():
                     break
                 timeout = min(self._sample(now), self._update_monitor(now), now + self._tick()) - monotonic()
             self._report_ending()
@@ -185,20 +185,26 @@ class Witness:
             if receipt.look:
                 self._burst_until = now + _BURST_SEC
 
-    def _rank_has_gone(self, now: float) -> bool:
-        """Whether the rank has died, or has closed its socket and leaves the witness nothing to do."""
+    def _rank_has_gone(self) -> bool:
+        """Whether the rank has died, or has closed its socket and leaves the witness nothing to do.
+
+        The clock is read after each observation. This thread may have been held up, and an earlier time would put
+        the death before the signal that caused it.
+        """
         builder, process = self._builder, self._process
         if self._socket.ended and self._socket_ended_at is None:
             # A dying process closes its descriptors before its death shows. A launcher acts on that and
             # kills the other ranks, so this is the moment that decides which rank was first.
-            self._socket_ended_at = now
+            self._socket_ended_at = monotonic()
             self._claim_first_death()
         ended_at = self._socket_ended_at
         if process is not None and process.has_ended():
             builder.exit = process.exit()
-            builder.died_at = now if ended_at is None or builder.left_at else ended_at
+            builder.died_at = monotonic() if ended_at is None or builder.left_at else ended_at
             return True
-        return ended_at is not None and (process is None or self._is_done_without_socket(now, ended_at))
+        return ended_at is not None and (
+            process is None or self._is_done_without_socket(monotonic(), ended_at)
+        )
 
     def _is_done_without_socket(self, now: float, ended_at: float) -> bool:
         """For a rank whose socket has ended, but that has not died. It is about to, or it called exec()."""

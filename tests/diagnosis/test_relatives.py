@@ -3,7 +3,7 @@
 import pytest
 
 from initwatch._diagnosis.verdict import diagnose
-from initwatch._model.evidence import Snapshot
+from initwatch._model.evidence import Snapshot, Thread
 from initwatch._monitor.processes import ProcessTable, adopt_workers
 from tests.snapshots import PERIOD, collective, did, rank, sleeping, thread, world
 
@@ -119,14 +119,55 @@ def test_each_replica_gets_its_own_core_and_the_shared_server():
     assert table.of_world([own], [foreign], 0, 1000) == []
 
 
-@pytest.mark.parametrize(("siblings", "pids"), [((12, 11), [100, 11, 12]), ((11,), [100, 0, 0])])
-def test_workers_take_the_missing_ranks_only_if_they_are_as_many(siblings, pids):
-    roster = [rank(0, ancestors=(7,)), Snapshot(1, liveness="unseen"), Snapshot(2, liveness="unseen")]
-    adopt_workers(
-        roster,
-        [process("python", 7, sleeping()), *(process("python", pid, sleeping(), 7) for pid in siblings)],
-    )
+def program(name, pid, *ancestors, blocked, **fields):
+    return process(name, pid, Thread("MainThread", lead=True, blocked=blocked), *ancestors, **fields)
+
+
+STUCK, WORKING = (
+    process("python", 8, sleeping(), 7),
+    process("python", 8, sleeping(), 7, progress=did("read")),
+)
+
+
+@pytest.mark.parametrize(("step", "cause"), [(STUCK, "straggler"), (WORKING, "slow")])
+@pytest.mark.parametrize(
+    "beside",
+    [
+        [program("tee", 9, 7, blocked="pipe_read")],
+        [program("sleep", 9, 7, blocked="sleep", looked_sec=0.0)],
+        [program("sh", 9, 7, blocked="child"), program("sleep", 10, 9, 7, blocked="sleep")],
+    ],
+)
+def test_what_only_accompanies_a_step_of_a_script_is_not_named(step, cause, beside):
+    assert told([program("sh", 7, blocked="child"), step, *beside]) == [(cause, [], [8])]
+
+
+def test_no_child_of_a_shell_is_blamed_while_another_works():
+    job = [program("sh", 7, blocked="child"), WORKING, process("python", 9, sleeping(), 7)]
+    assert told(job) == [("slow", [], [8])]
+
+
+TRAIN, OTHER = (
+    thread("time.sleep(9)", (name, "<module>"), ("a.py", "f"), blocked="sleep")
+    for name in ("train.py", "metrics.py")
+)
+
+
+@pytest.mark.parametrize(
+    ("siblings", "pids", "is_guess"),
+    [
+        ([("python", 12, TRAIN), ("python", 11, TRAIN)], [100, 11, 12], True),
+        ([("python3 --rank 1", 12, TRAIN), ("python3 --rank 2", 11, TRAIN)], [100, 12, 11], False),
+        ([("python", 11, TRAIN)], [100, 0, 0], False),
+        ([("python", 11, TRAIN), ("python", 12, OTHER)], [100, 0, 0], False),
+    ],
+)
+def test_workers_take_the_missing_ranks_only_if_they_are_alike_and_as_many(siblings, pids, is_guess):
+    roster = [rank(0, TRAIN, ancestors=(7,)), Snapshot(1, liveness="unseen"), Snapshot(2, liveness="unseen")]
+    adopt_workers(roster, [process("python", 7, TRAIN), *(process(*each, 7) for each in siblings)])
     assert [each.pid for each in roster] == pids
+    roster[0] = rank(0, collective())
+    assert diagnose(roster, 3)[0].inferred == is_guess
 
 
 @pytest.mark.parametrize(

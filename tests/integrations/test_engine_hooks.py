@@ -91,6 +91,23 @@ def test_an_exception_in_a_process_that_is_no_rank_explains_a_failure_but_makes_
         assert "in __init__" in jobs.start("initwatch", "explain", jobs.folder / "report").finish(), output
 
 
+def test_what_the_users_own_code_catches_does_not_fail_its_rank(jobs):
+    engine = """
+        from vllm.v1.engine.core import EngineCore
+        class LLMEngine:
+            def __init__(self, size): EngineCore()._initialize_kv_caches(size)
+    """
+    core = "class EngineCore:\n def _initialize_kv_caches(self, size): 1 / size"
+    install(jobs, v1__engine__llm_engine=engine, v1__engine__core=core)
+    source = """
+        from vllm.v1.engine.llm_engine import LLMEngine
+        try: LLMEngine(0)
+        except ZeroDivisionError: LLMEngine(1)
+    """
+    assert run(jobs, PYTHON, jobs.script(source), period=60, options=["--world-size", 1]).finish() == ""
+    assert report(jobs)["state"] == "ready"
+
+
 def test_another_version_runs_as_it_would_unwatched(jobs):
     core = """
         class EngineCoreProc(dict): pass

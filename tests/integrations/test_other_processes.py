@@ -79,7 +79,8 @@ def test_a_script_named_like_a_standard_module_is_not_run(jobs, name):
     assert run(jobs, PYTHON, jobs.script(f"{AGE}\nimport small\nprint('ran')"), period=60).finish() == "ran\n"
 
 
-def test_a_job_that_closes_every_descriptor_keeps_its_new_ones(jobs):
+@pytest.mark.parametrize("env", [{}, {"RANK": 0, "WORLD_SIZE": 1}], ids=["no rank", "rank"])
+def test_a_job_that_closes_every_descriptor_keeps_its_new_ones(jobs, env):
     (jobs.folder / "small.py").touch()
     source = f"""
         {AGE}
@@ -91,7 +92,35 @@ def test_a_job_that_closes_every_descriptor_keeps_its_new_ones(jobs):
             os._exit(0)
         os.wait()
     """
-    assert run(jobs, PYTHON, jobs.script(source), period=60).finish() == "4\n"
+    assert "4" in run(jobs, PYTHON, jobs.script(source), period=60, env=env).finish().splitlines()
+
+
+def test_a_mapping_whose_descriptor_the_job_has_closed_leaves_that_number_alone(jobs):
+    source = """
+        import os
+        from initwatch._base import shared_file
+        from initwatch._rank.shared_state import SIZE, SharedState
+        os.ftruncate(file := shared_file.create(), SIZE)
+        state = SharedState(file)
+        os.closerange(3, 100)
+        files = [os.open(os.devnull, os.O_RDONLY) for _ in range(4)]
+        state.close()
+        print(len([os.fstat(each) for each in files]))
+    """
+    assert jobs.start(PYTHON, jobs.script(source)).finish() == "4\n"
+
+
+def test_a_limit_on_file_sizes_does_not_kill_the_process(jobs):
+    (jobs.folder / "small.py").touch()
+    source = f"""
+        import resource, signal
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1024, 1024))
+        {AGE}
+        import small
+        print("alive")
+    """
+    assert run(jobs, PYTHON, "-B", jobs.script(source), period=60).finish() == "alive\n"
 
 
 def test_the_constants_that_kill_notes_copies_are_equal():

@@ -48,7 +48,7 @@ def test_a_parent_that_sticks_before_any_rank_is_named_through_its_shell(jobs, p
     ]
     assert finding["processes"][0] in report(jobs)["processes"]
     job.expect(rf"STALLED: python \S+ {port} \(pid {pid}\) waits on a silent connection to 127.0.0.1:{port}")
-    job.expect(r"line 5, in ask")
+    job.expect(r"waiting +sh .* in a wait for a child process(.|\n)*line 5, in ask")
     for source in (jobs.folder / "report", jobs.folder / "report/report.json"):
         assert json.loads(jobs.start("initwatch", "explain", "--json", source).finish())["findings"] == [
             finding
@@ -76,8 +76,49 @@ def test_a_ranks_helper_is_named_and_its_other_children_are_not(jobs, port, wait
     job.expect(f"STALLED: rank 0's {role}.* waits on a silent connection")
 
 
-def test_a_server_with_no_ranks_is_idle_and_nothing_is_logged(jobs):
-    job = run(jobs, PYTHON, "-m", "http.server", "--bind", "127.0.0.1", "0")
+def test_the_stuck_one_is_found_among_more_helpers_than_a_report_holds(jobs, port):
+    source = f"""{ASK}
+import multiprocessing, threading
+def work(_):
+    all_have_a_task.wait()
+    if multiprocessing.current_process()._identity == (1,):
+        ask()
+context = multiprocessing.get_context("fork")
+all_have_a_task = context.Barrier(20)
+context.Pool(20).map(work, range(20), 1)
+"""
+    job = run(jobs, PYTHON, jobs.script(source), port, env=RANK)
+    assert stalled_on(jobs, int(job.expect(r"asking (\d+)")[1]))["cause"] == "network"
+
+
+def test_only_the_stuck_step_of_a_script_is_named_even_after_ranks_have_come_and_gone(jobs):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        step = f"{PYTHON} {jobs.script(ASK + 'ask()')} {server.getsockname()[1]}"
+        first = f"RANK=0 WORLD_SIZE=1 {PYTHON} -c pass"
+        job = run(jobs, "sh", "-c", f"{first}; sleep 600 & {step} | tee log; kill $!")
+        assert stalled_on(jobs, int(job.expect(r"asking (\d+)")[1]))["cause"] == "network"
+        job.expect("STALLED: python .* waits on a silent connection")
+        server.accept()[0].close()
+        job.finish()
+    assert report(jobs)["state"] == "ready"
+
+
+HTTP = (
+    "import http.server as h, threading; server = h.HTTPServer(('127.0.0.1', 0), h.BaseHTTPRequestHandler)\n"
+)
+
+
+@pytest.mark.parametrize(
+    "serve",
+    [
+        "server.serve_forever()",
+        "import os; os.wait() if os.fork() and os.fork() else server.socket.accept()",
+        "threading.Thread(target=server.serve_forever, daemon=True).start(); threading.Event().wait()",
+    ],
+    ids=["plain", "prefork", "on a thread"],
+)
+def test_a_server_with_no_ranks_is_idle_and_nothing_is_logged(jobs, serve):
+    job = run(jobs, PYTHON, jobs.script(HTTP + serve))
     until(lambda: report(jobs).get("elapsed_sec", 0) > 3 and report(jobs)["findings"], "three periods")
     assert "IDLE: the job is idle" in jobs.start("initwatch", "status", jobs.folder / "report").finish()
     assert report(jobs)["state"] == "progressing" and "initwatch" not in job.output

@@ -10,7 +10,15 @@ from __future__ import annotations
 from collections import defaultdict
 from functools import cached_property
 
-from .._model.claims import DELEGATING_KINDS, ENGINE_KINDS, IDLE_KINDS, LOCK_KINDS, PEER_KINDS, Kinds
+from .._model.claims import (
+    DELEGATING_KINDS,
+    ENGINE_KINDS,
+    IDLE_KINDS,
+    LOCK_KINDS,
+    PEER_KINDS,
+    SLEEP_KINDS,
+    Kinds,
+)
 from .._waits.from_engines import role_of
 from .model import JobState, ProcessState
 
@@ -93,8 +101,13 @@ class Relatives:
         if not (kind in DELEGATING_KINDS or is_through_child) or (is_rank and not state.is_stuck):
             return []
         children = self._children[state]
-        if not is_rank and (kind == "polling" or not thread.frames):  # As a launcher or a shell does.
-            return [each for each in children if each.wait.kind not in IDLE_KINDS or kind == "child"]
+        is_a_shell = not thread.frames and (is_through_child or kind not in ("pipe", "full_pipe"))
+        if not is_rank and (kind == "polling" or is_a_shell):
+            return self._likeliest(
+                [each for each in children if each.wait.kind not in IDLE_KINDS or kind == "child"]
+            )
+        if not is_rank and kind == "child" and {each.wait.kind for each in children} == {"requests"}:
+            return children  # A server's parent is idle while the server is.
         ends = [self._by_pid.get((state.snapshot.host, pid)) for pid in thread.awaits]
         # Forked processes inherit a pipe, so with several holders only a descendant is taken for the writer.
         found = [
@@ -102,6 +115,31 @@ class Relatives:
         ]
         found += [each for each in children if each.snapshot.role and _is_library_worker(each)]
         return list(dict.fromkeys(each for each in found if may_hold_up(each, state)))
+
+    def _likeliest(self, children: list[ProcessState]) -> list[ProcessState]:
+        """A shell or a launcher waits for any child, and the kernel does not say which of them matters.
+
+        So a child that only keeps the others company is passed over, and none is blamed while another works.
+        """
+        main = [each for each in children if not self._only_accompanies(each)] or children
+        return [each for each in main if _works(each)] or main
+
+    def _only_accompanies(self, state: ProcessState) -> bool:
+        """A program such as `tee` that waits for input, a `sleep`, or a shell that runs nothing else."""
+        if state.thread.frames or not state.snapshot.role:
+            return False
+        if state.wait.kind == "child":
+            return all(map(self._only_accompanies, self._children[state]))
+        return state.wait.kind in SLEEP_KINDS | {"pipe"}
+
+
+def _works(state: ProcessState) -> bool:
+    """Being young is not enough for a program that is not Python, or each `curl` of a waiting loop would count."""
+    return (
+        not state.is_stuck
+        and state.wait.kind not in IDLE_KINDS
+        and bool(state.thread.frames or state.progress)
+    )
 
 
 def _is_library_worker(state: ProcessState) -> bool:

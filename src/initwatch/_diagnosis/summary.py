@@ -29,9 +29,24 @@ def _is_ready_for_input(wait: Wait, snapshot: Snapshot, thread: Thread) -> bool:
     return not snapshot.phase and (wait.kind == "accept" or (listens and selects) or reads_terminal)
 
 
+def _only_a_request_can_wake(wait: Wait, snapshot: Snapshot, thread: Thread) -> bool:
+    """The thread waits for an event, and all the others that could set it are servers that wait for clients."""
+    if wait.kind != "event":
+        return False
+    others = [(wait_of(each), each) for each in snapshot.threads if each is not thread]
+    serve = [
+        _is_ready_for_input(its_wait, snapshot, each) for its_wait, each in others if its_wait.kind != "idle"
+    ]
+    return bool(serve) and all(serve)
+
+
+def waits_for_requests(wait: Wait, snapshot: Snapshot, thread: Thread) -> bool:
+    return _is_ready_for_input(wait, snapshot, thread) or _only_a_request_can_wake(wait, snapshot, thread)
+
+
 def _with_process_evidence(wait: Wait, snapshot: Snapshot, thread: Thread, stall_after: float) -> Wait:
     """Waits that only show beside the rest of the process: its CPU time, its devices and its sockets."""
-    if snapshot.role and _is_ready_for_input(wait, snapshot, thread):
+    if snapshot.role and waits_for_requests(wait, snapshot, thread):
         return Wait("requests", Basis.KERNEL, where=wait.where)
     if wait.kind == "event_loop" and snapshot.connecting:
         return Wait("connect", Basis.KERNEL, where=wait.where, target=snapshot.connecting[0])

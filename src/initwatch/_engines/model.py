@@ -42,6 +42,7 @@ class Step:
     joins:    the process arms first. Takes the call's arguments by name, and returns the rank, the world size and
               the rendezvous address that the process will give `init_process_group`. If it raises, nothing arms.
     is_fatal: an exception that leaves the function is this process's failure, even if the engine then catches it.
+    is_public: the user's own code calls it, and may catch what it raises. Inside it, no step fails a rank.
     is_last:  once it has returned, this process's startup is over, and no step is fatal any more.
     parts:    steps for objects whose class the user may choose. Each key is a path of attributes from `self`, read
               once the function has returned. Its steps name methods of the object found there.
@@ -54,11 +55,12 @@ class Step:
         *,
         joins: Callable[[Mapping[str, Any]], tuple[int, int, str]] | None = None,
         is_fatal: bool = False,
+        is_public: bool = False,
         is_last: bool = False,
         parts: Mapping[str, tuple[Step, ...]] | None = None,
     ) -> None:
         self.function, self.phase, self.joins = function, phase, joins
-        self.is_fatal, self.is_last, self.parts = is_fatal, is_last, parts or {}
+        self.is_fatal, self.is_public, self.is_last, self.parts = is_fatal, is_public, is_last, parts or {}
 
 
 class Engine:

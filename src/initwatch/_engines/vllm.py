@@ -56,10 +56,10 @@ _STEPS = {
     # The API server, or the program that makes an `LLM`.
     "vllm.engine.arg_utils": (
         Step("AsyncEngineArgs.add_cli_args", "arguments"),
-        Step("EngineArgs.create_engine_config", "config and download", is_fatal=True),
+        Step("EngineArgs.create_engine_config", "config and download", is_fatal=True, is_public=True),
     ),
-    "vllm.v1.engine.async_llm": (Step("AsyncLLM.__init__", "start engine"),),
-    "vllm.v1.engine.llm_engine": (Step("LLMEngine.__init__", "start engine"),),
+    "vllm.v1.engine.async_llm": (Step("AsyncLLM.__init__", "start engine", is_public=True),),
+    "vllm.v1.engine.llm_engine": (Step("LLMEngine.__init__", "start engine", is_public=True),),
     "vllm.entrypoints.openai.api_server": (
         Step("build_app", "build app"),
         Step("init_app_state", "prepare app"),

@@ -29,6 +29,9 @@ _GENERATORS, _COROUTINE = 0x20 | 0x200, 0x80  # Code flags.
 _STEPS = {module: steps for engine in ENGINES for module, steps in engine.steps.items()}
 
 _started_pid = 0  # This process's, once the last step of its startup has returned.
+_public_calls: dict[
+    _Call, int
+] = {}  # Those that are running, and in which pid: a forked child inherits them.
 
 
 def hook(name: str, module: ModuleType) -> None:
@@ -67,12 +70,12 @@ def _wrap(step: Step, function: FunctionType) -> Any:
 
 def _report(error: Exception) -> None:
     """A rank fails by it. In another process it is only kept, to explain the failure of the job if that follows."""
-    if (state := unarmed_state()) is None:
-        _api.fail(error)
-    else:
+    if (state := unarmed_state()) is not None:
         state.write_failure(
             stacks.failure(error, state.raised_in[1] if state.raised_in[0] == id(error) else [])
         )
+    elif os.getpid() not in _public_calls.copy().values():
+        _api.fail(error)
 
 
 class _Call:
@@ -90,6 +93,8 @@ class _Call:
             imports.leave_phases()  # The job may start its engine, and then serve, inside an import.
         if (world := self._world()) is not None:
             never_raises(auto.join)(*world)
+        if self._step.is_public:
+            _public_calls[self] = os.getpid()
         self._phase.__enter__()
 
     def _world(self) -> tuple[int, int, str] | None:
@@ -117,6 +122,7 @@ class _Call:
         elif self._step.is_fatal and isinstance(error, Exception) and _started_pid != os.getpid():
             # Not SystemExit, which is how a worker obeys its parent's SIGTERM.
             never_raises(_report)(error)
+        _public_calls.pop(self, None)
 
     def _hook_parts(self) -> None:
         for path, steps in self._step.parts.items():

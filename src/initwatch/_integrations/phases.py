@@ -8,6 +8,7 @@ the file is closed for good.
 from __future__ import annotations
 
 import os
+import signal
 from contextlib import suppress
 from time import monotonic
 
@@ -54,6 +55,8 @@ def make_state() -> None:
         return
     # AttributeError: there is no posix_fallocate where there is no /proc to read the file through.
     with suppress(OSError, AttributeError), above_standard_streams():
+        if signal.getsignal(signal.SIGXFSZ) != signal.SIG_IGN:
+            return  # Python ignores it by default. Otherwise a limit on file sizes could kill the process here.
         descriptor = shared_file.create()
         try:
             state = _UnarmedState(descriptor)

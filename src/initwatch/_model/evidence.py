@@ -165,6 +165,7 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     process: str = ""  # Set by a witness that is a thread: lets a monitor on this host find the process.
     role: str = ""  # Set for a process that is not a rank, such as "EngineCore".
     is_shared: bool = False  # Set by the monitor: the ranks of other worlds lie below this process too.
+    rank_is_guessed: bool = False  # Set by the monitor: it is one of several workers that have no rank yet.
     ancestors: Annotated[tuple[int, ...], _BOUNDED] = ()  # Their pids, the parent first.
     helpers: Annotated[tuple[Snapshot, ...], _BOUNDED] = ()  # Descendants that it may be waiting for.
 

@@ -180,7 +180,8 @@ class Attempt(World):
         """Another world has begun since this one ended. That may be the next step, or a retry."""
         if self.is_undecided:
             note = "All ranks have exited, and the command went on to another world."
-            self.report, self._is_silenced = structs.replace(self.report, notes=[note]), True
+            self.report = structs.replace(self.report, state="starting", findings=[], notes=[note])
+            self._is_silenced = True
             self._save(now)
         self.superseded = True
 

@@ -216,7 +216,7 @@ class Poller:
     def _take_processes(self, peer: bytes, message: Processes, now: float) -> None:
         self._worlds.take_processes(message, now)
         self._hosts[message.session] = peer
-        over = all(world.over for world in self._worlds.all())
+        over = all(world.is_final for world in self._worlds.all())
         self._receipts[peer].append(Receipt(over=over, closing=self._closing, session=message.session))
 
     def order_looks(self) -> bool:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 
 from msgspec import structs
 
+from .._diagnosis.summary import waits_for_requests
 from .._model.claims import IDLE_KINDS
 from .._model.evidence import Snapshot
 from .._waits.from_engines import role_of
@@ -14,7 +16,7 @@ from .._waits.resolve import wait_of
 
 _LONGEST_SEARCH_SEC = 12.0
 _FORGET_SEC = 90.0  # A witness's list is dropped when it has not been renewed for this long.
-_NOT_ARMED = "it has not armed yet, so its rank is inferred from the order of starting"
+_NOT_ARMED = "it has not armed yet, so its rank is inferred from {}"
 Key = tuple[str, int]  # A host and a pid.
 
 
@@ -90,30 +92,50 @@ def _above(ranks: Iterable[Snapshot]) -> set[Key]:
     return {(each.host, pid) for each in ranks for pid in each.ancestors}
 
 
-def _may_become_a_rank(process: Snapshot) -> bool:
+def _program(process: Snapshot) -> str:
+    """The script or module that the process runs, if its stack shows that."""
+    frames = (frame for thread in process.threads for frame in thread.frames)
+    return next((frame.file for frame in frames if frame.function == "<module>"), "")
+
+
+def _may_become_a_rank(process: Snapshot, programs_of_ranks: Container[str]) -> bool:
     if not process.threads or not (main := process.threads[0]).frames:
         return False
-    role = role_of(main.frames)
-    return (role is None or role.is_rank) and wait_of(main).kind not in IDLE_KINDS
+    role, wait = role_of(main.frames), wait_of(main)
+    if wait.kind in IDLE_KINDS or waits_for_requests(wait, process, main):
+        return False
+    return role.is_rank if role else _program(process) in programs_of_ranks
+
+
+def _named_in_commands(workers: list[Snapshot], missing: list[int]) -> list[int] | None:
+    """The workers' ranks, if one number in their commands gives just the missing ones, as `--rank 2` does."""
+    numbers = (map(int, re.findall(r"\d{1,9}", each.role)) for each in workers)
+    return next((list(column) for column in zip(*numbers, strict=False) if sorted(column) == missing), None)
 
 
 def adopt_workers(roster: list[Snapshot], others: list[Snapshot]) -> list[Snapshot]:
     """Puts workers that have no rank yet in the places of the ranks that are missing. Returns the other processes.
 
-    That is done only if they are siblings of the known ranks, and exactly as many as are missing. A parent
-    starts its workers in the order of their ranks.
+    That is done only if they are siblings of the known ranks, run the same program, and are exactly as many as
+    are missing. Unless their commands say otherwise, a parent starts its workers in the order of their ranks.
     """
-    gaps = [at for at, each in enumerate(roster) if each.liveness == "unseen"] if others else []
-    if not gaps:
+    missing = [each.rank for each in roster if each.liveness == "unseen"] if others else []
+    if not missing:
         return others
     parents = {(each.host, each.ancestors[:1]) for each in roster if each.ancestors}
-    workers = [
-        each for each in others if (each.host, each.ancestors[:1]) in parents and _may_become_a_rank(each)
-    ]
-    if len(workers) != len(gaps) or len({each.host for each in workers}) > 1:
+    siblings = [each for each in others if (each.host, each.ancestors[:1]) in parents]
+    programs = {_program(each) for each in roster if each.threads} if siblings else set()
+    workers = sorted(
+        (each for each in siblings if _may_become_a_rank(each, programs)), key=lambda each: each.pid
+    )
+    if len(workers) != len(missing) or len({each.host for each in workers}) > 1:
         return others
-    for at, worker in zip(gaps, sorted(workers, key=lambda each: each.pid), strict=True):
-        missing = (*worker.missing, _NOT_ARMED)
-        roster[at] = structs.replace(worker, rank=roster[at].rank, role="", automatic=True, missing=missing)
+    named = _named_in_commands(workers, missing)
+    is_guess = named is None and len(workers) > 1
+    for rank, worker in zip(named or missing, workers, strict=True):
+        lacks = (*worker.missing, _NOT_ARMED.format("its command" if named else "the order of starting"))
+        roster[rank] = structs.replace(
+            worker, rank=rank, role="", automatic=True, missing=lacks, rank_is_guessed=is_guess
+        )
     adopted = {(each.host, each.pid) for each in workers}
     return [each for each in others if (each.host, each.pid) not in adopted]

@@ -129,7 +129,7 @@ class World:
             self._has_new_suspect = may_be_a_cause(snapshot)
 
     @property
-    def _is_final(self) -> bool:
+    def is_final(self) -> bool:
         return self.over and not self.is_undecided
 
     @property
@@ -168,7 +168,9 @@ class World:
     def _diagnose(self, report: Report, provisional_after: float | None = None) -> None:
         """Gives `report` its findings, and the helpers that they may name."""
         others = [each for each in report.processes if each.rank < 0]
-        expects_ranks = self.roster.entries or self.roster.given_size or not others
+        expects_ranks = (
+            self.roster.entries or self.roster.given_size or not others
+        ) and not self.is_undecided
         report.findings = diagnose(
             [*(report.snapshots if expects_ranks else ()), *others],
             self.roster.given_size if provisional_after else self.roster.size,
@@ -210,7 +212,7 @@ class World:
         stale = now - self._evaluated_at >= min(look_interval(self.period), 0.25)
         is_needed = self._changed or due or stale or self._failed_at or self._candidate
         is_early = self._has_new_suspect and now >= self._next_early_evaluation
-        if self._is_final or not is_needed or (now < self._next_evaluation and not is_early):
+        if self.is_final or not is_needed or (now < self._next_evaluation and not is_early):
             return
         began = time.thread_time()
         self._check_thread_witnessed(now)
@@ -257,10 +259,20 @@ class World:
                 report.processes = [process, *(each for each in others if each.pid != process.pid)]
         elif roster.all_done:
             report.notes.append(outcome.still_awaited(self._ready_by, len(roster.ready), len(roster.exited)))
+            self._look_past_the_ranks(report)
         elif self._lapsed and (others or not self.is_blind):
             self._diagnose(report)
             report.state = state_of(report.findings)
         return report
+
+    def _look_past_the_ranks(self, report: Report) -> None:
+        """Once all ranks have exited, the command's next step may stick, unless that is another world."""
+        if self.is_undecided and report.processes and not any(each.is_shared for each in report.processes):
+            self._diagnose(report)
+            if state_of(report.findings) == "stalled" and report.findings[0].processes:
+                report.state = "stalled"
+            else:
+                report.findings = []
 
     def _failures(self, snapshots: list[Snapshot], a_rank_failed: bool) -> list[Finding]:
         """A rank's failure explains the host's error, which then becomes a line of its evidence."""
@@ -291,7 +303,7 @@ class World:
         if report.state == "progressing" and all(snapshot.ending_sec is None for snapshot in snapshots):
             self._earlier_stall = ""
         all_exited = self.roster.all_done and all(snapshot.exit is not None for snapshot in snapshots)
-        self.is_undecided = report.state == "starting" and all_exited
+        self.is_undecided = report.state in ("starting", "stalled") and all_exited
         if report.state == "failed":
             self._failed_at = self._failed_at or now
             first = report.findings[0]
@@ -299,13 +311,14 @@ class World:
             grace, is_certain = outcome.grace(report, self._ready_by, self._host_error)
             self.over = now - self._failed_at >= grace
             may_log = self.over or is_certain
-        elif self.is_undecided:
-            self.over, may_log = True, self._ready_by == "host"
         elif report.state == "stalled" and is_new and not self._has_settled(verdict, now):
             return
+        elif self.is_undecided:
+            self.over = True
+            may_log = self._ready_by == "host" or "stalled" in (report.state, self.report.state)
         self._candidate, self.report = None, report
         self.over |= report.state == "ready"
-        self.must_broadcast |= self._is_final
+        self.must_broadcast |= self.is_final
         if is_new:
             self._events.append(layout.verdict_event(report))
         if may_log and (record := self._announcer.consider(report, self.label)) is not None:
@@ -328,7 +341,7 @@ class World:
             report.notes,
         )
         is_stale = now - self._written_at >= max(look_interval(self.period), 1.0)
-        if events or content != self._written or self._is_final or is_stale:
+        if events or content != self._written or self.is_final or is_stale:
             self._written, self._written_at = content, now
             self._folder.write(report, list(map(layout.json_line, events)))
 

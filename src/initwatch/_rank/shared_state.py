@@ -61,6 +61,14 @@ def _name(raw: bytes) -> str:
     return without_tokens(raw.rstrip(b"\0").decode(errors="ignore"))
 
 
+def _has_its_descriptor(memory: mmap.mmap) -> bool:
+    """mmap keeps a copy of the descriptor, under a number that it does not tell. `size()` asks that copy."""
+    try:
+        return memory.size() == SIZE
+    except OSError:
+        return False
+
+
 class SharedState:
     def __init__(self, descriptor: int | None = None) -> None:
         """Maps the descriptor, or private memory when no other process needs to read it."""
@@ -141,8 +149,12 @@ class SharedState:
 
     def close(self) -> None:
         """Unmaps the memory and closes its descriptor. A thread that writes to it afterwards gets ValueError."""
-        if isinstance(self.memory, mmap.mmap) and not any(self.memory is kept for kept in _abandoned):
-            with suppress(BufferError):  # Some thread still has a view. The mapping goes when that does.
-                self.cells.release()
-                self._view.release()
-                self.memory.close()
+        memory = self.memory
+        if not isinstance(memory, mmap.mmap) or memory.closed or any(memory is kept for kept in _abandoned):
+            return
+        if not _has_its_descriptor(memory):
+            return self.abandon()
+        with suppress(BufferError):  # Some thread still has a view. The mapping goes when that does.
+            self.cells.release()
+            self._view.release()
+            memory.close()

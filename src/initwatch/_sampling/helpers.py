@@ -9,13 +9,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
+from collections import Counter
 
 from msgspec import structs
 
 from .._base.pids import ancestors
 from .._model.claims import DELEGATING_KINDS, IDLE_KINDS
 from .._model.evidence import Snapshot, Thread
-from .._probes import links, procfs
+from .._probes import blocked, links, procfs
 from .._probes.limit import Limiter
 from .._waits.resolve import wait_of
 from .outside import OutsideProcess, is_python
@@ -79,23 +80,28 @@ class Helpers:
         return self._snapshots
 
     def _read(self, awaited: set[int]) -> tuple[Snapshot, ...]:
-        """Those that are not idle. The awaited are read first, then the newest."""
-        pids = sorted(procfs.descendants(self._pid), key=lambda pid: (pid not in awaited, -pid))
-        give_up, processes = time.monotonic() + _BUDGET_SEC, []
+        """Those that are not idle. The awaited are read first, then those that wait unlike the rest."""
+        channels = {pid: blocked.channel(pid, pid) for pid in procfs.descendants(self._pid) if is_python(pid)}
+        alike = Counter(channels.values())
+        give_up = time.monotonic() + _BUDGET_SEC
+        processes: list[OutsideProcess] = []
         with contextlib.ExitStack() as stack:
-            for pid in list(filter(is_python, pids))[:_MOST_HELPERS]:
-                if time.monotonic() < give_up:
-                    processes.append(stack.enter_context(contextlib.closing(OutsideProcess(pid))))
-                    processes[-1].look()
+            for pid in sorted(channels, key=lambda pid: (pid not in awaited, alike[channels[pid]], -pid)):
+                if time.monotonic() > give_up or len(processes) == _MOST_HELPERS:
+                    break
+                process = stack.enter_context(contextlib.closing(OutsideProcess(pid)))
+                process.look()
+                if _has_a_task(process):
+                    processes.append(process)
             time.sleep(_BETWEEN_LOOKS_SEC if processes else 0)
             for process in processes:  # It takes two looks to tell a thread that sleeps from one that polls.
                 process.look(with_stacks=False)
-            snapshots = [
-                process.snapshot_by_role(0.0)
-                for process in processes
-                if process.stacks and process.latest.threads
-            ]
-        return tuple(_at_rest(each) for each in snapshots if wait_of(each.threads[0]).kind not in IDLE_KINDS)
+            return tuple(_at_rest(each.snapshot_by_role(0.0)) for each in processes if _has_a_task(each))
+
+
+def _has_a_task(helper: OutsideProcess) -> bool:
+    threads = helper.latest.threads
+    return bool(helper.stacks and threads) and wait_of(threads[0]).kind not in IDLE_KINDS
 
 
 def _at_rest(helper: Snapshot) -> Snapshot:

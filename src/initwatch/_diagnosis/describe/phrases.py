@@ -97,13 +97,20 @@ def in_wait(wait: Wait) -> str:
     return f"in {name}{where}" if name else f"at {wait.where or 'an unknown place'}"
 
 
+def _own_wait(state: ProcessState) -> Wait:
+    """A parent's summary has the wait of its blocked child. Where the child is named, that would be said twice."""
+    is_a_parent = state.snapshot.role and "child" in state.thread.facts
+    return Wait("child", state.wait.basis, where=state.wait.where) if is_a_parent else state.wait
+
+
 def by_wait(group: Group, most: int = 4) -> list[str]:
     """`ranks 0-1 in barrier (engine.py:88)`, the largest party first."""
-    sizes = Counter(state.wait for state in group)
+    waits = [_own_wait(state) for state in group]
+    sizes = Counter(waits)
     shown: dict[Wait, list[ProcessState]] = {wait: [] for wait in nlargest(most, sizes, sizes.__getitem__)}
     rest: list[ProcessState] = []
-    for state in group:
-        shown.get(state.wait, rest).append(state)
+    for state, wait in zip(group, waits, strict=True):
+        shown.get(wait, rest).append(state)
     # Waits that differ only in their basis read the same.
     parties: dict[str, list[ProcessState]] = defaultdict(list)
     for wait, party in shown.items():

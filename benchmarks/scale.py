@@ -14,6 +14,7 @@ import tempfile
 import threading
 import time
 from multiprocessing.sharedctypes import Synchronized
+from multiprocessing.synchronize import Barrier
 
 import psutil
 import zmq
@@ -21,16 +22,18 @@ from diagnosis import CULPRIT, sleeping, waiting
 from msgspec import structs
 
 from initwatch._base.origin import Origin
+from initwatch._base.safe_log import SafeLog
 from initwatch._base.settings import DEFAULT_PERIOD, look_interval
 from initwatch._channel import messages, packing
 from initwatch._channel.keys import derive
 from initwatch._diagnosis.summary import without_background_threads
 from initwatch._integrations.session import Session
 from initwatch._model.evidence import Frame, Progress, Snapshot, Span, Thread
+from initwatch._monitor.world import World
 from tests.jobs import relay_of
 
 SENDERS, RANKS_ON_A_HOST, THREADS, LOADING_STACKS = 4, 8, 12, 30
-HEARTBEAT = look_interval(DEFAULT_PERIOD)
+STAGES = "first", "loading", "waiting", "lapsed"  # Of a host's messages. The first has the finished phases.
 _PASSED = (
     *(f"import package{n}" for n in range(6)),
     "init_process_group",
@@ -48,6 +51,12 @@ _AGENT = Thread(
 )
 
 
+def heartbeat(size: int) -> float:
+    """As a witness works it out from the monitor's receipts."""
+    receipt = World(size, DEFAULT_PERIOD, SafeLog(None), None, 0.0).receipt(1, 0.0)
+    return receipt.between_reports(look_interval(DEFAULT_PERIOD))
+
+
 def background(kind: int) -> Thread:
     own = (Frame(f"/opt/venv/site-packages/library{kind}/loop{depth}.py", 40, "run") for depth in range(4))
     frames = (
@@ -63,17 +72,18 @@ _LOADING = [structs.replace(sleeping(line), blocked="") for line in range(100, 1
 _BARRIER, _SLEEP = waiting("barrier"), sleeping()
 
 
-def rank_now(rank: int, size: int, began: float, lapses_at: float, is_first: bool) -> Snapshot:
-    now, pid = time.monotonic(), 1000 + 100 * (rank % RANKS_ON_A_HOST)
-    main, idle = _LOADING[(rank + int(now)) % LOADING_STACKS], 0.0
-    if lapses_at:
-        main, idle = _SLEEP if rank == CULPRIT else _BARRIER, DEFAULT_PERIOD + now - lapses_at
+def snapshot(rank: int, size: int, stage: str) -> Snapshot:
+    pid, is_first = 1000 + 100 * (rank % RANKS_ON_A_HOST), stage == "first"
+    main, idle = _LOADING[(rank + is_first) % LOADING_STACKS], 0.0
+    if stage in ("waiting", "lapsed"):
+        main = _SLEEP if rank == CULPRIT else _BARRIER
+        idle = DEFAULT_PERIOD - (15.0 if stage == "waiting" else 0.0)
     others = _BACKGROUND[rank % THREADS :][: THREADS - 1]
     threads = (
         structs.replace(each, tid=pid + at, ident=2**47 + rank + at)
         for at, each in enumerate([main, *others])
     )
-    quiet = 2 * DEFAULT_PERIOD + now - began
+    quiet = 2 * DEFAULT_PERIOD + 15.0 * STAGES.index(stage)
     return Snapshot(
         rank, f"node{rank // RANKS_ON_A_HOST}", pid, f"{rank:016x}", world_size=size, automatic=True,
         world=str(Origin("torchrun", "node0:29500")), period=DEFAULT_PERIOD, phase=("start worker", "weights"),
@@ -85,38 +95,54 @@ def rank_now(rank: int, size: int, began: float, lapses_at: float, is_first: boo
     )  # fmt: skip
 
 
-def witnesses(hosts: range, size: int, environ: dict[str, str], lapses_at: Synchronized) -> None:
+def witnesses(
+    hosts: range, size: int, environ: dict[str, str], lapses_at: Synchronized, all_made: Barrier
+) -> None:
     """Each host sends once a heartbeat. The culprit's also sends as its period ends, as a witness does."""
-    keys, context, began = derive(environ["INITWATCH_TOKEN"]), zmq.Context(), time.monotonic()
+    keys, context = derive(environ["INITWATCH_TOKEN"]), zmq.Context()
     context.max_sockets = len(hosts) + 16
+
+    def messages_of(host: int, stage: str) -> list[bytes]:
+        ranks = range(host * RANKS_ON_A_HOST, min((host + 1) * RANKS_ON_A_HOST, size))
+        seen = (
+            messages.Sighting(without_background_threads(snapshot(rank, size, stage)), 9) for rank in ranks
+        )
+        agent = Snapshot(-1, f"node{host}", 900, role="torchrun agent", threads=(_AGENT,), ancestors=(1,))
+        return [
+            messages.encode(packing.pack(seen)),
+            messages.encode(messages.Processes(f"{host:016x}", (agent,))),
+        ]
+
+    # Made beforehand, or the simulation would take the cores from the monitor.
+    ready_made = {(host, stage): messages_of(host, stage) for host in hosts for stage in STAGES}
+    all_made.wait()
     links = {host: context.socket(zmq.DEALER) for host in hosts}
     for link in links.values():
         link.curve_serverkey, link.curve_publickey = keys.monitor_public, keys.peer_public
         link.curve_secretkey = keys.peer_secret
-        link.connect(environ["INITWATCH_MONITOR"])
 
-    def send(host: int, is_first: bool) -> None:
-        def as_sent(rank: int) -> Snapshot:
-            return without_background_threads(rank_now(rank, size, began, lapses_at.value, is_first))
-
-        ranks = range(host * RANKS_ON_A_HOST, min((host + 1) * RANKS_ON_A_HOST, size))
-        seen = (messages.Sighting(as_sent(rank), 9) for rank in ranks)
-        agent = Snapshot(-1, f"node{host}", 900, role="torchrun agent", threads=(_AGENT,), ancestors=(1,))
-        for message in (packing.pack(seen), messages.Processes(f"{host:016x}", (agent,))):
-            links[host].send(messages.encode(message))
+    def send(host: int, stage: str) -> None:
+        if stage == "first":
+            links[host].connect(environ["INITWATCH_MONITOR"])
+        for data in ready_made[host, stage]:
+            links[host].send(data)
         while links[host].poll(0):
             links[host].recv()
 
-    is_first, owes_culprit = True, CULPRIT // RANKS_ON_A_HOST in hosts
+    between = heartbeat(size)
+    stage, owes_culprit = "first", CULPRIT // RANKS_ON_A_HOST in hosts
     while True:
         start = time.monotonic()
         for number, host in enumerate(hosts):
-            time.sleep(max(start + HEARTBEAT * number / len(hosts) - time.monotonic(), 0))
-            if owes_culprit and 0 < lapses_at.value < time.monotonic():
-                owes_culprit = False
-                send(CULPRIT // RANKS_ON_A_HOST, False)
-            send(host, is_first)
-        is_first = False
+            time.sleep(max(start + between * number / len(hosts) - time.monotonic(), 0))
+            stage = "waiting" if lapses_at.value else stage
+            if 0 < lapses_at.value < time.monotonic():
+                stage = "lapsed"
+                if owes_culprit:
+                    owes_culprit = False
+                    send(CULPRIT // RANKS_ON_A_HOST, stage)
+            send(host, stage)
+        stage = "loading"
 
 
 class Log:
@@ -143,23 +169,24 @@ def peak_megabytes(processes: list[psutil.Process]) -> list[float]:
 
 
 def measure(size: int, session: Session, log: Log, lapses_at: Synchronized) -> None:
+    between = heartbeat(size)
     both, began = [psutil.Process(), relay_of(session.env({}))], time.monotonic()
     while sum(len(world.roster.entries) for world in session._job._worlds) < size:
         time.sleep(0.5)
     print(
         f"{size} ranks on {-(-size // RANKS_ON_A_HOST)} hosts were heard within {time.monotonic() - began:.0f} s"
     )
-    time.sleep(HEARTBEAT)
-    before, seconds = cpu_seconds(both), 8 * HEARTBEAT
+    time.sleep(between)
+    before, seconds = cpu_seconds(both), 120
     time.sleep(seconds)
     print(
         f"while they load, the monitor and its relay take {(cpu_seconds(both) - before) / seconds:.0%} of a core"
     )
-    lapses_at.value = time.monotonic() + 2.4 * HEARTBEAT
+    lapses_at.value = time.monotonic() + 2.4 * between
     log.has_stall.wait()
     took, (headline, *details) = time.monotonic() - lapses_at.value, log.stalls[0].splitlines()
     print(f"the verdict is logged {took:.1f} s after the culprit's period ends:\n  {headline}\n{details[2]}")
-    time.sleep(HEARTBEAT)
+    time.sleep(between)
     monitor, relay = peak_megabytes(both)
     print(f"peak memory: {monitor + relay:.0f} MB, of which the relay has {relay:.0f}")
 
@@ -168,14 +195,17 @@ def live(size: int) -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     spawn, log = multiprocessing.get_context("spawn"), Log()
-    lapses_at = spawn.Value("d", 0.0, lock=False)
+    lapses_at, all_made = spawn.Value("d", 0.0, lock=False), spawn.Barrier(SENDERS + 1)
     with tempfile.TemporaryDirectory() as folder, Session(None, log, report_dir=folder) as session:
         hosts = range(-(-size // RANKS_ON_A_HOST))
-        arguments = [(hosts[first::SENDERS], size, session.env({}), lapses_at) for first in range(SENDERS)]
+        arguments = [
+            (hosts[first::SENDERS], size, session.env({}), lapses_at, all_made) for first in range(SENDERS)
+        ]
         senders = [spawn.Process(target=witnesses, args=each, daemon=True) for each in arguments]
         for sender in senders:
             sender.start()
         try:
+            all_made.wait()
             measure(size, session, log, lapses_at)
         finally:
             for sender in senders:

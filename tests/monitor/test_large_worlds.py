@@ -7,10 +7,12 @@ import pytest
 from msgspec import structs
 
 import initwatch
+from initwatch._base.safe_log import SafeLog
 from initwatch._channel import messages, packing
 from initwatch._channel.messages import Sighting, Sightings
 from initwatch._diagnosis.summary import without_background_threads
 from initwatch._diagnosis.verdict import diagnose
+from initwatch._monitor.world import World
 from initwatch._witness.monitor_client import MonitorClient
 from tests.jobs import until
 from tests.monitor.test_world import Clocked
@@ -89,3 +91,8 @@ def test_the_ranks_of_a_host_share_a_message_and_each_gets_its_receipt(monkeypat
                 client.close()
         assert 4 in packed
         until(lambda: [each.phase for each in monitor.poll().snapshots[:4]] == [("second",)] * 4)
+
+
+@pytest.mark.parametrize(("size", "seconds"), [(8, 15), (10_000, 15), (100_000, 30)])
+def test_a_very_large_world_is_asked_to_report_half_as_often(size, seconds):
+    assert World(size, 600, SafeLog(None), None, 0.0).receipt(1, 0.0).between_reports(15) == seconds

@@ -14,6 +14,7 @@ from .._model.evidence import Snapshot
 from .._model.report import Report
 
 LARGEST = 1 << 22  # A peer that sends more in one message is disconnected.
+_VERY_SLOW_PACE_SEC = 100.0  # That of a world of 40,000 ranks.
 
 
 class Sighting(Struct, tag=True, gc=False):
@@ -70,6 +71,10 @@ class Receipt(Struct, tag=True, omit_defaults=True, gc=False):
     over: bool = False  # The startup is ready or has failed.
     closing: bool = False  # The monitor is going away before that.
     session: str = ""  # Whom it is for. Empty: all that share the connection.
+
+    def between_reports(self, heartbeat: float) -> float:
+        """For a witness with nothing urgent to tell. In a very large world it skips every other heartbeat."""
+        return 2 * heartbeat if self.pace > _VERY_SLOW_PACE_SEC else heartbeat
 
 
 class Receipts(Struct, tag=True):

@@ -157,4 +157,6 @@ def by_rank(group: Iterable[ProcessState]) -> list[ProcessState]:
 
 
 def blame(reason: Reason, group: Group, *, inferred: bool = False) -> Diagnosis:
-    return Diagnosis(reason, group, ranks_of(group), inferred)
+    return Diagnosis(
+        reason, group, ranks_of(group), inferred or any(each.snapshot.rank_is_guessed for each in group)
+    )

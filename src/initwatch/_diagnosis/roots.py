@@ -42,8 +42,7 @@ def _ends(graph: Graph, candidates: Group) -> list[Diagnosis]:
             groups[key].append(state)
     idle = groups.pop(("idle", None, ""), [])
     for (reason, *_), group in groups.items():
-        is_guess = any(each.snapshot.rank_is_guessed for each in group)
-        found.append(blame(reason, group, inferred=is_guess or rests_on_source(reason, group[0])))
+        found.append(blame(reason, group, inferred=rests_on_source(reason, group[0])))
     if any(each.wait.kind != "work" for each in idle):
         found.append(Diagnosis("idle", idle, []))
     return found

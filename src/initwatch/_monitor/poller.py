@@ -216,8 +216,14 @@ class Poller:
     def _take_processes(self, peer: bytes, message: Processes, now: float) -> None:
         self._worlds.take_processes(message, now)
         self._hosts[message.session] = peer
-        over = all(world.is_final for world in self._worlds.all())
-        self._receipts[peer].append(Receipt(over=over, closing=self._closing, session=message.session))
+        worlds = list(self._worlds.all())
+        over, pace = (
+            all(world.is_final for world in worlds),
+            max((world.pace for world in worlds), default=0.0),
+        )
+        self._receipts[peer].append(
+            Receipt(pace=pace, over=over, closing=self._closing, session=message.session)
+        )
 
     def order_looks(self) -> bool:
         """Has the ranks sampled now, where that could tell more. Returns whether any are. Needs the lock."""

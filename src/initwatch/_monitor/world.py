@@ -142,12 +142,15 @@ class World:
         """Nothing will be due in the next fraction of a second, so the poller may tick less often."""
         return self.over or not (self._changed or self._candidate or self.is_ending or 0 < self.period < 5)
 
+    @property
+    def pace(self) -> float:
+        return max(0.1, self.roster.size / _PHASE_MESSAGES_A_SECOND)
+
     def receipt(self, serial: int, now: float) -> Receipt:
         """The answer to a witness's message. The first few name the folder, in case it must amend that."""
         folder = clean(self._folder.path) if self._folder is not None and serial < 4 else ""
-        pace = max(0.1, self.roster.size / _PHASE_MESSAGES_A_SECOND)
         curious = now < self._sample_ready_until
-        return Receipt(serial, self.period, pace, folder, curious=curious, over=self.over)
+        return Receipt(serial, self.period, self.pace, folder, curious=curious, over=self.over)
 
     @property
     def label(self) -> str:

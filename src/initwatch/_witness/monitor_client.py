@@ -100,7 +100,7 @@ class MonitorClient:
     def _next_snapshot_at(self) -> float:
         if self._send_now:
             return 0.0
-        wait = self.heartbeat
+        wait = self.receipt.between_reports(self.heartbeat)
         if self._awaited is not None:
             wait = min(wait, max(_RESEND_SEC, self.receipt.pace))
         if self._changed:

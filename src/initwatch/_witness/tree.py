@@ -141,6 +141,7 @@ class TreeWitness:
         self._listed_at, self._looked_at = 0.0, monotonic() - self._interval / 2
         self._searched_at = self._began  # The last listing in which no process might yet prove to be a rank.
         self._sent: object = None  # The members' marks, as last sent.
+        self._sent_at = 0.0
         self._has_ended = False
 
     def may_owe_a_report(self) -> bool:
@@ -198,8 +199,14 @@ class TreeWitness:
             self._looked_at = now
             self._look()
         marks = {pid: member.state and bytes(member.state.marks()) for pid, member in self._members.items()}
-        if is_due or self._sent is None or (marks != self._sent and self._listed_at == now):
-            self._sent = marks if self._send_members() else None
+        has_news = is_due or (marks != self._sent and self._listed_at == now)
+        if self._sent is None or (has_news and self._monitor_has_room(now)):
+            self._sent, self._sent_at = marks if self._send_members() else None, now
+
+    def _monitor_has_room(self, now: float) -> bool:
+        """A large world's monitor asks for a slow pace. A look that comes a little early still counts."""
+        wait = min(self._receipt.pace, self._receipt.between_reports(self._interval))
+        return wait <= _LIST_SEC or now < self._burst_until or now - self._sent_at >= 0.9 * wait
 
     def _send_members(self) -> bool:
         members = () if self._receipt.over else self._members.values()

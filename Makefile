@@ -12,11 +12,11 @@ demo: $(VENV)/.has-demo
 	@$(BIN)/python examples/mpi_proxy.py --fault wedged
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -m "$(PLAIN)" -n 3 --dist worksteal $(PYTEST_ARGS)
+	$(BIN)/pytest -m "$(PLAIN)" -n 4 --dist worksteal $(PYTEST_ARGS)
 
 # The tests that need neither torch nor MPI, for another Python: make test-core PYTHON=python3.14 VENV=.venv-3.14
 test-core: $(VENV)/.has-test-core
-	$(BIN)/pytest -m "$(PLAIN) and not torch and not mpi" -n 3 --dist worksteal $(PYTEST_ARGS)
+	$(BIN)/pytest -m "$(PLAIN) and not torch and not mpi" -n 4 --dist worksteal $(PYTEST_ARGS)
 
 # The same, with each dependency at its lower bound.
 test-oldest: $(VENV)/.has-test-core

@@ -55,7 +55,9 @@ def test_a_rank_shows_the_greenlet_that_armed(jobs, log, patch, witness):
         (jobs.folder / "go").touch()
         assert monitor.poll(PATIENCE).state == "ready"
     assert "finished\n" in job.finish() and not complaints(job.output)
-    assert "/initwatch/_" not in job.output and "Traceback" not in job.output
+    # On a busy machine so short a period can pass inside arm() itself, and a first record then shows that.
+    wedged = [record for record in job.output.split("initwatch: ") if "in wedge" in record]
+    assert wedged and "/initwatch/_" not in "".join(wedged) and "Traceback" not in job.output
 
 
 @each_patch

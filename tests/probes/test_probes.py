@@ -11,6 +11,7 @@ import pytest
 
 from initwatch._probes import locks, mounts, procfs, pyspy, sockets
 from initwatch._probes.limit import Limiter, Unanswered
+from initwatch._sampling.outside import OutsideProcess
 from tests.jobs import PATIENCE, ROOT, until
 
 
@@ -110,3 +111,24 @@ def test_the_deepest_and_latest_mount_counts():
         "nfs4",
         "nfs4",
     ]
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="the kernel does not count runs")
+def test_stacks_are_read_again_only_once_the_process_has_run(jobs):
+    job = jobs.python(
+        "def first(): input('in first\\n')\ndef second(): input('in second\\n')\nfirst(), second()"
+    )
+
+    def is_reused():
+        before = process.stacks
+        process.look()
+        return before is not None and process.stacks is before
+
+    job.expect("in first")
+    with contextlib.closing(OutsideProcess(job.pid)) as process:
+        until(is_reused, "a look that needs no py-spy")
+        assert process.latest.threads[0].frames[-1].function == "first"
+        job.tell()
+        job.expect("in second")
+        process.look()
+        assert process.latest.threads[0].frames[-1].function == "second"

@@ -183,6 +183,14 @@ def tasks(pid: int, before: dict[int, Task]) -> dict[int, Task]:
     return found
 
 
+def has_run(pid: int, before: dict[int, Task]) -> bool:
+    """False only if none of these threads has run since. A new thread needs an old one to start it."""
+    try:
+        return not before or any(task(pid, tid, each) is not each for tid, each in before.items())
+    except OSError:
+        return True
+
+
 def totals(pid: int) -> Task | None:
     """The I/O of the whole process, finished threads and reaped children included. None if refused."""
     io = _io(f"/proc/{pid}")

@@ -70,6 +70,7 @@ class OutsideProcess:
         self.error: OSError | None = None  # Why the latest look read no stacks.
         self.stacks: StackSample | None = None
         self._stacks_read_at = 0.0
+        self._tasks: dict[int, procfs.Task] = {}  # Its threads' counters, just before its stacks were read.
         self.latest = Snapshot(0)
         self._look_times: list[float] = []  # The first and the last.
         # For each recent look, the tid and frames of the thread that held the GIL.
@@ -110,10 +111,19 @@ class OutsideProcess:
         self._sampler.start_afresh()
         self._look_times = []
 
+    def _read_stacks(self) -> StackSample | None:
+        """A run of py-spy costs much, and the stacks of threads that have not run cannot have changed."""
+        if self.stacks and not self.error and not procfs.has_run(self.pid, self._tasks):
+            return self.stacks
+        self._tasks = {}
+        with contextlib.suppress(OSError):
+            self._tasks = procfs.tasks(self.pid, {})
+        return self._reader.read()
+
     def look(self, *, with_stacks: bool = True, leaving_out: Container[int] = ()) -> None:
         """Without `with_stacks`, the last stacks stand. `leaving_out` is as for `Sampler.look`."""
         try:
-            stacks = self._reader.read() if with_stacks else None
+            stacks = self._read_stacks() if with_stacks else None
         except OSError as error:
             self.error, stacks = error, None
         if self._death or not procfs.is_alive(self.pid):

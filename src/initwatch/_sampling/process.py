@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Container
 from typing import TypeVar
 
+from msgspec import structs
+
 from .._base.formatting import clean
 from .._base.masking import mask
 from .._model.evidence import Holder
@@ -54,6 +56,7 @@ class Process:
         self._totals: tuple[Task, Task] | None = None
         self._read_at = self._looked_at = 0.0
         self._stat: procfs.Stat | None = None
+        self._reading: Reading | None = None  # The last that the meter was given.
 
     def attempt(self, what: str, probe: Callable[[], _T], otherwise: _U) -> _T | _U:
         """The probe's answer, or `otherwise` and a note of what is missing."""
@@ -110,6 +113,7 @@ class Process:
             lookups.catch_open = lambda: self.attempt(
                 "opens", lambda: procfs.catch_open(self.pid, self.files, _CATCH_SEC), None
             )
+        self._reading = reading
         self.meter.advance(reading, roles, lookups)
         if self._with_children:
             self._measure_children(roles)
@@ -154,16 +158,24 @@ class Process:
         for pid in sorted(self._parents, reverse=True)[:_MOST_CHILDREN]:
             child = known.get(pid) or Process(pid, self._limit, with_children=False)
             try:
-                child.read()
                 if pid not in known and self._first_read is not None:  # A new child: all its work is recent.
                     birth = Reading(self._looked_at, {}, mapped=1 << 60, anonymous=1 << 60)
                     child.meter.advance(birth, {}, Lookups())
-                child.measure({}, set())
+                child._look_as_a_child()
             except OSError:
                 continue
             self.children[pid] = child
             self._credit(child, roles.get(self._parents[pid], Role()), is_new=pid not in known)
         self._looked_at = self._read_at
+
+    def _look_as_a_child(self) -> None:
+        """Most helpers sleep. If none of its threads has run, the last reading still holds."""
+        if self._reading is not None and not procfs.has_run(self.pid, self.tasks):
+            self._read_at = time.monotonic()
+            self.meter.advance(structs.replace(self._reading, time=self._read_at), {}, Lookups())
+        else:
+            self.read()
+            self.measure({}, set())
 
     def _credit(self, child: Process, role: Role, *, is_new: bool) -> None:
         """Counts a child's work as progress of the thread that started it."""

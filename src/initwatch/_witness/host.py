@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from .._probes.exits import RankProcess
     from .._rank.protocol import RankConfig, Start, ToRank
     from .tree import TreeWitness
+    from .witness import Witness
 
 _FLUSH_SEC = 3.0
 _IDLE_SEC = 3600.0
@@ -93,6 +94,8 @@ class _Caller:
         self.socket = sock
         self.is_flush = False
         self.process: RankProcess | None = None  # While the rank is watched.
+        self.witness: Witness | None = None  # The same.
+        self.has_a_thread = True
 
     def may_owe_a_report(self) -> bool:
         return not self.is_flush and ((process := self.process) is None or process.has_ended())
@@ -119,9 +122,16 @@ class HostWitness:
                 self._hear_from_run(self._link)
             if self._callers or (self._link is not None and self._listener is not None):
                 waited_for = [sock.fileno() for sock in (self._listener, self._link) if sock is not None]
-                self._input.sleep(_IDLE_SEC, waited_for)
+                self._input.wait(_IDLE_SEC, None, waited_for, self._tick if self._callers else None)
             else:
                 self._stop_listening()
+
+    def _tick(self) -> bool:
+        """Reads the shared state of all ranks, since waking a thread for each would cost far more."""
+        for caller in self._callers.copy():
+            if (witness := caller.witness) is not None:
+                witness.wake_if_changed()
+        return False
 
     def _hear_from_run(self, link: socket.socket) -> None:
         """It sends the command's pid once that has started, and hangs up once it has ended."""
@@ -171,6 +181,7 @@ class HostWitness:
             return
         if len(self._callers) == 1:  # No thread can start. This one can still serve a single rank.
             self._stop_listening()
+            caller.has_a_thread = False
             self._serve(caller)
         else:
             self._callers.remove(caller)
@@ -238,6 +249,8 @@ class HostWitness:
         with closing(SharedState(file)) as state:
             caller.process = process = RankProcess(config["pid"], pidfd)
             try:
-                Witness(caller.socket, state, config, process, lifeline, stderr).run()
+                caller.witness = witness = Witness(caller.socket, state, config, process, lifeline, stderr)
+                witness.ticks_itself = not caller.has_a_thread
+                witness.run()
             finally:
-                caller.process = None
+                caller.process = caller.witness = None

@@ -262,7 +262,7 @@ class TreeWitness:
     def _wait(self) -> None:
         due = min(self._next_look_at(), self._next_listing_at()) - monotonic()
         due = min(due, STATE_TICK_SEC) if self._is_in_a_phase() else due
-        self._input.sleep(max(due, 0.01), [self._link.descriptor])
+        self._input.wait(max(due, 0.01), None, [self._link.descriptor])
         for receipt in self._link.receipts(self._session):
             self._receipt = receipt
             self._burst_until = monotonic() + BURST_SEC if receipt.look else self._burst_until

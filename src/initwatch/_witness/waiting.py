@@ -32,9 +32,9 @@ class InputWait:
         timeout: float,
         client: MonitorClient | None = None,
         descriptors: Sequence[int] = (),
-        until: Callable[[], bool] = lambda: False,
+        until: Callable[[], bool] | None = None,
     ) -> None:
-        """Returns early if `client` has work or a descriptor is readable. `until` is asked at each tick."""
+        """Returns early if `client` has work or a descriptor is readable. `until`, if given, is asked at each tick."""
         watched = [self._wake_reader.fileno(), *descriptors]
         if client is not None:
             # ZeroMQ's descriptor signals only changes, so first ask what is already waiting.
@@ -42,16 +42,13 @@ class InputWait:
                 timeout = min(timeout, 0.001)
             watched.append(client.fileno())
         selector, give_up = Selector(watched), monotonic() + timeout
-        # This loop is all that an idle rank's witness does, five times a second. Keep it cheap.
-        while not (ready := selector.wait(min(timeout, STATE_TICK_SEC))) and not until():
+        # This loop is all that an idle witness does, five times a second. Keep it cheap.
+        while not (ready := selector.wait(min(timeout, STATE_TICK_SEC) if until else timeout)):
+            if until is None or until():
+                return
             if (timeout := give_up - monotonic()) <= 0:
                 return
         if self._wake_reader.fileno() in ready:
-            self._wake_reader.recv(4096)
-
-    def sleep(self, timeout: float, descriptors: Sequence[int]) -> None:
-        """As `wait`, with no ticks."""
-        if self._wake_reader.fileno() in Selector([self._wake_reader.fileno(), *descriptors]).wait(timeout):
             self._wake_reader.recv(4096)
 
     def close(self) -> None:

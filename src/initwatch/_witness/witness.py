@@ -10,6 +10,7 @@ holds up another. The loop ends when the rank has gone or leaves.
 from __future__ import annotations
 
 import socket
+from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -74,6 +75,7 @@ class Witness:
         self._period: float | None = None
         self._outcome: tuple[Stage, bool] = ("starting", False)  # With whether the rank has begun to exit.
         self._outcome_at = 0.0
+        self.ticks_itself = True  # Or else another thread calls `wake_if_changed` at each tick.
         self._connect(monotonic())
 
     def _connect(self, now: float) -> None:
@@ -132,11 +134,19 @@ class Witness:
         descriptors = [] if self._socket.ended else [self._socket.fileno()]
         if self._process is not None and self._process.pidfd is not None:
             descriptors.append(self._process.pidfd)
-        self._input.wait(timeout, self._client, descriptors, self._needs_a_turn)
+        self._input.wait(
+            timeout, self._client, descriptors, self._needs_a_turn if self.ticks_itself else None
+        )
         self._marks = self._state.marks()
 
     def _needs_a_turn(self) -> bool:
         return self._state.marks() != self._marks
+
+    def wake_if_changed(self) -> None:
+        """Any thread may call it."""
+        with suppress(ValueError):  # The rank has just gone, and its state is unmapped.
+            if self._needs_a_turn():
+                self._input.wake()
 
     def _release_claim(self) -> None:
         claim, self._claim = self._claim, None
@@ -159,8 +169,10 @@ class Witness:
             self._process is not None and self._process.pidfd is None
         )
         owes_outcome = self._builder.stage != "starting" and "delivered" not in self._sent
-        may_rest = look_interval(period) > 2 * _RESTING_TICK_SEC and not (owes_outcome or must_poll_for_death)
-        return _RESTING_TICK_SEC if may_rest else STATE_TICK_SEC
+        if owes_outcome or must_poll_for_death or look_interval(period) <= 2 * _RESTING_TICK_SEC:
+            return STATE_TICK_SEC
+        may_wait_for_us = self._process is not None and self._process.is_our_parent
+        return _RESTING_TICK_SEC if may_wait_for_us else look_interval(period) / 2
 
     def _snapshot(self) -> Snapshot:
         return self._builder.snapshot(monotonic(), self._sampler.latest)

@@ -5,6 +5,7 @@ import re
 from typing import get_args
 
 import pytest
+from msgspec import structs
 
 from initwatch._diagnosis.describe import WORDS
 from initwatch._diagnosis.model import REASONS, Reason
@@ -244,6 +245,9 @@ def by_parent(seen):
         ([died(0, 0.1), raised(1, 1.0, RESET), died(2, 0.2)], ("failed", [1])),
         ([died(0, 0.95), raised(1, 1.0, RESET), died(2, 0.2)], ("died", [0])),
         ([died(0, 0.95, "SIGTERM"), raised(1, 1.0, GLOO)], ("died", [0])),
+        ([structs.replace(died(0, 0.1), unwatched_sec=2.0), raised(1, 1.0, GLOO)], ("died", [0])),
+        ([structs.replace(died(0, 0.1), unwatched_sec=2.0), raised(1, 1.0)], ("failed", [1])),
+        ([rank(0, liveness="unseen", silent_sec=1.0), raised(1, 1.0, GLOO)], ("failed", [])),
         ([left(0, 2.0), raised(1, 1.0, RESET)], ("failed", [1])),
         ([left(0, 2.0), raised(1, 1.0, GLOO)], ("died", [0])),
         ([left(0, 2.0), left(1, 2.0), raised(2, 1.0, GLOO)], ("failed", [2])),

@@ -154,3 +154,24 @@ def test_two_hosts_under_mpi_have_a_witness_each(jobs, tmp_path):
         job.finish()
         until(lambda: not any(map(running, witnesses)))
     assert report(jobs)["state"] == "ready"
+
+
+@pytest.mark.parametrize("delay", [0.3, 2])
+def test_a_death_before_the_witness_has_started_is_not_put_on_a_rank_that_noticed_it(jobs, delay):
+    source = f"""
+        import initwatch, os
+        from initwatch._base import child
+        late = ["/bin/sh", "-c", 'sleep {delay}; exec "$@"', "sh"]
+        child.python_command = lambda main, plain=child.python_command: late + plain(main)
+        with initwatch.arm():
+            input("armed\\n")
+            raise RuntimeError("[gloo] Connection closed by peer")
+    """
+    with initwatch.Monitor(2) as monitor:
+        survivor, killed = jobs.ranks(source, 2, env=monitor.env())
+        survivor.expect("armed"), killed.expect("armed")
+        killed.popen.kill()
+        killed.popen.wait()
+        survivor.tell()
+        first = monitor.poll(PATIENCE).findings[0]
+        assert (first.cause, first.culprits) in [("died", [1]), ("failed", [])]

@@ -4,7 +4,7 @@ The first to go is the cause, unless it followed something. A rank followed if i
 ended it, or if it raised over a lost peer and some peer did go first. A killed rank's sockets close a
 moment before its death shows, so a death counts as first if it is seen up to `DEATH_SHOWS_SEC` later.
 To keep that apart from the deaths that the error itself brings, as when the launcher ends the job, such
-a rank stays in `fail()` for longer than that.
+a rank stays in `fail()` for longer than that. A death from before the witness had started counts as first too.
 """
 
 from __future__ import annotations
@@ -43,6 +43,10 @@ def has_gone_wrong(snapshot: Snapshot) -> bool:
 def ago(snapshot: Snapshot) -> float:
     """An ending with no time came before the watching began, and so before any that was seen."""
     return 1e9 if snapshot.ending_sec is None else snapshot.ending_sec
+
+
+def has_lost_a_rank(snapshot: Snapshot) -> bool:
+    return error_kind(snapshot.failure) == "lost_rank"
 
 
 def points_at_another_rank(snapshot: Snapshot) -> bool:
@@ -149,7 +153,9 @@ def first_to_go(job: JobState) -> list[Diagnosis]:
     gone = _killed_last(gone)
     first_hand = list(filter(_is_first_hand, gone))
     if first_hand[:1] != gone[:1]:
-        first_hand = [each for each in first_hand if ago(gone[0]) - ago(each) < DEATH_SHOWS_SEC]
+        first_hand = [
+            each for each in first_hand if ago(gone[0]) - ago(each) < DEATH_SHOWS_SEC + each.unwatched_sec
+        ]
     first = (first_hand or gone)[0]
     if first.ended_by:
         return [Diagnosis("ended_by_parent", states(gone), [])]

@@ -168,7 +168,11 @@ def _with_survivors(failures: list[Diagnosis], job: JobState) -> list[Diagnosis]
     failures[0].waiting = [node for node in waiting if isinstance(node, ProcessState)]
     first = failures[0].subjects[0].snapshot
     if failures[0].reason == "exited" or (failures[0].culprits and endings.points_at_another_rank(first)):
-        failures[0].culprits = [] if job.unobserved else failures[0].culprits
+        # A connection is lost only to a rank that has run. If one was never heard, its end may have gone unseen.
+        is_unheard = endings.has_lost_a_rank(first) and any(
+            each.liveness == "unseen" for each in ranks.values()
+        )
+        failures[0].culprits = [] if job.unobserved or is_unheard else failures[0].culprits
         # This rank may have timed out waiting for another, so also look for stalls among the survivors.
         return failures + [each for each in _stalls(survivors) if each.culprits and not each.advances]
     return failures

@@ -142,6 +142,7 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     looked_sec: float = 0.0  # For how much of that quiet the evidence below was gathered.
     ready_sec: float | None = None  # When it became ready, since arm().
     ending_sec: float | None = None  # How long ago it raised, began to exit or died.
+    unwatched_sec: float = 0.0  # It had died when its witness first looked, up to this much earlier.
     silent_sec: float = 0.0  # Set by the monitor: how long nothing has been heard.
     threads: Annotated[tuple[Thread, ...], _BOUNDED] = ()
     stacks_age: float = 0.0  # Above 0: the stacks could not be read now, and are this old.

@@ -57,6 +57,7 @@ class SnapshotBuilder:
         self.status: tuple[str, ...] = ()
         self.exit: Exit | None = None
         self.died_at = 0.0
+        self.was_seen_alive = False
         self.left_at = 0.0  # When the rank was found to live on without its watcher, as after exec().
 
     @property
@@ -158,6 +159,9 @@ class SnapshotBuilder:
             quiet_sec=max(now - stamp, 0.0),
             ready_sec=cells[shared.READY_AT] - self._armed_at if cells[shared.READY_AT] else None,
             ending_sec=max(now - ended, 0.0) if ended else None,
+            unwatched_sec=max(ended - stamp, 0.0)
+            if ended == self.died_at and not self.was_seen_alive
+            else 0.0,
             status=self.status,
             missing=(_LEFT,) if self.left_at else evidence.missing,
             silent_sec=now - self.left_at if self.left_at else 0.0,

@@ -214,6 +214,7 @@ class Witness:
             builder.exit = process.exit()
             builder.died_at = monotonic() if ended_at is None or builder.left_at else ended_at
             return True
+        builder.was_seen_alive |= ended_at is None
         return ended_at is not None and (
             process is None or self._is_done_without_socket(monotonic(), ended_at)
         )

@@ -105,6 +105,7 @@ def test_a_script_that_sets_the_variables_and_then_becomes_the_rank(jobs):
     assert "watched from outside" in str(verdict(jobs, "straggler", [0], [])["findings"])
 
 
+@pytest.mark.mpi
 def test_a_crash_is_named(jobs):
     job = run(jobs, "mpiexec", "-n", 3, PYTHON, "-I", jobs.script(MPI))
     verdict(jobs, "straggler", [1])

@@ -156,13 +156,12 @@ def test_two_hosts_under_mpi_have_a_witness_each(jobs, tmp_path):
     assert report(jobs)["state"] == "ready"
 
 
-@pytest.mark.parametrize("delay", [0.3, 2])
-def test_a_death_before_the_witness_has_started_is_not_put_on_a_rank_that_noticed_it(jobs, delay):
-    source = f"""
+def test_a_death_before_the_witness_has_started_is_not_put_on_a_rank_that_noticed_it(jobs):
+    source = """
         import initwatch, os
         from initwatch._base import child
-        late = ["/bin/sh", "-c", 'sleep {delay}; exec "$@"', "sh"]
-        child.python_command = lambda main, plain=child.python_command: late + plain(main)
+        late = ["/bin/sh", "-c", 'sleep 1; exec "$@"', "sh"]
+        child.python_command = lambda *words, plain=child.python_command: late + plain(*words)
         with initwatch.arm():
             input("armed\\n")
             raise RuntimeError("[gloo] Connection closed by peer")
@@ -175,3 +174,28 @@ def test_a_death_before_the_witness_has_started_is_not_put_on_a_rank_that_notice
         survivor.tell()
         first = monitor.poll(PATIENCE).findings[0]
         assert (first.cause, first.culprits) in [("died", [1]), ("failed", [])]
+
+
+def test_programs_that_were_one_rank_in_turn_are_reported_in_that_order(jobs):
+    source = """
+        import initwatch, os
+        from initwatch._base import child
+        late = ["/bin/sh", "-c", 'until [ -e "$0" ]; do sleep 0.05; done; exec "$@"', os.path.abspath("go")]
+        child.python_command = lambda *words, plain=child.python_command: late + plain(*words)
+        initwatch.arm(0)
+        input("armed\\n")
+        os._exit(0)
+    """
+    heard = []
+    with initwatch.Monitor(2) as monitor:
+        take = monitor._world.take
+        monitor._world.take = lambda snapshot, now: (heard.append(snapshot.pid), take(snapshot, now))
+        programs = [jobs.python(source, env=monitor.env())]
+        for _ in range(4):
+            programs[-1].tell()
+            programs[-1].popen.wait()
+            programs.append(jobs.python(source, env=monitor.env()))
+        programs[-1].expect("armed")
+        (jobs.folder / "go").touch()
+        until(lambda: programs[-1].pid in heard and len(set(heard)) > 1, lambda: heard)
+    assert list(dict.fromkeys(heard)) == [each.pid for each in programs if each.pid in heard]

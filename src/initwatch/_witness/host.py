@@ -12,6 +12,7 @@ after a rank has been answered.
 
 from __future__ import annotations
 
+import itertools
 import marshal
 import os
 import socket
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from .witness import Witness
 
 _FLUSH_SEC = 3.0
+_PREDECESSOR_SEC = 3.0
 _IDLE_SEC = 3600.0
 _MOST_DESCRIPTORS = 4  # The shared state, the lifeline, a pidfd, and stderr if the rank has one.
 
@@ -90,8 +92,9 @@ def _is_refused(pid: int) -> bool:
 class _Caller:
     """One connection. Its own thread writes the fields."""
 
-    def __init__(self, sock: socket.socket) -> None:
-        self.socket = sock
+    def __init__(self, sock: socket.socket, number: int) -> None:
+        self.socket, self.number = sock, number  # They are numbered in the order of calling.
+        self.rank: int | None = None
         self.is_flush = False
         self.process: RankProcess | None = None  # While the rank is watched.
         self.witness: Witness | None = None  # The same.
@@ -109,6 +112,7 @@ class HostWitness:
         self._run = None if link is None else RunConfig(*read_message(link))
         self._token = None if self._run is None else self._run.token  # Otherwise the first rank's.
         self._callers: set[_Caller] = set()  # The main thread adds them, and each one's thread removes it.
+        self._numbers = itertools.count()
         self._tree: TreeWitness | None = None
         self._input = InputWait()
         self._importing = native.Lock()
@@ -171,7 +175,7 @@ class HostWitness:
                     native.sleep(0.02)  # Descriptors have run out, and the socket stays readable.
                 return
             if witness_socket.is_same_user(sock):
-                self._start_serving(_Caller(sock))
+                self._start_serving(_Caller(sock, next(self._numbers)))
             else:
                 sock.close()
 
@@ -208,6 +212,7 @@ class HostWitness:
         lifeline = Lifeline(line)
         start: Start = read_message(caller.socket)
         _, config, ask_about_yama = start
+        caller.rank = config["rank"]
         if not self._is_of_this_job(config):
             return _answer(caller.socket, ("other_job",))
         if ask_about_yama:
@@ -219,6 +224,11 @@ class HostWitness:
             if stderr is not None:
                 text = clean(without_tokens(f"initwatch: the witness met a fault ({error!r})"))
                 write_line(stderr, text, lambda: True, 0)
+
+    def _has_unreported_predecessor(self, caller: _Caller) -> bool:
+        """A task may run several programs as one rank. The monitor must hear of them in that order."""
+        earlier = (each for each in self._callers.copy() if each.number < caller.number)
+        return any(each.rank in (None, caller.rank) and each.may_owe_a_report() for each in earlier)
 
     def _is_of_this_job(self, config: RankConfig) -> bool:
         token = config["monitor"][1] if config["monitor"] else ""
@@ -249,6 +259,7 @@ class HostWitness:
         with closing(SharedState(file)) as state:
             caller.process = process = RankProcess(config["pid"], pidfd)
             try:
+                wait_until(lambda: not self._has_unreported_predecessor(caller), _PREDECESSOR_SEC)
                 caller.witness = witness = Witness(caller.socket, state, config, process, lifeline, stderr)
                 witness.ticks_itself = not caller.has_a_thread
                 witness.run()

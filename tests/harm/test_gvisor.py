@@ -52,11 +52,15 @@ with initwatch.arm(0), filelock.FileLock("a.lock"): pass
 }
 
 
-def sandboxed(jobs, rank, ends_at="ready"):
+def run_in_sandbox(jobs, source, *arguments):
     runsc = ["runsc", f"--root={jobs.folder}/runsc", "--network=none", "do"]
     if not shutil.which("runsc") or subprocess.run([*runsc, "true"], capture_output=True).returncode:
         pytest.skip("this needs root and gVisor's runsc")
-    return jobs.start(*runsc, sys.executable, "-c", PROXY, PRELUDE + rank, ends_at).finish(patience=240)
+    return jobs.start(*runsc, sys.executable, "-c", source, *arguments).finish(patience=240)
+
+
+def sandboxed(jobs, rank, ends_at="ready"):
+    return run_in_sandbox(jobs, PROXY, PRELUDE + rank, ends_at)
 
 
 @pytest.mark.parametrize("work", HEALTHY)
@@ -76,3 +80,20 @@ def test_a_rank_that_never_runs_is_still_stuck(jobs):
 def test_a_death_is_still_seen(jobs):
     output = sandboxed(jobs, "initwatch.arm(0); time.sleep(1); os.kill(os.getpid(), 9)")
     assert "FAILED: rank 0 died" in output
+
+
+ZOMBIES = """
+import subprocess, sys, time
+from initwatch._probes import procfs
+for source in ("pass", "threading.Thread(target=input).start(); ctypes.CDLL(None).pthread_exit(0)"):
+    command = [sys.executable, "-c", f"import ctypes, threading; {source}"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as child:
+        while procfs.stat(child.pid).state != "Z":
+            time.sleep(0.01)
+        print(procfs.is_alive(child.pid))
+        child.kill()
+"""
+
+
+def test_a_zombie_is_dead_unless_one_of_its_threads_runs_on(jobs):
+    assert run_in_sandbox(jobs, ZOMBIES).split() == jobs.python(ZOMBIES).finish().split() == ["False", "True"]

@@ -79,6 +79,7 @@ class Stat(Struct, frozen=True):
     cpu: float
     reaped_faults: int
     reaped_cpu: float
+    thread_count: int
     started: int
     exit_code: int
 
@@ -98,6 +99,7 @@ def stat(pid: int, tid: int | None = None) -> Stat:
         cpu=(counts[4] + counts[5]) * _TICK,
         reaped_faults=counts[1] + counts[3],
         reaped_cpu=(counts[6] + counts[7]) * _TICK,
+        thread_count=int(fields[17]),
         started=int(fields[19]),
         exit_code=int(fields[49]) if len(fields) > 49 else 0,
     )
@@ -114,7 +116,9 @@ def age(pid: int) -> float:
 def is_alive(pid: int) -> bool:
     with suppress(OSError):
         # A process whose main thread has exited shows as a zombie while its other threads run on.
-        return stat(pid).state not in "ZX" or len(os.listdir(f"/proc/{pid}/task")) > 1
+        # They are counted from stat, because gVisor may hide a zombie's task folder.
+        found = stat(pid)
+        return found.state not in "ZX" or found.thread_count > 1
     try:
         return pid > 0 and hasattr(os, "getpgid") and os.getpgid(pid) >= 0  # In case /proc only hides it.
     except PermissionError:

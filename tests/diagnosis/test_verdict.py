@@ -8,6 +8,7 @@ import pytest
 from msgspec import structs
 
 from initwatch._diagnosis.describe import WORDS
+from initwatch._diagnosis.describe.failures import clean_exits
 from initwatch._diagnosis.model import REASONS, Reason
 from initwatch._diagnosis.verdict import diagnose, state_of
 from initwatch._model.evidence import Exit, Failure, Frame, Snapshot
@@ -462,3 +463,9 @@ def test_a_functions_name_does_not_hide_a_silent_socket_when_nobody_is_missing()
 def test_a_spin_in_reduce_is_a_wait_unless_the_call_is_another_librarys(communicator, expected):
     reducing = thread("x.reduce(parts)", communicator=communicator)
     assert causes(world(3, r0=rank(0, reducing, progress=did("cpu"), settings={"mpi4py": "4"}))) == [expected]
+
+
+def test_an_exit_status_that_could_not_be_read_is_not_passed_off_as_a_good_one():
+    good, lost = (Snapshot(rank, stage="exited", exit=end) for rank, end in enumerate([Exit(0), Exit()]))
+    assert len(clean_exits([good])) == 1
+    assert clean_exits([good, lost])[1].startswith("the exit status of rank 1 could not be read")

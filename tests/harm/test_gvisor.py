@@ -79,7 +79,7 @@ def test_a_rank_that_never_runs_is_still_stuck(jobs):
 
 def test_a_death_is_still_seen(jobs):
     output = sandboxed(jobs, "initwatch.arm(0); time.sleep(1); os.kill(os.getpid(), 9)")
-    assert "FAILED: rank 0 died" in output
+    assert re.search("FAILED: rank 0 died: (ended, with an unknown status|killed by SIGKILL)", output), output
 
 
 ZOMBIES = """

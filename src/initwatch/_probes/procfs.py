@@ -81,7 +81,7 @@ class Stat(Struct, frozen=True):
     reaped_cpu: float
     thread_count: int
     started: int
-    exit_code: int
+    exit_code: int | None
 
 
 def stat(pid: int, tid: int | None = None) -> Stat:
@@ -101,7 +101,8 @@ def stat(pid: int, tid: int | None = None) -> Stat:
         reaped_cpu=(counts[6] + counts[7]) * _TICK,
         thread_count=int(fields[17]),
         started=int(fields[19]),
-        exit_code=int(fields[49]) if len(fields) > 49 else 0,
+        # gVisor writes 0 for what it does not keep, which includes this and the page faults.
+        exit_code=int(fields[49]) if len(fields) > 49 and (counts[0] or int(fields[49])) else None,
     )
 
 

@@ -112,8 +112,10 @@ def clean_exits(snapshots: Sequence[Snapshot]) -> list[str]:
         lead = ago(by_themselves[0]) - ago(left[1]) if left[1:] and left[0] is by_themselves[0] else 0.0
         first = f", rank {ranks[0]} first by {seconds(lead)}" if lead >= DEATH_SHOWS_SEC else ""
         lines.append(
-            f"{rank_list(ranks)} had exited with no error{first}; so does a worker that catches its own"
+            f"{rank_list(ranks)} had exited with no error seen{first}; so does a worker that catches its own"
         )
+    if lost := [snapshot.rank for snapshot in by_themselves if snapshot.exit == Exit()]:
+        lines.append(f"the exit status of {rank_list(lost)} could not be read, so a kill would look the same")
     if sent_away := [snapshot for snapshot in left if snapshot.ended_by]:
         lines.append(f"{says([s.rank for s in sent_away], 'was', 'were')} ended by {sent_away[0].ended_by}")
     return lines

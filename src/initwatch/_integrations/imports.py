@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import os
 import sys
-from _thread import _local
+from _thread import _local, get_ident
 from time import monotonic
 
 TYPE_CHECKING = False
@@ -30,9 +30,9 @@ _born = monotonic()  # When the interpreter started, or the process was forked.
 _is_installed = _records_unarmed = False
 _phases: Any = None  # The module `phases`, once it has loaded.
 _has_tried_phases = False
-# The modules of the standard library and of initwatch that any thread is importing. Our own late imports could
-# find these half made.
-_half_made: set[str] = set()
+# The modules of the standard library and of initwatch that are being imported, each with the thread that does it.
+# Our own late imports could find these half made.
+_half_made: set[tuple[str, int]] = set()
 
 
 class _Import:
@@ -70,6 +70,26 @@ def load(name: str) -> Any:
     finally:
         _thread.is_loading = was_loading
     return sys.modules[name]
+
+
+def finish_package_on_import() -> None:
+    """Has the job's own `import initwatch` load what it does without `run`, though the package is there already.
+
+    Otherwise that would load at the first call, which may come on any thread, or while another thread forks.
+    """
+    package = sys.modules["initwatch"]
+    spec: Any = package.__spec__
+    plain = type(spec)
+
+    class Unfinished(plain):  # type: ignore[misc, valid-type]
+        @property
+        def _initializing(self) -> bool:  # Python reads this at each import of a loaded module.
+            if not _thread.is_loading:
+                spec.__class__ = plain
+                spec.loader.exec_module(package)
+            return False
+
+    spec.__class__ = Unfinished
 
 
 def _refuse_if_hidden(name: str) -> None:
@@ -112,10 +132,13 @@ def leave_phases() -> None:
         _thread.running.pop().end((None, None, None))
 
 
+def _note_half_made(name: str) -> None:
+    if (package := name.partition(".")[0]) in sys.stdlib_module_names or package == "initwatch":
+        _half_made.add((name, get_ident()))
+
+
 def _begin(name: str, title: str | None) -> _Import | None:
     package, running, noted = name.partition(".")[0], _thread.running, None
-    if package in sys.stdlib_module_names or package == "initwatch":
-        _half_made.add(name)
     is_hidden = len(running) >= _MOST_NESTED or any(outer.package == package for outer in running)
     if title is not None or not (is_hidden or name in _thread.missing):
         running.append(noted := _Import(title or f"import {name}", "" if title else package))
@@ -133,7 +156,6 @@ def _try_to_show() -> None:
 def _end(name: str, noted: _Import | None, error: tuple[Any, ...]) -> ModuleType | None:
     """Returns the module, if it has loaded."""
     _try_to_show()
-    _half_made.discard(name)
     if noted is not None and noted in _thread.running:
         _thread.running.remove(noted)
         noted.end(error)
@@ -148,6 +170,11 @@ def _end(name: str, noted: _Import | None, error: tuple[Any, ...]) -> ModuleType
 def _after_fork() -> None:
     global _born
     _born = monotonic()
+    # The threads that held these locks are gone. A late import of ours would wait for them for ever.
+    for name in {name for name, thread in _half_made if thread != get_ident()}:
+        sys.modules["_frozen_importlib"]._module_locks.pop(name, None)
+        if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
+            del sys.modules[name]
     _half_made.clear()
     _thread.running.clear()
 
@@ -179,13 +206,14 @@ def _with_hooks(
             is_ours = False
             try:
                 is_ours = _thread.is_loading
+                _note_half_made(self._name)
                 self.is_first = not is_ours and self._name not in sys.modules
                 self.noted = _begin(self._name, before(self._name)) if self.is_first else None
             except Exception:
                 pass
-            if is_ours and self._name not in sys.modules:
-                _refuse_if_hidden(self._name)
             try:
+                if is_ours and self._name not in sys.modules:
+                    _refuse_if_hidden(self._name)
                 super().__enter__()
             except BaseException as error:
                 self.finish((type(error), error, None))
@@ -197,6 +225,8 @@ def _with_hooks(
                     after(self._name, module)
             except Exception:
                 pass
+            finally:
+                _half_made.discard((self._name, get_ident()))
 
         def __exit__(self, *error: Any) -> None:
             try:

@@ -58,6 +58,7 @@ def _report_fault(error: Exception) -> None:
 @never_raises
 def start() -> None:
     """Called as an interpreter starts under a session."""
+    imports.finish_package_on_import()
     settings = Settings()
     # If the two differ, the job has a Monitor of its own, has pointed its workers at it, and arms them itself.
     session, monitor = settings.find("AUTO"), settings.find("MONITOR")

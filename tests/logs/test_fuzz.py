@@ -93,3 +93,12 @@ def test_a_damaged_log_gives_a_sound_report_or_a_refusal(seed, tmp_path, capsys)
             assert each["cause"] in CAUSES and all(rank < report["world_size"] for rank in each["culprits"])
         reports += 1
     assert reports > FUZZ_ROUNDS / 2
+
+
+def test_a_line_with_fewer_words_than_the_frames_prefix_does_not_hang_the_reader(tmp_path, capsys):
+    prefix = "one two three four five six seven eight nine ten eleven twelve"
+    frames = [f'{prefix}   File "train.py", line {number} in load' for number in (7, 9)]
+    lines = [f"{prefix} Thread 0x00007f01 (most recent call first):", *frames, "\t".join(["x" * 200] * 2)]
+    (log := tmp_path / "job.log").write_text("\n".join([*lines, ""]))
+    assert main(["explain", str(log)]) == 0
+    assert "train.py" in capsys.readouterr().out

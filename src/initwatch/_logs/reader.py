@@ -225,7 +225,7 @@ class Reader:
     def _other_line(self, origin: LineOrigin, writer: _Writer, trace: Trace, text: str) -> None:
         """A line within a thread that is no frame: a native frame, an exception, or a frame's source line."""
         if trace.frame_prefix_words and (
-            prefix := re.match(rf"(?:\s*\S+){{{trace.frame_prefix_words}}}(?= )", text)
+            prefix := re.match(rf"\s*\S+(?:\s+\S+){{{trace.frame_prefix_words - 1}}}(?= )", text)
         ):
             whose = self._writers.get(origin + in_unknown_prefix(prefix[0]))
             if whose is None or whose.trace is None:

@@ -1,8 +1,8 @@
 """initwatch names the rank that holds up a many-rank startup, and why. It never kills anything.
 
 The names that a rank needs are imported now, and need only the standard library. The rest load on first use.
-`initwatch run` imports this package into interpreters that may never use it. There the first kind waits for the
-job's own import, which runs this file again; see `_integrations.imports`.
+`initwatch run` imports this package into interpreters that may never use it. There even a rank's names wait
+for the job's own `import initwatch`, which runs this file again; see `_integrations.imports`.
 """
 
 import sys as _sys

@@ -59,13 +59,13 @@ def run_in_sandbox(jobs, source, *arguments):
     return jobs.start(*runsc, sys.executable, "-c", source, *arguments).finish(patience=240)
 
 
-def sandboxed(jobs, rank, ends_at="ready"):
+def watch_in_sandbox(jobs, rank, ends_at="ready"):
     return run_in_sandbox(jobs, PROXY, PRELUDE + rank, ends_at)
 
 
 @pytest.mark.parametrize("work", HEALTHY)
 def test_healthy_work_is_never_a_stall(jobs, work):
-    output = sandboxed(jobs, HEALTHY[work])
+    output = watch_in_sandbox(jobs, HEALTHY[work])
     assert "result: ready" in output and "PROGRESSING" in output, output
     # The sandbox may take longer than a period to start a Python.
     assert not re.search("STALLED: (?!rank 0 has never started)|Error", output), output
@@ -73,12 +73,12 @@ def test_healthy_work_is_never_a_stall(jobs, work):
 
 
 def test_a_rank_that_never_runs_is_still_stuck(jobs):
-    output = sandboxed(jobs, "def wedge(): time.sleep(600)\nwith initwatch.arm(0): wedge()", "stalled")
+    output = watch_in_sandbox(jobs, "def wedge(): time.sleep(600)\nwith initwatch.arm(0): wedge()", "stalled")
     assert "STALLED: rank 0 is stuck at <string>:2" in output
 
 
 def test_a_death_is_still_seen(jobs):
-    output = sandboxed(jobs, "initwatch.arm(0); time.sleep(1); os.kill(os.getpid(), 9)")
+    output = watch_in_sandbox(jobs, "initwatch.arm(0); time.sleep(1); os.kill(os.getpid(), 9)")
     assert re.search("FAILED: rank 0 died: (ended, with an unknown status|killed by SIGKILL)", output), output
 
 

@@ -73,9 +73,10 @@ def load(name: str) -> Any:
 
 
 def finish_package_on_import() -> None:
-    """Has the job's own `import initwatch` load what it does without `run`, though the package is there already.
+    """Makes the job's own `import initwatch` load `arm`, `checkpoint` and the rest, as it does without `run`.
 
-    Otherwise that would load at the first call, which may come on any thread, or while another thread forks.
+    `run` has imported the package without them. They would otherwise load at their first call, which may come
+    while another thread forks.
     """
     package = sys.modules["initwatch"]
     spec: Any = package.__spec__

@@ -91,18 +91,21 @@ def stat(pid: int, tid: int | None = None) -> Stat:
     if len(fields) < 20:
         raise ProcessLookupError(pid)
     counts = [int(field) for field in fields[7:15]]
+    exit_code = int(fields[49]) if len(fields) > 49 else None
+    minor_faults = counts[0]
+    if exit_code == 0 and not minor_faults:  # gVisor keeps neither, and writes 0 for both.
+        exit_code = None
     return Stat(
         name=head.partition(b"(")[2].decode(errors="replace"),
         state=fields[0].decode(),
         parent=int(fields[1]),
-        faults=counts[0] + counts[2],
+        faults=minor_faults + counts[2],
         cpu=(counts[4] + counts[5]) * _TICK,
         reaped_faults=counts[1] + counts[3],
         reaped_cpu=(counts[6] + counts[7]) * _TICK,
         thread_count=int(fields[17]),
         started=int(fields[19]),
-        # gVisor writes 0 for what it does not keep, which includes this and the page faults.
-        exit_code=int(fields[49]) if len(fields) > 49 and (counts[0] or int(fields[49])) else None,
+        exit_code=exit_code,
     )
 
 

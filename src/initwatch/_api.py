@@ -22,7 +22,7 @@ from ._base.masking import conceal
 from ._base.safe_log import SafeLog, check_logger
 from ._base.settings import DEFAULT_PERIOD, DISABLED_TICKET, Settings, parse_ticket, whole_number
 from ._base.threads import wait_until
-from ._rank import marks, stacks
+from ._rank import marks, stacks, tasks
 from ._rank.providers import check_provider
 from ._rank.shared_state import BEAT, EXIT_AT, STAMP
 from ._rank.watcher import Watcher
@@ -264,6 +264,7 @@ def _finish(error: BaseException | None, key: object = None) -> None:
         marks.point_at(None)
         if isinstance(sys.excepthook, _ExceptHook):
             sys.excepthook = sys.excepthook.previous
+        tasks.unwatch_threads()
     try:
         arming.watcher.finish(error)
     except Exception as fault:
@@ -291,6 +292,7 @@ def _install_hooks() -> None:
     global _hooked_pid
     if not isinstance(sys.excepthook, _ExceptHook):
         sys.excepthook = _ExceptHook(sys.excepthook)
+    tasks.watch_threads()
     if _hooked_pid == os.getpid():
         return
     _hooked_pid = os.getpid()

@@ -19,6 +19,7 @@ from .._base.background import BackgroundQueue
 from .._base.errors import UsageError
 from .._base.launchers import local_size
 from .._base.pids import ancestors
+from .._base.settings import details_after
 from .._base.threads import accept_signals
 from .._model.evidence import Exit, Snapshot
 from .._model.report import Report
@@ -43,7 +44,10 @@ def attach(pids: Sequence[int], period: float) -> list[Report]:
     with contextlib.ExitStack() as stack:
         limit = stack.enter_context(contextlib.closing(Limiter(1.0)))
         pythons, refused = search.python_processes(tree, pids, limit)
-        watched = {pid: stack.enter_context(contextlib.closing(OutsideProcess(pid))) for pid in pythons}
+        watched = {
+            pid: stack.enter_context(contextlib.closing(OutsideProcess(pid, details_after(period))))
+            for pid in pythons
+        }
         _look_at_all(watched.values())
         refused += [pid for pid in pythons if isinstance(watched[pid].error, PermissionError)]
         readable = {_executable(pid) for pid in pythons if watched[pid].stacks}

@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from typing import TypedDict
 
     RawFrames = list[tuple[str, int, str]]  # File, line and function, outermost first.
+    # Where a frame's variables lie: the address of a pointer, or 0; an offset from that; and a length.
+    Values = tuple[int, int, int]
 
     class RawThread(TypedDict):
         name: str
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
         cpu: float | None  # Its CPU time by its own clock.
         frames: RawFrames
         facts: dict[str, str]  # As in `Thread.facts`.
+        mark: int  # Changes only if it has run Python code. 0: there is none.
+        values_at: list[Values]  # Of its innermost frames.
 
 
 MOST_THREADS = 512
@@ -24,7 +28,10 @@ _OUTERMOST, _INNERMOST = 40, 160  # How many frames are kept at each end of a de
 
 def raw_thread(name: str, ident: int, tid: int) -> RawThread:
     """A thread of which nothing more is known yet."""
-    return {"name": name, "ident": ident, "tid": tid, "daemon": False, "cpu": None, "frames": [], "facts": {}}
+    return {
+        "name": name, "ident": ident, "tid": tid, "daemon": False, "cpu": None, "frames": [], "facts": {},
+        "mark": 0, "values_at": [],
+    }  # fmt: skip
 
 
 def shortened(frames: RawFrames) -> RawFrames:

@@ -75,6 +75,11 @@ def look_interval(period: float) -> float:
     return min(max((period or DEFAULT_PERIOD) / 8, 0.08), 15.0)
 
 
+def details_after(period: float) -> float:
+    """How long a process must have shown no progress before its ledger and native frames are read."""
+    return min((period or DEFAULT_PERIOD) / 2, 30.0)
+
+
 def parse_address(value: object, name: str, *, listening: bool = False) -> str:
     """`tcp://HOST:PORT`, also from `HOST:PORT`. A listener may give `*` for either."""
     text = _tidy(value) if isinstance(value, str) else ""

@@ -5,10 +5,11 @@ job. Those few are the culprits. So the diagnosis finds out who waits for whom, 
 
     recognise  `_waits`     Each source of evidence claims what a thread waits for, with a basis.
     resolve    `_waits`     One table chooses among the claims on a thread.
-    summarise  `summary`    Of each process: the thread that holds it up (`focus`), and whether it advances.
+    summarise  `summary`    Of each process: the thread that holds it up (`focus`), and whether it advances
+                            (`work`).
     link       `graph`      The wait-for graph, whose nodes are processes and collectives.
-    find roots `roots`      Its ends, and the sets that wait only for each other (`cycles`). Before any of
-                            that: who died first (`endings`), and who keeps a group from forming (`rendezvous`).
+    find roots `roots`      Its ends, and the sets that wait only for each other (`cycles`, `ledgers`).
+                            Before that: who died first (`endings`), who keeps a group from forming (`rendezvous`).
     name       `causes`     A table of causes, each with the coverage that it needs.
     describe   `describe`   Turns each `Diagnosis` into sentences. No other stage has or reads English.
 

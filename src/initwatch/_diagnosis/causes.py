@@ -16,21 +16,26 @@ from .model import ProcessState, Reason
 
 
 def thread_cycle(state: ProcessState) -> list[tuple[Thread, Wait]]:
-    """Threads that wait for each other, by joins and by the subjects of nested `with` blocks."""
+    """Threads that wait for each other, by joins, by mutexes and by the subjects of nested `with` blocks."""
     pairs = [(thread, wait_of(thread)) for thread in state.snapshot.threads if not thread.wakes]
 
-    def awaited(wait: Wait) -> int | None:
+    def awaited(thread: Thread, wait: Wait) -> int | None:
         for at, (other, its_wait) in enumerate(pairs):
             held = (*other.holds, *its_wait.locks[:-1])
-            if (wait.thread and wait.thread == other.ident) or (wait.locks and wait.locks[-1] in held):
+            is_owner = wait.kind == "mutex" and thread.owner == other.tid
+            if (
+                is_owner
+                or (wait.thread and wait.thread == other.ident)
+                or (wait.locks and wait.locks[-1] in held)
+            ):
                 return at
         return None
 
     for start in range(len(pairs)):
-        chain, at = [start], awaited(pairs[start][1])
+        chain, at = [start], awaited(*pairs[start])
         while at is not None and at not in chain:
             chain.append(at)
-            at = awaited(pairs[at][1])
+            at = awaited(*pairs[at])
         if at == start:
             return [pairs[link] for link in chain]
     return []

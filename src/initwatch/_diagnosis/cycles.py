@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from .._model.claims import LOCK_KINDS, Basis
 from .._waits.places import positions
-from . import rendezvous
+from . import ledgers, rendezvous
 from .graph import UNSPECIFIED, Collective, Graph, Node
 from .model import Diagnosis, Group, JobState, ProcessState, blame, by_rank, ranks_of
 
@@ -31,7 +31,31 @@ def _is_a_guess(group: Group) -> bool:
 def _is_matched(job: JobState, state: ProcessState) -> bool:
     """It sends to a rank that receives from it, or the reverse. Such a pair should complete."""
     other = job.ranks.get(-1 if state.wait.peer is None else state.wait.peer)
+    if state.wait.kind == "message" and not isinstance(state.wait.members, str):
+        return True  # Some of its several messages may have arrived.
     return other is not None and other.wait.peer == state.rank and other.wait.sends != state.wait.sends
+
+
+def _by_size(graph: Graph, collectives: set[Collective]) -> list[list[ProcessState]]:
+    return sorted(
+        (graph.inside[each] for each in collectives), key=lambda party: (-len(party), party[0].rank)
+    )
+
+
+def _has_a_majority(graph: Graph, collectives: set[Collective]) -> bool:
+    return any(2 * len(graph.inside[each]) > len(graph.job.ranks) for each in collectives)
+
+
+def _awaited_by_all_messages(graph: Graph, group: Group) -> Diagnosis | None:
+    """A rank in a collective, with which several others have yet to exchange a message, has left them too early."""
+    waiters = [state for state in group if state.wait.kind == "message" and not graph.is_in_collective(state)]
+    rest = [state for state in group if state not in waiters]
+    awaited = [
+        state for state in rest if state.wait.kind == "collective" and set(waiters) & {*graph.callers(state)}
+    ]
+    if len(awaited) != 1 or len(callers := [each for each in waiters if awaited[0] in graph.edges[each]]) < 2:
+        return None
+    return Diagnosis("absent", awaited, ranks_of(awaited), inferred=True, awaited=callers[0].wait)
 
 
 def _diverged(graph: Graph, collectives: set[Collective], group: Group) -> Diagnosis | None:
@@ -40,8 +64,7 @@ def _diverged(graph: Graph, collectives: set[Collective], group: Group) -> Diagn
         return found
     if graph.job.unobserved:  # A collective can let some ranks through while the rest wait for an absent one.
         return None
-    parties = [graph.inside[each] for each in collectives]
-    parties.sort(key=lambda party: (-len(party), party[0].rank))
+    parties = _by_size(graph, collectives)
     smaller = parties[1:] if len(parties[1]) < len(parties[0]) else []  # On a tie, nobody is named.
     # Several ranks in one call may be a whole group of their own, but one is not.
     if assumes_the_world(group):
@@ -65,11 +88,15 @@ def name_closed_set(graph: Graph, nodes: set[Node]) -> Diagnosis | None:
     """None where no cause can be named."""
     job, group = graph.job, processes_in(graph, nodes)
     collectives = {node for node in nodes if isinstance(node, Collective)}
+    if found := ledgers.out_of_sequence(graph, nodes):
+        return found
     if len(nodes) == 1 and collectives:
         # If every rank of the job receives, nobody will send, whatever the communicators are.
         receiving = sum(state.wait.call.lower() == "recv" for state in group)
         if job.unobserved or not receiving == len(job.ranks) > 1:
-            return rendezvous.no_store(job, group)
+            return rendezvous.no_store(job, group) or ledgers.absent(graph, group)
+    elif found := _awaited_by_all_messages(graph, group):
+        return found
     elif any(_is_matched(job, state) for state in group):
         return None
     elif UNSPECIFIED in collectives:
@@ -79,6 +106,9 @@ def name_closed_set(graph: Graph, nodes: set[Node]) -> Diagnosis | None:
             return _lock_holder(graph, group) if job.coverage.kernel else None
     elif len({each.members for each in collectives}) == 1 and all(map(graph.is_in_collective, group)):
         return _diverged(graph, collectives, group)
+    elif all(state.wait.group for state in group) and _has_a_majority(graph, collectives):
+        # One rank has skipped a collective, or its partner has issued one too many. Nothing says which.
+        return Diagnosis("diverged", group, [], parties=_by_size(graph, collectives))
     return blame("rank_cycle", group, inferred=_is_a_guess(group))
 
 

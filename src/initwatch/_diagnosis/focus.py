@@ -11,18 +11,13 @@ import re
 from .._model.claims import FILE_KINDS, LOCK_KINDS, NETWORK_KINDS, PEER_KINDS, SLEEP_KINDS, THREAD_KINDS, Wait
 from .._model.evidence import Coverage, Snapshot, Thread
 from .._waits.from_engines import role_of
+from .._waits.places import is_pool_worker
 
 # A thread in one of these waits is held up by it, whatever the other threads do.
 BINDING = PEER_KINDS | LOCK_KINDS | FILE_KINDS
-_CAN_HOLD_THE_GIL = SLEEP_KINDS | FILE_KINDS | {"unknown", "mpi_init"}
+_CAN_HOLD_THE_GIL = SLEEP_KINDS | FILE_KINDS | {"unknown", "mpi_init", "mutex", "openmp", "loader", "spin"}
 Threads = tuple[Thread, ...]
 _HTTP_CLIENT = re.compile(r"/(http/client\.py|httpcore/)")
-
-
-def _is_pool_worker(thread: Thread) -> bool:
-    return any(
-        frame.function == "_worker" and frame.file.endswith("thread.py") for frame in thread.frames[:4]
-    )
 
 
 def _wants_the_gil(thread: Thread) -> bool:
@@ -46,8 +41,10 @@ def _workers(threads: Threads, waits: list[Wait], lead: int, coverage: Coverage)
 
     def works(at: int) -> bool:
         if not coverage.kernel:  # A dump does not say which threads are daemons.
-            return waits[at].kind in ("collective", "rendezvous", "mpi_init") or _is_pool_worker(threads[at])
-        return not threads[at].daemon or (waits[lead].kind == "future" and _is_pool_worker(threads[at]))
+            return waits[at].kind in ("collective", "rendezvous", "mpi_init") or is_pool_worker(
+                threads[at].frames
+            )
+        return not threads[at].daemon or (waits[lead].kind == "future" and is_pool_worker(threads[at].frames))
 
     others = [at for at in range(len(threads)) if at != lead and waits[at].kind != "idle"]
     joined = next((at for at in others if threads[at].ident == (waits[lead].thread or None)), None)
@@ -83,7 +80,9 @@ def _rank_on_a_pool_thread(threads: Threads, waits: list[Wait], leads: list[int]
     """A rank 0 that hands a task to each other rank may run its own on a pool thread."""
     if any(waits[at].kind in BINDING for at in leads):
         return None
-    tasks = [at for at, thread in enumerate(threads) if _is_pool_worker(thread) and waits[at].kind != "idle"]
+    tasks = [
+        at for at, thread in enumerate(threads) if is_pool_worker(thread.frames) and waits[at].kind != "idle"
+    ]
     by_role = [at for at in tasks if (role := role_of(threads[at].frames)) and role.is_rank]
     hands_out = tasks and any(map(_hands_out_tasks, waits))
     return next(iter(by_role or (tasks if hands_out else ())), None)
@@ -103,6 +102,9 @@ def focus(snapshot: Snapshot, waits: list[Wait], coverage: Coverage) -> tuple[in
         if waits[at].kind in BINDING and not _holds_its_own_lock(snapshot, waits[at]):
             return at, True
     lead = next((at for at in leads if waits[at].kind not in THREAD_KINDS), leads[0])
+    if waits[lead].kind == "mutex":
+        owners = (at for at, thread in enumerate(threads) if thread.tid == threads[lead].owner != 0)
+        return next((at for at in owners if waits[at].kind in BINDING | NETWORK_KINDS), lead), False
     if waits[lead].kind in NETWORK_KINDS or waits[lead].kind == "child":
         return lead, False
     return _awaited_thread(threads, waits, lead, _workers(threads, waits, lead, coverage)), False

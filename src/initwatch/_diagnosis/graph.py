@@ -17,8 +17,8 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from .._base.rank_sets import RankSet
-from .._model.claims import ENGINE_KINDS, LOCK_KINDS, PEER_KINDS, Wait
-from .._model.evidence import Stack
+from .._model.claims import ENGINE_KINDS, LOCK_KINDS, PEER_KINDS, Basis, Wait
+from .._model.evidence import Ledger, Stack
 from .causes import holder_progress
 from .model import JobState, ProcessState
 from .relatives import Relatives, key_of, may_hold_up
@@ -29,6 +29,9 @@ _LOCK_FRAME = re.compile(r"file_baton|filelock|fasteners|portalocker|_fixes\.py|
 class Collective(NamedTuple):
     operation: str
     members: RankSet | None = None  # None: all ranks.
+    # One from the ledger is known by these and has no `operation`, since its members may disagree on that.
+    group: str = ""
+    number: int = 0
 
 
 # Stands for all waits that are known to be for other ranks, but not for which.
@@ -42,9 +45,20 @@ def _collective_of(wait: Wait) -> Collective:
         return Collective(wait.kind)
     if wait.peer is not None:  # A message to or from a rank that was not observed.
         return Collective(wait.call, (range(wait.peer, wait.peer + 1),))
+    if wait.group:
+        return Collective(
+            "", None if isinstance(wait.members, str) else wait.members, wait.group, wait.number
+        )
     if wait.kind != "collective" or wait.members in ("subset", "unknown"):
         return UNSPECIFIED
     return Collective(wait.call.lower(), None if isinstance(wait.members, str) else wait.members)
+
+
+def _has_yet_to_run(collective: Collective, state: ProcessState, ledger: Ledger) -> bool:
+    """It has not issued the collective, or has done so behind another that it still waits for."""
+    group, number = collective.group, collective.number
+    is_behind_another = state.wait.basis == Basis.DECLARED and state.wait.kind in ("collective", "message")
+    return ledger.issued(group) < number or (is_behind_another and not ledger.has_finished(group, number))
 
 
 def _reached(nodes: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
@@ -98,15 +112,25 @@ class Graph:
             self.edges[collective] = self._missing(collective)
 
     def _awaited(self, state: ProcessState) -> Sequence[Node]:
-        wait, snapshot = state.wait, state.snapshot
+        wait = state.wait
         if wait.peer in self.job.ranks:
             return (self.job.ranks[wait.peer],)
+        if wait.kind == "message" and not isinstance(
+            wait.members, str
+        ):  # Any of them may be the missing one.
+            peers = list(self.members(Collective("", wait.members)))
+            if len(peers) == len(wait.members):
+                return [peer for peer in peers if not peer.is_done] or peers
         if wait.kind in ENGINE_KINDS and (relatives := self.relatives.of_engine(state)) is not None:
             return relatives
         if wait.kind in PEER_KINDS:
             collective = _collective_of(wait)
             self.inside[collective].append(state)
             return (collective,)
+        return self._at_the_other_end(state)
+
+    def _at_the_other_end(self, state: ProcessState) -> Sequence[Node]:
+        wait, snapshot = state.wait, state.snapshot
         if self.job.others and not state.is_done and (relatives := self.relatives.behind(state)):
             return relatives
         found: Iterable[ProcessState | None] = ()
@@ -156,7 +180,7 @@ class Graph:
         building = [state for state in states if state.wait.kind == "child"]
         return {(frame.file, frame.function): [state] for state in building for frame in state.thread.frames}
 
-    def _members(self, collective: Collective) -> Iterable[ProcessState]:
+    def members(self, collective: Collective) -> Iterable[ProcessState]:
         ranks, runs = self.job.ranks, collective.members
         if runs is None:
             return ranks.values()
@@ -166,11 +190,18 @@ class Graph:
 
     def _missing(self, collective: Collective) -> Sequence[Node]:
         here = set(self.inside[collective])
-        absent = [
-            state
-            for state in self._members(collective)
-            if state not in here and state not in self._unspecified
-        ]
+        # A ledger is read only after a while, so for a moment some ranks in a collective have one and some not.
+        lacks_ledger = any(state.snapshot.ledger is None for state in here)
+
+        def is_absent(state: ProcessState) -> bool:
+            if collective.group and state.snapshot.ledger is not None:
+                return _has_yet_to_run(collective, state, state.snapshot.ledger)
+            may_be_here = (
+                state.wait.kind == "collective" if collective.group else state.wait.group and lacks_ledger
+            )
+            return not may_be_here and state not in self._unspecified
+
+        absent = [state for state in self.members(collective) if state not in here and is_absent(state)]
         if collective == UNSPECIFIED:
             # It may be part of any other wait among ranks, so it waits for none of those.
             absent = [
@@ -190,6 +221,10 @@ class Graph:
     def callers(self, node: Node) -> list[Node]:
         """The nodes that wait directly for this one."""
         return self._callers.get(node, [])
+
+    def direct_waiters(self, state: ProcessState) -> Iterator[ProcessState]:
+        for node in self.callers(state):
+            yield from self.inside[node] if isinstance(node, Collective) else [node]
 
     def is_in_collective(self, state: ProcessState) -> bool:
         return isinstance(self.edges[state][0], Collective)

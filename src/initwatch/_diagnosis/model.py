@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -16,8 +17,8 @@ Reason = Literal[
     "died", "raised", "lingers", "exited", "ended_by_parent", "ended_together",
     "never_started", "unreachable", "stopped", "gil_held", "mismatch", "no_store",
     "holds_lock", "outside_holder", "no_holder", "lock_unexamined", "stale_lock",
-    "rank_cycle", "thread_cycle", "blocked_io", "network", "diverged",
-    "stuck", "elsewhere", "went_on", "odd_one_out", "unknown",
+    "rank_cycle", "thread_cycle", "blocked_io", "network", "diverged", "mismatched", "skipped",
+    "stuck", "elsewhere", "went_on", "odd_one_out", "absent", "unknown",
     "arriving", "lock_moving", "in_step", "unmeasured", "slow", "busy", "idle",
     "quoted",
 ]  # fmt: skip
@@ -35,8 +36,8 @@ REASONS: dict[Cause, tuple[Reason, ...]] = {
     "deadlock": ("rank_cycle", "thread_cycle"),
     "blocked_io": ("blocked_io",),
     "network": ("network",),
-    "diverged": ("diverged",),
-    "straggler": ("stuck", "elsewhere", "went_on", "odd_one_out"),
+    "diverged": ("diverged", "mismatched", "skipped"),
+    "straggler": ("stuck", "elsewhere", "went_on", "odd_one_out", "absent"),
     "unknown": ("unknown",),
     "slow": ("arriving", "lock_moving", "in_step", "unmeasured", "slow"),
     "busy": ("busy",),
@@ -56,6 +57,8 @@ class ProcessState(Struct, eq=False, gc=False):
     wait: Wait = NO_WAIT  # and what it waits for.
     idle: float = 0.0  # How long the process has shown no progress.
     progress: Progress | None = None  # The most informative progress within `stall_after`.
+    only_computes: bool = False  # All of its progress in that time is CPU time.
+    completed_sec: float = math.inf  # How long ago a call like that of its wait was last seen to complete.
 
     @property
     def rank(self) -> int:
@@ -68,6 +71,23 @@ class ProcessState(Struct, eq=False, gc=False):
     @property
     def is_stuck(self) -> bool:
         return self.idle >= self.stall_after
+
+    @property
+    def returned_sec(self) -> float:
+        """How long ago its thread was last seen to have run Python code."""
+        return self.snapshot.returned.get(self.thread.tid, math.inf)
+
+    @property
+    def is_in_one_busy_call(self) -> bool:
+        """It has used the CPU in one native call for all of `stall_after`. That may be work, or a wait that spins."""
+        is_long = min(self.returned_sec, self.snapshot.looked_sec) >= self.stall_after
+        return is_long and self.wait.kind == "unknown" and self.progress is not None and self.only_computes
+
+    @property
+    def is_looping(self) -> bool:
+        """Its wait has completed and begun again at the same place."""
+        arrived = self.thread.arrived_sec
+        return self.completed_sec < min(self.stall_after, math.inf if arrived is None else arrived)
 
     @property
     def is_done(self) -> bool:
@@ -125,6 +145,9 @@ class Diagnosis(Struct):
     # What only some reasons have:
     related: Group = ()  # For `holds_lock`, the waiter. For a failure, those that only followed.
     parties: Sequence[Group] = ()  # For `diverged`, those in each collective, the largest party first.
+    awaited: Wait = (
+        NO_WAIT  # For `mismatched`, `skipped` and `absent`: the collective or message in question.
+    )
     mismatch: Mismatch | None = None
     more: Sequence[Diagnosis] = ()  # Past the limit on findings, the others of this cause.
 

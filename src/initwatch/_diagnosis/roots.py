@@ -34,7 +34,7 @@ def _ends(graph: Graph, candidates: Group) -> list[Diagnosis]:
         key = (*own_cause(state, graph.job.coverage), state.snapshot.role)
         if _has_nothing_to_do(graph, state):
             groups["idle", None, ""].append(state)
-        elif in_step and key[0] in ("stuck", "went_on"):
+        elif key[0] in ("stuck", "went_on") and (in_step or _keeps_up(graph, state)):
             groups["slow", None, key[2]].append(state)
         elif waiter := _lock_waiter(graph, state, key[0]):
             found.append(cycles.holds_lock(state, waiter))
@@ -46,6 +46,16 @@ def _ends(graph: Graph, candidates: Group) -> list[Diagnosis]:
     if any(each.wait.kind != "work" for each in idle):
         found.append(Diagnosis("idle", idle, []))
     return found
+
+
+def _keeps_up(graph: Graph, state: ProcessState) -> bool:
+    """All that wait for it get through their wait again and again, so it is only seen at its slowest line."""
+    waiters = graph.direct_waiters(state)
+    return (
+        (first := next(waiters, None)) is not None
+        and first.is_looping
+        and all(each.is_looping for each in waiters)
+    )
 
 
 def _has_nothing_to_do(graph: Graph, state: ProcessState) -> bool:

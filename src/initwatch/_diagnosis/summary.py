@@ -6,19 +6,30 @@ import math
 
 from msgspec import structs
 
-from .._model.claims import NETWORK_KINDS, PEER_KINDS, SLEEP_KINDS, THREAD_KINDS, Basis, Kind, Wait
+from .._model.claims import (
+    IDLE_KINDS,
+    NETWORK_KINDS,
+    PEER_KINDS,
+    SLEEP_KINDS,
+    THREAD_KINDS,
+    Basis,
+    Kind,
+    Wait,
+)
 from .._model.evidence import LIVE, Coverage, Progress, Snapshot, Thread
 from .._model.report import Quote
+from .._waits import from_ledger
 from .._waits.from_source import MPI_METHODS, running_line
 from .._waits.resolve import wait_of
 from .._waits.syntax import calls_in
 from .focus import BINDING, focus
 from .model import ProcessState
+from .work import counts, is_completion
 
 _COPIES_FROM_THE_GPU = ("item", "cpu", "tolist", "numpy")
 _NO_THREAD = Thread("")
 # Bytes say the most, and so come before all of these.
-_ORDER_OF_PROGRESS = {"cpu": 1, "memory": 2, "moved": 3, "collective": 3, "unmeasured": 4}
+_ORDER_OF_PROGRESS = {"cpu": 1, "memory": 2, "moved": 3, "collective": 3, "ledger": 3, "unmeasured": 4}
 
 
 def _is_ready_for_input(wait: Wait, snapshot: Snapshot, thread: Thread) -> bool:
@@ -56,7 +67,9 @@ def _with_process_evidence(wait: Wait, snapshot: Snapshot, thread: Thread, stall
     calls, half = calls_in(running_line(thread)), stall_after / 2
     # A wait for the GPU or for MPI spins, and would otherwise pass for computing.
     spins = [each.age for each in snapshot.progress if each.kind == "cpu" and each.tid == thread.tid]
-    has_stayed = thread.arrived_sec is None or thread.arrived_sec >= half
+    # Native frames that were read and made no claim are those of some other library.
+    is_one_call = snapshot.returned.get(thread.tid, half) >= half and not thread.native
+    has_stayed = is_one_call and (thread.arrived_sec is None or thread.arrived_sec >= half)
     copies = any(call.name in _COPIES_FROM_THE_GPU for call in calls)
     if snapshot.gpu and (copies or (has_stayed and any(age < half for age in spins))):
         return Wait("gpu", Basis.SOURCE, where=wait.where)
@@ -67,35 +80,11 @@ def _with_process_evidence(wait: Wait, snapshot: Snapshot, thread: Thread, stall
     return wait
 
 
-def _computing_counts(progress: Progress, state: ProcessState, waits: list[Wait], at: int | None) -> bool:
-    """For CPU time, the process's own or a child's. `at` is the thread that used it, or None for a native one."""
-    snapshot, kind = state.snapshot, waits[state.index].kind if waits else "unknown"
-    if state.is_done and progress.kind == "cpu":
-        return False  # A ready rank's serving loop may well spin.
-    if at is not None and waits[at].kind in PEER_KINDS:
-        return False  # The victims of an MPI or NCCL hang spin.
-    if progress.tid == state.thread.tid or (progress.kind == "child" and kind == "child"):
-        return True
-    if at is None:  # A native thread works for whoever has called into native code, or waits for a thread.
-        return progress.kind == "child" or kind == "unknown" or kind in THREAD_KINDS - {"thread_lock"}
-    # A daemon's CPU time does not excuse a thread that plainly is not waiting for that daemon.
-    is_apart = kind == "sleep" or kind in NETWORK_KINDS or (kind == "polling" and bool(snapshot.rereading))
-    return not (snapshot.threads[at].daemon and is_apart)
-
-
-def _counts(progress: Progress, state: ProcessState, waits: list[Wait], is_bound: bool) -> bool:
-    """Whether some thread's progress is progress of the process."""
-    at = next((at for at, thread in enumerate(state.snapshot.threads) if thread.tid == progress.tid), None)
-    if progress.kind in ("cpu", "child"):
-        return not is_bound and _computing_counts(progress, state, waits, at)
-    # Bytes from other ranks arrive on the library's own native threads.
-    from_peers = progress.kind in ("received", "sent") and at is None and state.wait.kind in PEER_KINDS
-    return not is_bound or progress.tid == state.thread.tid or from_peers
-
-
 def _add_progress(state: ProcessState, waits: list[Wait], is_bound: bool) -> None:
-    counted = [each for each in state.snapshot.progress if _counts(each, state, waits, is_bound)]
+    counted = [each for each in state.snapshot.progress if counts(each, state, waits, is_bound)]
     state.idle = min([state.idle, *(each.age for each in counted)])
+
+    state.only_computes = all(each.kind == "cpu" for each in counted if each.age < state.stall_after)
 
     def order(each: Progress) -> tuple[int, bool, float]:
         is_vague = each.age > state.stall_after / 2 or not each.target
@@ -122,6 +111,25 @@ def may_be_a_cause(snapshot: Snapshot) -> bool:
     return state.is_stuck and state.wait.kind not in PEER_KINDS
 
 
+def _as_watched(evidence: Snapshot, watched_sec: float, stall_after: float) -> ProcessState:
+    return summarise(
+        structs.replace(evidence, looked_sec=watched_sec, quiet_sec=watched_sec), LIVE, stall_after, None
+    )
+
+
+def idle_sec(evidence: Snapshot, watched_sec: float, period: float) -> float:
+    """For a sample that is not a snapshot yet: how long the process has shown no progress that counts."""
+    return _as_watched(evidence, watched_sec, period).idle
+
+
+def may_be_stalling(evidence: Snapshot, watched_sec: float, after_sec: float) -> bool:
+    """Whether for this long it has shown no progress, or has only used the CPU in one native call."""
+    if watched_sec < after_sec:
+        return False
+    state = _as_watched(evidence, watched_sec, after_sec)
+    return state.wait.kind not in IDLE_KINDS and (state.is_stuck or state.is_in_one_busy_call)
+
+
 def without_background_threads(snapshot: Snapshot) -> Snapshot:
     """Keeps the threads that can decide its summary. One that may be a cause keeps them all."""
     if may_be_a_cause(snapshot) or not snapshot.threads:
@@ -133,7 +141,9 @@ def without_background_threads(snapshot: Snapshot) -> Snapshot:
         works = not thread.daemon and wait_of(thread).kind != "idle"
         return works or thread.lead or thread is chosen or thread.tid in advancing
 
-    return structs.replace(snapshot, threads=tuple(filter(matters, snapshot.threads)))
+    threads = tuple(filter(matters, snapshot.threads))
+    returned = {each.tid: snapshot.returned[each.tid] for each in threads if each.tid in snapshot.returned}
+    return structs.replace(snapshot, threads=threads, returned=returned)
 
 
 def summarise(
@@ -152,10 +162,15 @@ def summarise(
         state.index, is_bound = focus(snapshot, waits, coverage)
         state.thread = snapshot.threads[state.index]
         state.wait = _with_process_evidence(waits[state.index], snapshot, state.thread, stall_after)
+        state.completed_sec = state.returned_sec if is_completion(state.wait, state.thread) else math.inf
+        is_in_a_call = state.wait.kind != "unknown" or state.returned_sec > 0
+        if snapshot.ledger is not None and is_in_a_call:
+            state.wait = from_ledger.more_exact(state.wait, state.thread, snapshot.threads, snapshot.ledger)
         is_bound |= state.wait is not waits[state.index] and state.wait.kind in PEER_KINDS
     if quote is not None:
         state.wait = _quoted(state.wait, quote)
-    state.idle, arrived = min(snapshot.looked_sec, snapshot.quiet_sec), state.thread.arrived_sec
+    state.idle = min(snapshot.looked_sec, snapshot.quiet_sec, state.completed_sec)
+    arrived = state.thread.arrived_sec
     if arrived is not None and state.wait.kind in NETWORK_KINDS and arrived < stall_after:
         # A loop that asks a server again and again gets its answers, so the network is not what it waits for.
         state.wait = Wait("unknown", Basis.KERNEL, where=state.wait.where)

@@ -8,19 +8,61 @@ of it, or it plainly sleeps. The rest are presumed to be waiting.
 import math
 from collections import defaultdict
 
-from .._model.claims import LOCK_KINDS, PEER_KINDS, Basis, Kinds
+from .._model.claims import (
+    FILE_KINDS,
+    LOCK_KINDS,
+    NETWORK_KINDS,
+    PEER_KINDS,
+    THREAD_KINDS,
+    Basis,
+    Kinds,
+    Wait,
+)
 from .._waits.from_source import running_line
-from .graph import Collective, Graph
+from .graph import Graph
 from .model import Diagnosis, Group, JobState, ProcessState, blame
 
 # Any of these may be how the job waits for other ranks.
-_UNRECOGNISED: Kinds = frozenset({"unknown", "polling", "process", "pipe", "event_loop", "accept"})
+_UNRECOGNISED: Kinds = frozenset({"unknown", "polling", "process", "pipe", "event_loop", "accept", "spin"})
 WAITING = PEER_KINDS | LOCK_KINDS
 
 
 def lacks_source(state: ProcessState) -> bool:
     """A native wait among ranks shows only in the source, so without that it cannot be ruled out."""
     return state.wait.kind == "unknown" and not running_line(state.thread)
+
+
+def _waits_for_no_rank(state: ProcessState, is_outnumbered: bool) -> bool:
+    if state.liveness in ("stopped", "unseen", "dead") or state.wait.kind in FILE_KINDS | {
+        "sleep",
+        "mutex",
+        "thread_lock",
+    }:
+        return True
+    return is_outnumbered and state.wait.kind in THREAD_KINDS | NETWORK_KINDS | LOCK_KINDS | {
+        "openmp",
+        "loader",
+    }
+
+
+def presume_spinners_wait(job: JobState) -> None:
+    """Decides which of the ranks that are in one long call on the CPU wait there for other ranks.
+
+    Where samples show a spin, it is such a wait unless most ranks wait for the spinners. Where they do not, it may
+    be work. It is then taken for a wait only if some other rank is stuck, and plainly not for the result.
+    """
+    ranks = job.ranks.values()
+    spinners = [state for state in ranks if state.wait.kind == "spin" or state.is_in_one_busy_call]
+    if not spinners or len(ranks) < 2:
+        return
+    are_most, are_half = 2 * len(spinners) > len(ranks), 2 * len(spinners) >= len(ranks)
+    nobody_waits = not any(state.wait.kind in PEER_KINDS for state in ranks)
+    one_is_stuck = any(state.is_stuck and _waits_for_no_rank(state, are_most) for state in ranks)
+    for state in spinners:
+        if (are_most or nobody_waits) if state.wait.kind == "spin" else (one_is_stuck and are_half):
+            state.wait, state.progress = Wait("peer_spin", Basis.SOURCE, where=state.wait.where), None
+            state.idle = min(state.snapshot.looked_sec, state.snapshot.quiet_sec, state.returned_sec)
+            state.completed_sec = state.returned_sec
 
 
 def _is_unexplained(diagnosis: Diagnosis) -> bool:
@@ -110,12 +152,10 @@ def _guilty(suspects: Group, graph: Graph, others: list[Diagnosis]) -> Group:
 
 def _is_seen_behind(graph: Graph, state: ProcessState) -> bool:
     """Whether more than names, source text and guesses show that the job waits for this process."""
-    ranks, callers = graph.job.ranks.values(), graph.callers(state)
-    if not callers:
+    ranks = graph.job.ranks.values()
+    if not graph.callers(state):
         return len(ranks) == 1 or bool(state.snapshot.phase) or any(each.is_done for each in ranks)
-    waiters = (
-        each for node in callers for each in (graph.inside[node] if isinstance(node, Collective) else [node])
-    )
+    waiters = graph.direct_waiters(state)
     # Where no lock was examined, its holder is only guessed from the stacks.
     return any(
         each.wait.basis > Basis.SOURCE for each in waiters if each.lock or each.wait.kind not in LOCK_KINDS

@@ -18,7 +18,7 @@ from .graph import Graph
 from .model import Diagnosis, JobState, ProcessState
 from .roots import find_roots
 from .summary import summarise
-from .suspects import lacks_source
+from .suspects import lacks_source, presume_spinners_wait
 
 
 def state_of(findings: Sequence[Finding]) -> State:
@@ -58,6 +58,7 @@ def diagnose(
         else:
             job.ranks[snapshot.rank] = state
     _share_waits(job.processes)
+    presume_spinners_wait(job)
     if failures := endings.first_to_go(job):
         return [describe(each, job) for each in _with_survivors(failures, job)]
     return [

@@ -108,6 +108,7 @@ ENGINE = Engine(
         EngineWait("requests", _CORE, "_process_input_queue", "get"),
         EngineWait("requests", _COORDINATOR, "process_input_socket", "poll"),
         EngineWait("parent", _EXECUTOR, "worker_main", "wait_until_ready"),
+        EngineWait("collective", r"pynccl_wrapper\.py", r"ncclCommInitRank", ""),  # It calls NCCL by ctypes.
         EngineWait("work", _EXECUTOR, "worker_busy_loop", "dequeue"),
     ),
     steps=_STEPS,

@@ -20,6 +20,7 @@ from .. import _api
 from .._base import identify
 from .._base.identify import CLAIM
 from .._base.origin import Origin
+from .._rank import recorder
 from .._rank.marks import note_all_joined, phase
 from . import imports
 from .start import never_raises
@@ -122,6 +123,7 @@ def _join_mpi(*_: object) -> None:
 def _join_torch(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     by_name = dict(zip(_GROUP_ARGUMENTS, arguments, strict=False)) | keywords
     join(*identify.group_call(by_name, os.environ))
+    recorder.note_messages()
     imports.leave_phases()
 
 

@@ -15,14 +15,15 @@ class Basis(IntEnum):
 
     NAME = 1  # A function of the job's own is called `barrier`, or the like.
     SOURCE = 2  # The call on the running line.
-    FRAME = 3  # A known library's frame.
+    FRAME = 3  # A known library's frame, in Python or native.
     KERNEL = 4  # The system call that the thread is blocked in.
-    DECLARED = 5  # The waiting object itself says so, as `file_lock` does.
+    DECLARED = 5  # The waiting object itself says so, as `file_lock` and the ledger of collectives do.
 
 
 Kind = Literal[
     # Waits for other ranks. `peers` does not say for which, and `probing` is a loop that polls them.
-    "rendezvous", "mpi_init", "collective", "message", "peers", "probing", "gpu",
+    # `peer_spin` is one long native call on the CPU, which the state of the other ranks shows to be a wait.
+    "rendezvous", "mpi_init", "collective", "message", "peers", "probing", "gpu", "peer_spin",
     # Waits among an engine's processes: for its children to answer, or for its parent to do its part.
     "workers", "parent",
     # A process with nothing to do waits for work from its parent, or for requests from outside.
@@ -35,6 +36,8 @@ Kind = Literal[
     "child", "process", "pipe",
     # Waits for the process's other threads.
     "join", "future", "queue", "event", "event_loop", "thread_lock",
+    # Waits in native code: for a mutex, an OpenMP team or the dynamic loader; or a loop that does no work.
+    "mutex", "openmp", "loader", "spin",
     # Waits for nobody: one long sleep, short sleeps in a loop, or a thread with no work.
     "sleep", "polling", "idle",
     "unknown",
@@ -50,6 +53,7 @@ PEER_KINDS: Kinds = ENGINE_KINDS | {
     "peers",
     "probing",
     "gpu",
+    "peer_spin",
 }
 LOCK_KINDS: Kinds = frozenset({"file_lock", "marker_lock"})
 FILE_KINDS: Kinds = frozenset({"file_system", "full_pipe"})
@@ -64,6 +68,8 @@ DELEGATING_KINDS: Kinds = THREAD_KINDS - {"thread_lock"} | {
     "polling",
     "unknown",
 }
+# A thread in one of these may be waiting for work that native threads do.
+NATIVE_WORK_KINDS: Kinds = frozenset({"unknown", "openmp", "future", "event_loop"})
 IDLE_KINDS: Kinds = frozenset({"idle", "work", "requests"})
 SLEEP_KINDS: Kinds = frozenset({"sleep", "polling"})
 
@@ -83,10 +89,13 @@ class Wait(Struct, frozen=True, gc=False):
     call: str = ""  # The function that waits, such as `all_reduce`.
     where: str = ""  # `engine.py:88`, in the job's own code.
     target: str = ""  # The path or the network address.
-    members: Members = "unknown"
+    members: Members = "unknown"  # For messages with several peers, those peers.
     peer: int | None = None  # The rank at the other end of a message.
     thread: int = 0  # Python's id of the thread that is joined.
     locks: tuple[str, ...] = ()  # The expressions of the thread locks that the line takes, in order.
+    library: str = ""  # By its native frames, such as MPI.
+    group: str = ""  # By the ledger: the collective's group, and its number there.
+    number: int = 0
 
     @property
     def sends(self) -> bool:

@@ -20,6 +20,8 @@ Stage = Literal["starting", "ready", "failed", "exited"]
 Communicator = Literal["world", "subset", "unknown", "none"]  # `none`: a library's function of the same name.
 
 MOST_ANCESTORS = 8  # In a snapshot.
+# A ledger lists the calls of `new_group` as a group of their own. The `size` of each is the new group's members.
+NEW_GROUPS, NOT_A_MEMBER = "new_group", "?"
 
 # Checked as a message or a file is decoded. A witness keeps well within them.
 _BOUNDED = Meta(max_length=1024)
@@ -34,6 +36,11 @@ class Frame(Struct, frozen=True, array_like=True, gc=False):
 
 
 Stack = tuple[Frame, ...]  # Outermost first.
+
+
+class NativeFrame(Struct, frozen=True, array_like=True, gc=False):
+    library: str  # The file's name, such as `libmpi.so.12`.
+    function: str  # Empty where its symbol has been stripped.
 
 
 class Thread(Struct, omit_defaults=True, gc=False):
@@ -55,13 +62,20 @@ class Thread(Struct, omit_defaults=True, gc=False):
     loop: Literal["", "probes_ranks", "endless"] = ""  # What the source shows of the loop that it is in.
     awaits: tuple[int, ...] = ()  # The pids at the other ends of the pipes and sockets that it waits on.
     call: str = ""  # From a log: the native call that it is in, such as `Barrier`.
+    is_periodic: bool = False  # Its loop sleeps between turns and has no end in sight, as telemetry does.
+    # Only of a thread that has been in one native call for long:
+    native: Annotated[tuple[NativeFrame, ...], _BOUNDED] = ()  # Below its Python frames, the outermost first.
+    spins: bool = False  # Samples of its registers show a loop that does no work.
+    owner: int = 0  # The kernel's id of the thread that has the mutex which it waits for.
 
 
 class Progress(Struct, omit_defaults=True, gc=False):
     """The last time that one kind of work was seen to advance."""
 
-    # read, mapped, written, received, sent, memory, child, cpu, moved or collective. Or unmeasured: work may
-    # have advanced, and `target` says what could not be read.
+    # read, mapped, written, received, sent, memory, child, cpu, moved or collective. Or:
+    #   ledger      it has issued or finished a collective or a message;
+    #   answered    its request has been answered, in a loop that goes through its work;
+    #   unmeasured  work may have advanced, and `target` says what could not be read.
     kind: str
     age: float
     rate: float = 0.0  # Bytes a second; cores for child and cpu.
@@ -97,6 +111,70 @@ class Failure(Struct, omit_defaults=True):
     message: str  # "ValueError: ..."
     frames: Annotated[Stack, _BOUNDED] = ()
     causes: tuple[str, ...] = ()
+
+
+class Raised(Struct, omit_defaults=True):
+    """A thread that an exception has ended, or an asyncio task whose exception nobody has retrieved."""
+
+    name: str
+    failure: Failure
+    is_task: bool = False
+
+
+class Task(Struct, omit_defaults=True):
+    """The unfinished asyncio tasks that await the same thing. It has the first one's name."""
+
+    name: str
+    frames: Annotated[Stack, _BOUNDED] = ()
+    count: int = 1
+
+
+class Operation(Struct, frozen=True, array_like=True, gc=False):
+    number: int  # In its group's sequence.
+    name: str
+    size: str = ""  # Such as `1024 Float`, where all members must pass the same.
+
+
+class GroupRecord(Struct, frozen=True, array_like=True, gc=False):
+    """What one rank has issued in one process group."""
+
+    name: str  # torch's, which is equal on all members.
+    title: str  # What the job calls it, such as `tp`.
+    members: str  # As in `rank_sets`, or empty for all ranks.
+    issued: int  # The number of its latest collective.
+    recent: Annotated[
+        tuple[Operation, ...], _BOUNDED
+    ] = ()  # Around the first unfinished one, or else the latest.
+
+
+class Unfinished(Struct, frozen=True, array_like=True, gc=False):
+    """The first collective that one thread has issued in a group and that has not finished; or one message."""
+
+    ident: int  # Python's id of that thread.
+    operation: Operation
+    group: str = ""
+    peer: int | None = None
+
+
+class Ledger(Struct, omit_defaults=True, gc=False):
+    """A rank's collectives, from torch's flight recorder."""
+
+    groups: Annotated[tuple[GroupRecord, ...], _BOUNDED] = ()
+    unfinished: Annotated[tuple[Unfinished, ...], _BOUNDED] = ()  # The oldest first.
+
+    def group(self, name: str) -> GroupRecord | None:
+        return next((each for each in self.groups if each.name == name), None)
+
+    def issued(self, group: str) -> int:
+        return record.issued if (record := self.group(group)) else 0
+
+    def has_finished(self, group: str, number: int) -> bool:
+        is_open = any(each.group == group and each.operation.number <= number for each in self.unfinished)
+        return self.issued(group) >= number and not is_open
+
+    def operation(self, group: str, number: int) -> Operation | None:
+        recent = record.recent if (record := self.group(group)) else ()
+        return next((each for each in recent if each.number == number), None)
 
 
 class Exit(Struct, omit_defaults=True):
@@ -147,6 +225,7 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     threads: Annotated[tuple[Thread, ...], _BOUNDED] = ()
     stacks_age: float = 0.0  # Above 0: the stacks could not be read now, and are this old.
     progress: Annotated[tuple[Progress, ...], _BOUNDED] = ()
+    returned: dict[int, _Seconds] = {}  # By tid, how long ago a thread was last seen to have run Python code.
     rereading: str = ""  # A file that it reads over and over.
     locks: Annotated[tuple[Lock, ...], _BOUNDED] = ()
     children: tuple[Holder, ...] = ()
@@ -154,9 +233,16 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     peers: tuple[str, ...] = ()  # The far ends of its established connections.
     connecting: tuple[str, ...] = ()  # Peers that have not answered a connection.
     gpu: bool = False
+    # These three are read only once it has shown no progress for a while.
+    ledger: Ledger | None = None
+    raised: Annotated[tuple[Raised, ...], _BOUNDED] = ()
+    tasks: Annotated[tuple[Task, ...], _BOUNDED] = ()
+    ras_address: str = ""  # Where it listens for clients of NCCL's RAS,
+    ras: Annotated[tuple[str, ...], _BOUNDED] = ()  # and what that has said, if the monitor had it asked.
     settings: dict[str, str] = {}  # The group's variables and library versions.
     status: tuple[str, ...] = ()  # From status providers.
     missing: tuple[str, ...] = ()  # Evidence that could not be had, and why.
+    native_error: str = ""  # Why native frames could not be read.
     failure: Failure | None = None
     exit: Exit | None = None
     ended_by: str = ""  # The ancestor that had signalled it to end, before it raised or died.

@@ -17,7 +17,9 @@ _LONG_PHASE_SEC = 30.0
 def verdict_of(report: Report) -> tuple[object, ...]:
     """A key that differs when the verdict has changed. It leaves out who is slowest, which changes all the time."""
     findings = (finding for finding in report.findings if finding_state(finding, report) != "progressing")
-    return report.state, *((finding.cause, *finding.culprits, *finding.processes) for finding in findings)
+    return report.state, *(
+        (each.cause, *each.culprits, *each.processes, each.quotes_ras) for each in findings
+    )
 
 
 def _content(report: Report) -> object:
@@ -31,6 +33,7 @@ def _content(report: Report) -> object:
             finding.culprits,
             finding.processes,
             finding.waiting,
+            finding.quotes_ras,
             [culprit.phase for culprit in culprits],
         )
         if finding_state(finding, report) != "progressing":  # The stack of a working rank always changes.

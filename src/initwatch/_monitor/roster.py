@@ -138,6 +138,9 @@ class Roster:
             }
         for thread in (*snapshot.threads, *(each for helper in snapshot.helpers for each in helper.threads)):
             thread.frames = self._stacks.setdefault(thread.frames, thread.frames)
+            thread.native = thread.native and _shared(thread.native)
+        if snapshot.ledger is not None:
+            snapshot.ledger.groups = tuple(map(_shared, snapshot.ledger.groups))
         snapshot.phase, snapshot.passed = _shared(snapshot.phase), _shared(snapshot.passed)
         snapshot.world, snapshot.host = _shared(snapshot.world), _shared(snapshot.host)
         if snapshot.settings == self._settings:

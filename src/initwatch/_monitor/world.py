@@ -49,6 +49,15 @@ _LARGE_WORLD = 4000
 _MOST_UNSAVED_EVENTS = 50_000
 
 
+def _rank_to_ask_ras(report: Report) -> int | None:
+    """RAS knows what we cannot see, when all ranks wait and nobody is missing. Any rank answers for the job."""
+    if not any(each.cause == "unknown" and each.in_collective for each in report.findings):
+        return None
+    return next(
+        (each.rank for each in report.snapshots if each.ras_address and each.liveness == "alive"), None
+    )
+
+
 class World:
     def __init__(
         self,
@@ -89,6 +98,7 @@ class World:
         self._has_new_suspect = False  # Since the last evaluation.
         self._candidate: tuple[object, float] | None = None  # A new stall, and when it was first found.
         self._written: object = None
+        self._ask_ras: int | None = None  # As in a receipt.
         # Ranks whose witness is a thread, which cannot report a death.
         self._thread_witnessed: set[int] = set()
         self._vanished: set[int] = set()  # Those of them whose process has been found gone.
@@ -150,7 +160,9 @@ class World:
         """The answer to a witness's message. The first few name the folder, in case it must amend that."""
         folder = clean(self._folder.path) if self._folder is not None and serial < 4 else ""
         curious = now < self._sample_ready_until
-        return Receipt(serial, self.period, self.pace, folder, curious=curious, over=self.over)
+        return Receipt(
+            serial, self.period, self.pace, folder, curious=curious, over=self.over, ask_ras=self._ask_ras
+        )
 
     @property
     def label(self) -> str:
@@ -321,7 +333,8 @@ class World:
             may_log = self._ready_by == "host" or "stalled" in (report.state, self.report.state)
         self._candidate, self.report = None, report
         self.over |= report.state == "ready"
-        self.must_broadcast |= self.is_final
+        asked, self._ask_ras = self._ask_ras, _rank_to_ask_ras(report)
+        self.must_broadcast |= self.is_final or self._ask_ras not in (None, asked)
         if is_new:
             self._events.append(layout.verdict_event(report))
         if may_log and (record := self._announcer.consider(report, self.label)) is not None:

@@ -123,3 +123,18 @@ def read_attributes(pid: int, address: int, names: tuple[str, ...]) -> dict[str,
 def read_text(pid: int, address: int) -> str | None:
     """The whole string at this address. Can hang."""
     return _read(pid, lambda memory: memory.text(address))
+
+
+def hash_values(pid: int, places: dict[int, list[tuple[int, int, int]]]) -> dict[int, int]:
+    """For each key, a hash of the bytes at its places, which are as `raw_stacks.Values`. Can hang."""
+
+    def read(pointer_at: int, offset: int, length: int) -> bytes:
+        try:
+            return os.pread(
+                file.fileno(), length, offset + (pointer_at and _Memory(file.fileno()).word(pointer_at))
+            )
+        except (OSError, OverflowError, struct.error):  # The frame has gone, which is a change too.
+            return b""
+
+    with open(f"/proc/{pid}/mem", "rb", buffering=0) as file:
+        return {key: hash(tuple(read(*place) for place in own)) for key, own in places.items()}

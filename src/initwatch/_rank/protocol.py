@@ -40,12 +40,26 @@ class RawFailure(TypedDict):
     is_interrupt: bool  # A KeyboardInterrupt or SystemExit, as a signal's handler raises.
 
 
+class RawLedger(TypedDict):
+    """What `_sampling.ledger` makes a ledger of."""
+
+    dumps: list[bytes]  # The flight recorders' JSON.
+    members: dict[str, list[int]]  # By group's name, in the order of their ranks in it. Empty: all ranks.
+    made: int  # How many groups it has made, the default one and those that it is not in included.
+    messages: list[tuple[int, str, str, int]]  # gloo's unfinished ones: thread, send or recv, group, peer.
+
+
+RawRaised = tuple[str, RawFailure, bool]  # As `Raised`.
+RawTask = tuple[str, "RawFrames", int]  # As `Task`.
+
 # The first message to a witness process: the config, and whether to answer "tracer".
 Start = tuple[Literal["start"], RankConfig, bool]
 
 ToWitness = (
     Start
-    | tuple[Literal["stacks"], list["RawThread"], dict[str, str]]  # Answers "ask". With the settings now.
+    # Answers "ask". With the settings now, and `recorder.mark()`.
+    | tuple[Literal["stacks"], list["RawThread"], dict[str, str], int]
+    | tuple[Literal["details"], RawLedger | None, list[RawRaised], list[RawTask]]  # Answers "ask_details".
     | tuple[Literal["status"], list[str]]  # From the status providers.
     | tuple[Literal["finished"], RawFailure | None]  # None: the rank is ready.
 )
@@ -56,6 +70,7 @@ ToRank = (
     tuple[Literal["tracer"], int, bool]
     | tuple[Literal["other_job"]]  # This witness serves ranks with another token, and hangs up.
     | tuple[Literal["ask"]]  # Send the stacks.
+    | tuple[Literal["ask_details"], bool]  # The rank has stopped advancing. True: send the ledger too.
     | tuple[Literal["finding"], float, list[str]]  # A sample's time, and lines for the rank's own report.
     | tuple[Literal["say"], str]  # Log this warning that the monitor is out of reach.
     | tuple[Literal["period"]]  # The period in force has changed.

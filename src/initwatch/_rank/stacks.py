@@ -11,6 +11,7 @@ import os
 import sys
 import threading
 import time
+from contextlib import contextmanager
 from types import FrameType
 
 from .._base import native
@@ -19,14 +20,19 @@ from .._base.masking import without_tokens
 from .._base.raw_stacks import MOST_THREADS, raw_thread, shortened
 from .._base.threads import is_own_thread, kernel_has_thread
 from .._waits.frame_facts import facts_to_read, read_fact
-from . import declared, greenlets
+from . import declared, greenlets, main_thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .._base.raw_stacks import RawFrames, RawThread
+    from collections.abc import Callable, Iterator
+
+    from .._base.raw_stacks import RawFrames, RawThread, Values
     from .protocol import RawFailure
 
 _NO_COLLECTION = 2**31 - 7
+_FRAMES_WITH_VALUES = 4
+# From 3.11 on, a frame object points to the interpreter's own frame, in which the variables lie this far in.
+_VALUES_OFFSET = {(3, 11): 72, (3, 12): 72, (3, 13): 72, (3, 14): 80}.get(sys.version_info[:2], 0)
 # For threads that have armed: the kernel's id by Python's id. Each thread writes only its own entry.
 _lead_tids: dict[int, int] = {}
 _capturing = native.Lock()
@@ -60,6 +66,16 @@ def _hold_collection() -> None:
 def _restore_collection() -> None:
     if gc.get_threshold()[0] == _NO_COLLECTION:
         gc.set_threshold(_threshold)
+
+
+@contextmanager
+def reading_frames() -> Iterator[None]:
+    with _capturing:
+        _hold_collection()
+        try:
+            yield
+        finally:
+            _restore_collection()
 
 
 def note_lead() -> tuple[int, int]:
@@ -98,26 +114,37 @@ def capture() -> list[RawThread]:
     """The job's threads, the main one first, as plain data."""
     (known, tids), main = _known_threads(), threading.main_thread()
     threads: list[RawThread] = []
-    with _capturing:
-        _hold_collection()
-        try:
-            tops = sys._current_frames()
-            tops.pop(native.get_ident(), None)  # Our own frame would hold `tops` in a cycle.
-            idents = sorted(tops, key=lambda ident: (known.get(ident) is not main, ident not in known))
-            for ident in idents[:MOST_THREADS]:
-                thread, tid = known.get(ident), tids.get(ident, 0)
-                # join() turns a subclass of str, which marshal refuses, into a plain one.
-                name = without_tokens("".join(thread.name)) if thread else f"Thread {ident:#x}"
-                frames, facts = _walk(greenlets.frame_that_matters(ident, tops[ident]))
-                if not is_own_thread(name, frames):
-                    raw = raw_thread(name, ident, tid)
-                    raw["frames"], raw["facts"] = frames, {**facts, **declared.waits.get(ident, {})}
-                    raw["daemon"], raw["cpu"] = bool(thread.daemon) if thread else True, _cpu_time(tid)
-                    threads.append(raw)
-            tops.clear()
-        finally:
-            _restore_collection()
+    with reading_frames():
+        tops = sys._current_frames()
+        tops.pop(native.get_ident(), None)  # Our own frame would hold `tops` in a cycle.
+        idents = sorted(tops, key=lambda ident: (known.get(ident) is not main, ident not in known))
+        for ident in idents[:MOST_THREADS]:
+            thread, tid = known.get(ident), tids.get(ident, 0)
+            # join() turns a subclass of str, which marshal refuses, into a plain one.
+            name = without_tokens("".join(thread.name)) if thread else f"Thread {ident:#x}"
+            frames, facts = _walk(greenlets.frame_that_matters(ident, tops[ident]))
+            if not is_own_thread(name, frames):
+                raw = raw_thread(name, ident, tid)
+                raw["frames"], raw["facts"] = frames, {**facts, **declared.waits.get(ident, {})}
+                raw["daemon"], raw["cpu"] = bool(thread.daemon) if thread else True, _cpu_time(tid)
+                raw["mark"] = main_thread.mark() if tid == os.getpid() else 0
+                raw["values_at"] = [] if raw["mark"] else _values_at(tops[ident])
+                threads.append(raw)
+        tops.clear()
     return threads
+
+
+def _values_at(frame: FrameType | None) -> list[Values]:
+    """The witness reads these from outside. Before 3.13, `f_locals` would keep objects alive."""
+    found: list[Values] = []
+    while frame is not None and len(found) < _FRAMES_WITH_VALUES:
+        length = 8 * frame.f_code.co_nlocals
+        if sys.version_info < (3, 11):
+            found.append((0, id(frame) + FrameType.__basicsize__ - 8, length))
+        elif _VALUES_OFFSET:
+            found.append((id(frame) + object.__basicsize__ + 8, _VALUES_OFFSET, length))
+        frame = frame.f_back
+    return found
 
 
 def _walk(frame: FrameType | None) -> tuple[RawFrames, dict[str, str]]:
@@ -143,15 +170,17 @@ def as_lines(threads: list[RawThread]) -> list[str]:
     return lines
 
 
-def _describe(error: BaseException) -> str:
+def _describe(error: BaseException, to_text: Callable[[BaseException], str]) -> str:
     try:
-        text = str(error)
+        text = to_text(error)
     except Exception:
         text = "(its text could not be read)"
     return f"{type(error).__qualname__}: {text}"[:4000] if text else type(error).__qualname__
 
 
-def failure(error: BaseException, phases: list[str]) -> RawFailure:
+def failure(
+    error: BaseException, phases: list[str], to_text: Callable[[BaseException], str] = str
+) -> RawFailure:
     """An exception as plain data. `phases` were open where it was raised."""
     frames: RawFrames = []
     entry = error.__traceback__
@@ -164,9 +193,9 @@ def failure(error: BaseException, phases: list[str]) -> RawFailure:
     while cause is not None and len(causes) < 5:
         cause = cause.__cause__ or (None if cause.__suppress_context__ else cause.__context__)
         if cause is not None:
-            causes.append(_describe(cause))
+            causes.append(_describe(cause, to_text))
     return {
-        "message": _describe(error),
+        "message": _describe(error, to_text),
         "frames": shortened(frames),
         "causes": causes,
         "phase": phases,

@@ -18,7 +18,7 @@ from .._base.formatting import clean, phase_path, seconds, stall_line
 from .._base.launchers import group_settings
 from .._base.safe_log import SafeLog
 from .._base.threads import Event, OwnThread, wait_for_end, wait_until
-from . import stacks
+from . import main_thread, recorder, stacks, tasks
 from .deadline import LAPSED, RESUMED, Deadline
 from .providers import Providers
 from .shared_state import BEAT, FAILED_AT, READY_AT, STAMP, WATCHER
@@ -62,6 +62,8 @@ class Watcher:
         self._warned_of_monitor = False
 
     def start(self) -> None:
+        main_thread.prepare()
+        recorder.note_messages()
         self._thread.start()
         self._state.cells[WATCHER] = self._thread.native_id
 
@@ -145,6 +147,7 @@ class Watcher:
         self._state.cells[BEAT] = now = monotonic()
         timeout = TICK_SEC
         if self._armed:
+            recorder.note_messages()  # The job may have imported torch by now.
             timeout = self._check_deadline(now)
         elif self._monitored and not self._delivered.is_set():
             self._ensure_delivery()
@@ -185,8 +188,14 @@ class Watcher:
     def _handle(self, message: ToRank) -> None:
         """`protocol.ToRank` says what each message means."""
         if message[0] == "ask":
-            self._witness.send(("stacks", stacks.capture(), group_settings()))
-        elif message[0] == "finding":
+            self._witness.send(("stacks", stacks.capture(), group_settings(), recorder.mark()))
+        elif message[0] == "ask_details":
+            self._witness.send(("details", recorder.read() if message[1] else None, *tasks.read()))
+        else:
+            self._take_news(message)
+
+    def _take_news(self, message: ToRank) -> None:
+        if message[0] == "finding":
             _, self._finding_at, self._finding = message
         elif message[0] == "say":
             self._warn_of_monitor(message[1])

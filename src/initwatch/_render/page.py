@@ -9,14 +9,14 @@ from importlib import resources
 from pathlib import PureWindowsPath
 
 from .._base.formatting import frame_line, phase_path, rank_list
-from .._model.evidence import Snapshot, Stack, Thread
+from .._model.evidence import NativeFrame, Snapshot, Stack, Thread
 from .._model.report import Finding, Report
 from .._waits.rules import is_idle
 from . import timeline
 from .chart import Chart, dim, escaped
 from .cold_start import cold_start
 from .overview import Overview, finding_state
-from .text import StackGroup, finding_fields, group_by_stack, plural
+from .text import StackGroup, finding_fields, group_by_stack, native_line, plural
 from .timeline import PhaseCost, Timeline, duration
 
 # The page may run no script and fetch nothing, even if a name in the report should get past the escaping.
@@ -114,12 +114,13 @@ def _roster(overview: Overview) -> str:
     )
 
 
-def _frames(frames: Stack, error: str = "") -> str:
+def _frames(frames: Stack, error: str = "", native: tuple[NativeFrame, ...] = ()) -> str:
     """The last entry is bold: the error if there is one, and otherwise the innermost frame."""
     lines = []
     for frame in frames:
         line = escaped(frame_line(frame.file, frame.line, frame.function))
         lines.append(f"{line}\n    {escaped(frame.code)}" if frame.code else line)
+    lines += (escaped(native_line(frame)) for frame in native)
     if error:
         lines.append(escaped(error))
     return "<pre>" + "\n".join([*lines[:-1], *(f"<b>{line}</b>" for line in lines[-1:])]) + "</pre>"
@@ -147,7 +148,7 @@ def _stack(group: StackGroup, css_class: str, is_open: bool) -> str:
     first = group.snapshots[0]
     others = "".join(
         f"<details><summary>rank {first.rank}: {_innermost(other)}{' (idle)' if is_idle(other.frames) else ''}"
-        f"</summary>{_frames(other.frames)}</details>"
+        f"</summary>{_frames(other.frames, native=other.native)}</details>"
         for other in sorted(group.other_threads, key=lambda other: is_idle(other.frames))[:_MOST_THREADS]
     )
     status = "".join(f"<pre>status: {escaped(line)}</pre>" for line in first.status)
@@ -155,7 +156,7 @@ def _stack(group: StackGroup, css_class: str, is_open: bool) -> str:
     return (
         f'<details class="{css_class}"{" open" if is_open else ""}>'
         f"<summary><b>{rank_list(group.ranks)}</b> in {_innermost(group.thread)}{remarks}</summary>"
-        f"{_frames(group.thread.frames)}{status}{others}</details>"
+        f"{_frames(group.thread.frames, native=group.thread.native)}{status}{others}</details>"
     )
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .._base.formatting import clean, frame_line, phase_path, rank_list, seconds
-from .._model.evidence import Failure, Snapshot, Stack, Thread
+from .._model.evidence import Failure, NativeFrame, Snapshot, Stack, Thread
 from .._model.report import CAUSES, Finding, Report
 from .._waits.rules import is_idle
 from .overview import Overview, apparent_state, finding_state
@@ -173,6 +173,10 @@ def _frame_lines(frames: Stack, most: int | None = None) -> Iterator[str]:
             yield f"      {clean(frame.code)}"
 
 
+def native_line(frame: NativeFrame) -> str:
+    return clean(f"Native {frame.function or 'code'}, in {frame.library}")
+
+
 def _thread_lines(
     thread: Thread, snapshot: Snapshot, ranks: Sequence[int], most: int | None = None
 ) -> list[str]:
@@ -183,7 +187,8 @@ def _thread_lines(
     if snapshot.role:
         who = f"{clean(snapshot.role, 80)} (pid {snapshot.pid}), thread"
     title = f'  {who} "{clean(thread.name)}"{age} (most recent call last):'
-    return [title, *_frame_lines(thread.frames, most)]
+    native = thread.native if most is None else thread.native[:1]
+    return [title, *_frame_lines(thread.frames, most), *(f"    {native_line(frame)}" for frame in native)]
 
 
 def all_threads(snapshot: Snapshot) -> list[str]:

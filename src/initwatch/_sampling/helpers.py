@@ -14,6 +14,7 @@ from collections import Counter
 from msgspec import structs
 
 from .._base.pids import ancestors
+from .._diagnosis.summary import idle_sec
 from .._model.claims import DELEGATING_KINDS, IDLE_KINDS
 from .._model.evidence import Snapshot, Thread
 from .._probes import blocked, links, procfs
@@ -69,7 +70,7 @@ class Helpers:
     def look(self, evidence: Snapshot, period: float) -> tuple[Snapshot, ...]:
         """`evidence` is the rank's latest sample."""
         now = time.monotonic()
-        idle = min([now - self._began, *(progress.age for progress in evidence.progress)])
+        idle = idle_sec(evidence, now - self._began, period)
         if idle < period / 3 or not any(map(_may_wait_for_a_helper, evidence.threads)):
             self._read_at = 0.0
             return ()
@@ -89,7 +90,7 @@ class Helpers:
             for pid in sorted(channels, key=lambda pid: (pid not in awaited, alike[channels[pid]], -pid)):
                 if time.monotonic() > give_up or len(processes) == _MOST_HELPERS:
                     break
-                process = stack.enter_context(contextlib.closing(OutsideProcess(pid)))
+                process = stack.enter_context(contextlib.closing(OutsideProcess(pid, native_after=0.0)))
                 process.look()
                 if _has_a_task(process):
                     processes.append(process)
@@ -107,4 +108,4 @@ def _has_a_task(helper: OutsideProcess) -> bool:
 def _at_rest(helper: Snapshot) -> Snapshot:
     """Two looks a moment apart say nothing of progress. The rank's own samples count that of its descendants."""
     threads = tuple(structs.replace(thread, arrived_sec=None) for thread in helper.threads[:_MOST_THREADS])
-    return structs.replace(helper, threads=threads, progress=())
+    return structs.replace(helper, threads=threads, progress=(), returned={})

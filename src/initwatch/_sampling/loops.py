@@ -21,6 +21,8 @@ class Loop(Struct, frozen=True):
     streams: bool = False  # It takes piece after piece of one source.
     takes_a_lock: bool = False
     probes_ranks: bool = False
+    is_periodic: bool = False  # It sleeps between turns, and only a flag could end it.
+    goes_through_work: bool = False  # No answer ends it early, so each turn is another piece of work.
 
     def polls(self, *, seen_asleep: bool = False) -> bool:
         return self.asks and (seen_asleep or self.sleeps) and not self.streams
@@ -64,13 +66,20 @@ def _asks(loop: ast.For | ast.While) -> bool:
 def loop_of(loop: ast.For | ast.While, uses_mpi: bool) -> Loop:
     is_while = isinstance(loop, ast.While)
     header = loop.test if isinstance(loop, ast.While) else loop.iter
+    is_finite = not is_while and not _calls(header, "count")
+    sleeps = any(call.args or call.keywords for call in _calls(loop, "sleep|wait"))
+    counts = _contains(header, ast.Compare, ast.NamedExpr) or bool(_calls(header, "empty|len"))
+    # A `while` that sleeps or catches errors is a retry, whatever it counts.
+    is_steady = is_finite or (counts and not sleeps and not _asks(loop) and not _contains(loop, ast.Try))
     return Loop(
         ast.unparse(header),
-        is_finite=not is_while and not _calls(header, "count"),
+        is_finite=is_finite,
         is_endless=isinstance(header, ast.Constant)
         and not _contains(loop, ast.Break, ast.Return, ast.Raise, ast.Yield),
         asks=_asks(loop),
-        sleeps=any(call.args or call.keywords for call in _calls(loop, "sleep|wait")),
+        sleeps=sleeps,
+        is_periodic=sleeps and not (is_finite or counts or _streams(loop)),
+        goes_through_work=is_steady and not _contains(loop, ast.Break, ast.Return),
         streams=_streams(loop),
         takes_a_lock=bool(_calls(loop, "flock|lockf|fcntl")),
         probes_ranks=is_while and bool(_calls(loop, f"{_PROBES_RANKS}|test" if uses_mpi else _PROBES_RANKS)),

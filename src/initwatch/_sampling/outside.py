@@ -57,9 +57,11 @@ def is_python(pid: int) -> bool:
 class OutsideProcess:
     """Only one thread may use it at a time."""
 
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, native_after: float | None = None) -> None:
+        """`native_after` is as for `Sampler`."""
         self.pid = pid
         self._sampler = Sampler(pid, _PROBE_SEC)
+        self._sampler.native_after = native_after
         self.limit = self._sampler.limit
         self._reader = StackReader(pid, self.limit)
         self.environ = environment(pid, self.limit)

@@ -116,6 +116,12 @@ def _passed_a_group(frames: list[_SpyFrame]) -> bool | None:
     return "ProcessGroup" in passed or "..." in passed
 
 
+def _mark(frames: list[_SpyFrame]) -> int:
+    """By which objects the variables name. Their contents will not do, since another thread may change those."""
+    addresses = tuple(local.addr for frame in frames[:_FRAMES_WITH_FACTS] for local in frame.locals or ())
+    return hash(addresses) if addresses else 0
+
+
 class StackReader:
     def __init__(self, pid: int, limit: Limiter) -> None:
         self._pid, self._limit = pid, limit
@@ -186,6 +192,8 @@ class StackReader:
             "cpu": None,
             "frames": [(frame.filename, frame.line, frame.function) for frame in reversed(trace.frames)],
             "facts": self._facts(trace.frames[:_FRAMES_WITH_FACTS]),
+            "mark": _mark(trace.frames),
+            "values_at": [],
         }
 
     def _facts(self, frames: list[_SpyFrame]) -> dict[str, str]:

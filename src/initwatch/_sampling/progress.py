@@ -23,6 +23,15 @@ _LEAST_FILLING_RATE = 1 << 18
 _BULK = 32768
 
 
+def _logged(step: Step) -> int:
+    """The bytes that have gone to open log files since the last reading."""
+    return sum(
+        at - step.before.files.get(path, (0,))[0]
+        for path, (at, modes) in step.now.files.items()
+        if "w" in modes and _LOG.search(path.rpartition("/")[2])
+    )
+
+
 class ProgressMeter:
     def __init__(self) -> None:
         self._before: Reading | None = None
@@ -178,6 +187,8 @@ class ProgressMeter:
         tid, used = max(step.used.items(), key=lambda item: item[1].written, default=(0, ZERO))
         _, path = self._advanced(step, "w")
         per_call = used.written / max(used.writes, 1)
+        if not path and 2 * _logged(step) > used.written:
+            return
         fast_enough = step.role(tid).lead or used.written >= _LEAST_BACKGROUND_RATE * step.seconds
         if fast_enough and per_call >= (
             _PAGE_OF_DATA if path else 2 * _PAGE_OF_DATA if step.role(tid).lead else _BULK

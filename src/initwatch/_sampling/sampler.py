@@ -16,26 +16,37 @@ from .._base.formatting import clean
 from .._base.masking import mask, without_tokens
 from .._base.raw_stacks import MOST_THREADS, shortened
 from .._base.threads import is_own_thread
-from .._model.claims import LOCK_KINDS, Wait
-from .._model.evidence import Frame, Snapshot, Stack, Thread
+from .._model.claims import LOCK_KINDS, NETWORK_KINDS, PEER_KINDS, THREAD_KINDS, Wait
+from .._model.evidence import Failure, Frame, Snapshot, Stack, Thread
+from .._probes import ras
 from .._probes.limit import Limiter
 from .._probes.source import read_source
-from .._waits.places import innermost_index, users_index
+from .._waits.places import innermost_index, is_installed, is_pool_worker, users_index
 from .._waits.resolve import wait_of
 from .lock_watch import LockWatch
 from .loops import Loop
+from .native_watch import NativeWatch
 from .process import Process
 from .readings import Role
+from .returns import Returns
 from .source_context import SourceContext, around
 from .stack_history import StackHistory
 from .unmeasured import Unmeasured
 
 if TYPE_CHECKING:
     from .._base.raw_stacks import RawThread
+    from .._rank.protocol import RawFailure
 
 _GPU = re.compile(r"/dev/(nvidia\d+|kfd)$")
 _MOST_LISTED = 64
 _MOST_CONTEXTS = 4096
+_NATIVE_SEC = 2.0
+_FRAMES_TO_A_LOOP = 8
+
+
+def failure_of(raw: RawFailure) -> Failure:
+    frames = tuple(Frame(clean(file, 400), line, clean(name, 200)) for file, line, name in raw["frames"])
+    return Failure(clean(mask(raw["message"])), frames, tuple(clean(mask(cause)) for cause in raw["causes"]))
 
 
 class Sampler:
@@ -43,6 +54,8 @@ class Sampler:
 
     def __init__(self, pid: int, limit_sec: float) -> None:
         self.limit = Limiter(limit_sec)
+        self.native_after: float | None = None  # Native frames are read of a call that has lasted this long.
+        self._native_limit = Limiter(_NATIVE_SEC)
         self._pid = pid
         self._contexts: dict[tuple[str, int], SourceContext] = {}
         self.start_afresh()
@@ -53,10 +66,17 @@ class Sampler:
         self._locks = LockWatch(self._process, self.limit)
         self._motion = StackHistory()
         self._unmeasured = Unmeasured(self._process)
+        self._returns = Returns(self._process, self.limit)
+        self._native = NativeWatch(self._process, self._returns, self._native_limit)
+        self._ledger_mark: int | None = None
         self.looks = 0
 
     def close(self) -> None:
         self.limit.close()
+        self._native_limit.close()
+
+    def ras_address(self, variable: str) -> str:
+        return ras.address_among(self._process.sockets.values(), variable)
 
     def _context(self, file: str, line: int) -> SourceContext:
         if (file, line) not in self._contexts:
@@ -79,12 +99,17 @@ class Sampler:
         return tuple(frames)
 
     def look(
-        self, stacks: list[RawThread], leads: set[int], ours: set[int], leaving_out: Container[int] = ()
+        self,
+        stacks: list[RawThread],
+        leads: set[int],
+        ours: set[int],
+        leaving_out: Container[int] = (),
+        ledger_mark: int | None = None,
     ) -> Snapshot:
         """The evidence fields of a snapshot.
 
         `stacks` are as from `_rank.stacks.capture`. `leads` holds Python's or the kernel's thread ids. The work
-        of the descendants in `leaving_out` does not count.
+        of the descendants in `leaving_out` does not count. `ledger_mark` is from `_rank.recorder.mark`.
         """
         process = self._process
         process.leaving_out = leaving_out
@@ -119,10 +144,16 @@ class Sampler:
                 thread.target = connection.peer
         waits = [wait_of(thread) for thread in threads]
         now = time.monotonic()
+        self._returns.follow(jobs[:MOST_THREADS], now)
+        self._note_answers(jobs, threads, waits, now)
+        self._note_ledger(ledger_mark, threads, waits, now)
         threads = self._motion.follow(threads, waits, process.meter, now)
+        if self.native_after is not None and process.tasks and process.state not in "Tt":
+            threads = self._native.look(threads, self.native_after, now)
         locks = self._locks.look(self._wanted_locks(threads)) if process.tasks else ()
         self._unmeasured.note(jobs, threads, locks, now)
         self.looks += 1
+        progress = self._native.without_spinning(process.meter.progress(now), now)
         connections = list(process.sockets.values())
         listening = [f"*:{each.local.rpartition(':')[2]}" for each in connections if each.listening]
         established = [each for each in connections if not each.listening and not each.connecting]
@@ -130,9 +161,8 @@ class Sampler:
             rank=0,
             liveness="stopped" if process.tasks and process.state in "Tt" else "alive",
             threads=tuple(threads),
-            progress=tuple(
-                structs.replace(each, target=clean(each.target)) for each in process.meter.progress(now)
-            ),
+            progress=tuple(structs.replace(each, target=clean(each.target)) for each in progress),
+            returned=self._returns.ages(now),
             rereading=clean(process.meter.rereading),
             locks=locks,
             children=tuple(child.as_holder() for child in list(process.children.values())[:8]),
@@ -141,7 +171,41 @@ class Sampler:
             connecting=tuple(dict.fromkeys(each.peer for each in connections if each.connecting))[:8],
             gpu=any(_GPU.match(target) for target in process.files.values()),
             missing=tuple(dict.fromkeys(process.missing))[:8],
+            native_error=self._native.error,
         )
+
+    def _note_answers(
+        self, stacks: list[RawThread], threads: list[Thread], waits: list[Wait], now: float
+    ) -> None:
+        """Small requests and their answers are progress in a loop over the job's work, and not in one that polls."""
+        for raw, thread, wait in zip(stacks, threads, waits, strict=False):
+            if wait.kind == "socket" and self._returns.has_just_returned(thread.tid, now):
+                own = [each for each in raw["frames"] if not is_installed(each[0])][
+                    : -_FRAMES_TO_A_LOOP - 1 : -1
+                ]
+                loops = (Loop(goes_through_work=True) if name.endswith("comp>") else self._context(file, line).loop
+                         for file, line, name in own)  # fmt: skip
+                loop = next(filter(None, loops), None)
+                if loop.goes_through_work if loop else is_pool_worker(thread.frames):
+                    self._process.meter.note("answered", thread.tid, now, target=wait.target)
+
+    def _note_ledger(self, mark: int | None, threads: list[Thread], waits: list[Wait], now: float) -> None:
+        """The recorder does not say which thread has moved it, so it is the likeliest of those that have run."""
+        before, self._ledger_mark = self._ledger_mark, mark or self._ledger_mark
+        if mark and before and mark != before:
+            elsewhere = THREAD_KINDS | LOCK_KINDS | NETWORK_KINDS | {"idle", "process"}
+            ran = [
+                (
+                    thread.daemon and not thread.lead,
+                    wait.kind not in PEER_KINDS,
+                    thread.is_periodic,
+                    thread.tid,
+                )
+                for thread, wait in zip(threads, waits, strict=True)
+                if self._returns.has_just_returned(thread.tid, now)
+                and (wait.kind not in elsewhere or thread.is_periodic)
+            ]
+            self._process.meter.note("ledger", min(ran)[-1] if ran else 0, now)
 
     def _thread(self, raw: RawThread, leads: set[int]) -> tuple[Thread, Loop]:
         process, frames = self._process, self.stack(raw["frames"])
@@ -165,6 +229,7 @@ class Sampler:
             holds=tuple(name for context in contexts for name in context.holds),
             communicator=contexts[0].communicator if contexts else "unknown",
             loop="probes_ranks" if loop.probes_ranks else "endless" if loop.is_endless else "",
+            is_periodic=loop.is_periodic,
         )
         thread.blocked, thread.target = process.blocked_in(thread.tid, thread.name)
         path = raw["facts"].get("path", "")

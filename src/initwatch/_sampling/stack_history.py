@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from .._diagnosis.work import FORMING
 from .._model.claims import LOCK_KINDS, PEER_KINDS, SLEEP_KINDS, Wait
 from .._model.evidence import Stack, Thread
 from .progress import ProgressMeter
 
 _MOST_PLACES = 256
 _MAY_BE_THE_WORLD = ("world", "default", "unknown")
-_FORMING = ("new_group", "new_subgroups", "split_group")  # These poll a store while they wait.
 
 
 def _place(thread: Thread) -> tuple[Stack, bool]:
@@ -72,7 +72,7 @@ class StackHistory:
     def _step(track: _Track, thread: Thread, wait: Wait, meter: ProgressMeter, now: float) -> Thread:
         before, settled, works = track.thread, track.settled, thread.lead or not thread.daemon
         stayed = thread.frames == before.frames
-        if works and track.wait.kind in ("collective", "message", "gpu") and track.wait.call not in _FORMING:
+        if works and track.wait.kind in ("collective", "message", "gpu") and track.wait.call not in FORMING:
             left = (wait.call, wait.where) != (track.wait.call, track.wait.where)
             # A blocked gloo call neither wakes nor receives bytes. A loop of them does both.
             is_looping = thread.wakes and thread.blocked == "futex" and meter.has_traffic

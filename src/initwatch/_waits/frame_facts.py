@@ -35,9 +35,21 @@ def _group(frame: FrameType) -> str:
     return text if len(text) <= _LONGEST else UNREAD_GROUP
 
 
+def _ranks(frame: FrameType) -> str | None:
+    """Those of a group that is being made, in the same form."""
+    try:
+        ranks = list(frame.f_locals["ranks"])
+        is_world = len(ranks) == frame.f_locals["global_world_size"]
+        return (
+            WHOLE_WORLD if is_world else text if len(text := rank_sets.to_text(ranks)) <= _LONGEST else None
+        )
+    except Exception:
+        return None
+
+
 def read_fact(frame: FrameType, expression: str) -> str | None:
-    if expression == "group":
-        return _group(frame)
+    if expression in ("group", "ranks"):
+        return _group(frame) if expression == "group" else _ranks(frame)
     name, *attributes = expression.split(".")
     try:
         value = frame.f_locals[name]

@@ -68,11 +68,11 @@ def claims(thread: Thread) -> tuple[Wait, ...]:
 
 def with_facts(wait: Wait, facts: dict[str, str]) -> Wait:
     """The facts that were read from a library's frame make its claim more exact."""
-    if wait.basis != Basis.FRAME:
+    if wait.basis != Basis.FRAME or wait.library == "MPI":
         return wait
     if wait.kind == "collective" and "group" in facts:
         return structs.replace(wait, members=_members(facts["group"]))
-    if wait.kind == "message":
+    if wait.kind == "message" and facts.keys() & {"src", "dst"}:
         return structs.replace(wait, peer=_number(facts.get("src") or facts.get("dst", "")))
     if wait.kind == "join":
         return structs.replace(wait, thread=_number(facts.get("thread", "")) or 0)

@@ -12,6 +12,7 @@ from itertools import product
 
 from .._model.claims import Basis, Kind, Members, Wait
 from .._model.evidence import Thread
+from .from_native import NCCL_INIT
 from .places import innermost_index
 from .rules import TORCH_COLLECTIVES
 from .syntax import Call, calls_in, split_at_commas, words_of
@@ -72,6 +73,7 @@ CALL_RULES: dict[str, tuple[Kind, str, Callable[[Call, Thread], object]]] = {
     "native_wait": ("peers", "[Ww]ait(all|any|some)?", lambda call, thread: call.owner),
     # Likewise, a native get() that blocks on a socket is that of torch's Store.
     "store_get": ("peers", "get", _gets_from_a_socket),
+    "nccl_init": ("collective", r"ncclCommInit\w+", lambda call, thread: True),
     "gpu_call": ("gpu", r"synchronize|(cuda|cu)\w*Synchronize|nccl[A-Z]\w+", lambda call, thread: True),
     "flock": ("file_lock", "flock|lockf", lambda call, thread: True),
     "acquire": ("thread_lock", "acquire", lambda call, thread: call.owner),
@@ -95,6 +97,8 @@ def matching_rule(code: str, thread: Thread) -> tuple[str, Call] | None:
 
 def _from_call(rule: str, call: Call, thread: Thread) -> Wait:
     kind = CALL_RULES[rule][0]
+    if rule == "nccl_init":
+        return Wait(kind, Basis.SOURCE, NCCL_INIT)
     if kind == "collective":
         members = torch_members(call) if rule == "torch_async" else _mpi_members(call, thread)
         return Wait(kind, Basis.SOURCE, call.name, members=members)

@@ -4,6 +4,9 @@ The strongest claim says what the thread does, but often not why: the kernel see
 that this is torch forming a group. So a weaker claim replaces a stronger one exactly when it explains it, by
 the table below. Otherwise the stronger stands. A `Barrier()` on the line does not explain a long sleep, so
 that thread sleeps.
+
+Native frames come last. They show what the thread is in, whatever the line says, but not with which arguments. So
+they confirm a claim that agrees with them and knows more, and replace any other.
 """
 
 from __future__ import annotations
@@ -16,7 +19,7 @@ from msgspec import structs
 
 from .._model.claims import FILE_KINDS, LOCK_KINDS, PEER_KINDS, SLEEP_KINDS, THREAD_KINDS, Basis, Kinds, Wait
 from .._model.evidence import Thread
-from . import from_engines, from_frames, from_kernel, from_source
+from . import from_engines, from_frames, from_kernel, from_native, from_source
 from .places import place, users_index
 
 _WAITING: Kinds = frozenset({"unknown", "polling", "pipe"})  # How native code waits, when it does not spin.
@@ -68,6 +71,24 @@ def _as_lock(thread: Thread, wait: Wait, claims: list[Wait]) -> Wait:
     return Wait("marker_lock" if is_marker else "file_lock", wait.basis, target=path)
 
 
+def _with_native(wait: Wait, thread: Thread) -> Wait:
+    native = from_native.claim(thread)
+    if native is None or wait.kind in FILE_KINDS | LOCK_KINDS:
+        return wait
+    if native.kind == "spin" and wait.kind in PEER_KINDS:
+        return wait
+    if wait.kind in PEER_KINDS and wait.basis == Basis.FRAME:
+        is_lazy_start = native.call == from_native.NCCL_INIT and wait.kind != "rendezvous"
+        call = native.call if is_lazy_start else wait.call
+        return (
+            structs.replace(wait, call=call, library=native.library) if native.kind in PEER_KINDS else native
+        )
+    # mpi4py makes its lower-case collectives of several of MPI's calls, so the line says more.
+    if wait.basis == Basis.SOURCE and wait.kind in ("collective", "message") and native.library == "MPI":
+        return structs.replace(wait, basis=Basis.FRAME, library=native.library)
+    return native
+
+
 def _resolve(thread: Thread) -> Wait:
     claims = sorted(
         (claim for source in _SOURCES for claim in source(thread)), key=lambda claim: -claim.basis
@@ -78,6 +99,7 @@ def _resolve(thread: Thread) -> Wait:
             wait = claim
     if wait.kind in LOCK_KINDS:
         wait = _as_lock(thread, wait, claims)
+    wait = _with_native(wait, thread)
     if wait.kind == "probing" or not thread.frames:  # A probing loop is one wait, on whichever of its lines.
         return wait
     return structs.replace(wait, where=place(thread.frames[users_index(thread.frames)]))
@@ -93,6 +115,6 @@ def wait_of(thread: Thread) -> Wait:
     """Cached, since most ranks of a large job wait alike. The key leaves out what differs from rank to rank."""
     of_lock = tuple((name, thread.facts[name]) for name in ("path", "class") if name in thread.facts)
     alike = structs.replace(
-        thread, name="", tid=min(thread.tid, 1), ident=0, arrived_sec=None, awaits=(), facts=of_lock
+        thread, name="", tid=min(thread.tid, 1), ident=0, arrived_sec=None, awaits=(), facts=of_lock, owner=0
     )
     return from_frames.with_facts(_resolve_cached(structs.astuple(alike)), thread.facts)

@@ -72,7 +72,10 @@ RULES: dict[str, FrameRule] = {
     "torchrun_store": FrameRule("rendezvous", r"c10d_rendezvous_backend\.py", "_create_tcp_store", 1,
                                 ("hostname", "host"), ("port", "port"), call="TCPStore"),
     # Waiting for other ranks.
-    "torch_collective": FrameRule("collective", _C10D, TORCH_COLLECTIVES, DEEPEST, *_locals("group")),
+    "torch_new_group": FrameRule("collective", _C10D, "_new_group_with_tag", DEEPEST,
+                                 ("new_group", "group_name"), ("new_ranks", "ranks"), call="new_group"),
+    "torch_collective": FrameRule("collective", _C10D, TORCH_COLLECTIVES, DEEPEST,
+                                  ("group", "group"), ("root", "group_src")),
     "torch_message": FrameRule("message", _C10D, r"(recv|send)(_object_list)?", DEEPEST, *_locals("src", "dst")),
     "torch_ddp_start": FrameRule("collective", r"torch/distributed/utils\.py",
                                  "_verify_param_shape_across_processes|_sync_params_and_buffers"),

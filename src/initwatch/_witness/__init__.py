@@ -5,6 +5,7 @@ it is a thread of the rank itself (`inside`). Either way `witness` has the loop 
 
     lifeline          tells a rank that leaves from one that dies, and resumes a stopped witness
     sampler_thread    gathers evidence: the rank's stacks, and what the kernel says
+    details           adds the ledger and the tasks of a rank that has stopped advancing
     snapshot_builder  joins the latest sample with the shared state into a snapshot
     monitor_client    sends snapshots until the monitor has them
     monitor_link      the connection that the ranks' clients share

@@ -6,6 +6,7 @@ or some thread holds the GIL, and py-spy reads the stacks from outside. `Sampler
 
 from __future__ import annotations
 
+import math
 import time
 from _queue import Empty, SimpleQueue  # gevent replaces those in `queue`.
 from collections.abc import Callable
@@ -16,15 +17,18 @@ from msgspec import structs
 from .._base.formatting import clean
 from .._base.masking import masked
 from .._base.raw_stacks import raw_thread
+from .._base.settings import details_after
 from .._base.threads import own_native_ids
 from .._base.worker import Worker
+from .._diagnosis.summary import may_be_stalling
 from .._model.evidence import Progress, Snapshot
 from .._probes import procfs, pyspy
-from .._rank.protocol import RankConfig
+from .._rank.protocol import RankConfig, ToRank
 from .._rank.shared_state import BEAT, WATCHER, SharedState
 from .._rank.watcher import TICK_SEC
 from .._sampling.helpers import Helpers
 from .._sampling.sampler import Sampler
+from .details import Details
 
 if TYPE_CHECKING:
     from .._base.raw_stacks import RawThread
@@ -32,6 +36,7 @@ if TYPE_CHECKING:
 _FROZEN_AFTER_SEC = 0.3
 _SURELY_FROZEN_SEC = 3.0
 _PYSPY_SEC = 5.0
+_DETAILS_WHEN_ASKED_SEC = 0.5
 _INSIDE = "the witness is a thread, so it cannot see this rank stopped, holding the GIL or dying"
 
 
@@ -44,23 +49,26 @@ class Sample(NamedTuple):
 
 
 class SamplerThread:
-    """`ask` asks the watcher for the stacks, which come back through `take_answer`. `wake` follows each sample."""
+    """`send` takes a message to the watcher. Its stacks come back through `take_answer`. `wake` follows each sample."""
 
     def __init__(
         self,
         state: SharedState,
         config: RankConfig,
         inside: bool,
-        ask: Callable[[], None],
+        send: Callable[[ToRank], None],
         wake: Callable[[], None],
     ) -> None:
-        self._state, self._inside, self._ask, self._wake = state, inside, ask, wake
+        self._state, self._inside, self._send, self._wake = state, inside, send, wake
         self._pid, self._lead = config["pid"], config["lead"]
         self._lead_without_frames = raw_thread("the thread that armed", *self._lead)
         self._sampler = Sampler(self._pid, 0.5)
         self._helpers = Helpers(self._pid, self._sampler.limit)
+        self.details = Details(
+            self._pid, self._sampler, lambda with_ledger: send(("ask_details", with_ledger))
+        )
         self._worker = Worker("sampler")
-        self._answers: SimpleQueue[tuple[list[RawThread], dict[str, str]]] = SimpleQueue()
+        self._answers: SimpleQueue[tuple[list[RawThread], dict[str, str], int]] = SimpleQueue()
         self._closed = False
         self.busy = False  # Set by the witness's thread, and cleared by the worker.
         # Written by the worker.
@@ -68,29 +76,31 @@ class SamplerThread:
         self._unanswered = False  # The watcher has been asked, and has not answered.
         self._stacks: list[RawThread] = []  # The watcher's last answer, and when it came.
         self._stacks_at = 0.0
-        self._settings = config["settings"]
+        self._settings, self._ledger_mark = config["settings"], 0
         self._from_outside: tuple[float, list[RawThread]] | None = None  # BEAT then, and py-spy's stacks.
 
-    def order(self, stamp: float, period: float) -> None:
-        """Has one sample taken. It appears in `latest`."""
+    def order(self, stamp: float, period: float, *, was_asked: bool) -> None:
+        """Has one sample taken. It appears in `latest`. `was_asked`: somebody waits for an answer now."""
+        after_sec = min(details_after(period), _DETAILS_WHEN_ASKED_SEC if was_asked else math.inf)
         self.busy = True
         try:
-            self._worker.add(lambda: self._try_sample(stamp, period))
+            self._worker.add(lambda: self._try_sample(stamp, period, after_sec))
         except RuntimeError:
             self._publish_failure(stamp, "no thread could start")
 
-    def take_answer(self, stacks: list[RawThread], settings: dict[str, str]) -> None:
-        self._answers.put((stacks, settings))
+    def take_answer(self, stacks: list[RawThread], settings: dict[str, str], ledger_mark: int) -> None:
+        self._answers.put((stacks, settings, ledger_mark))
 
     def close(self) -> None:
         self._closed = True
+        self.details.close()
         if self._worker.has_started:  # Only the worker's thread may use the sampler.
             self._worker.add(self._sampler.close)
         self._worker.close(0.3 if self._inside else 0.0)
 
-    def _try_sample(self, stamp: float, period: float) -> None:
+    def _try_sample(self, stamp: float, period: float, after_sec: float) -> None:
         try:
-            self._publish(stamp, self._sample(stamp, period))
+            self._publish(stamp, self._sample(stamp, period, after_sec))
         except Exception as error:
             self._publish_failure(stamp, repr(error))
 
@@ -106,10 +116,14 @@ class SamplerThread:
         self.busy = False
         self._wake()
 
-    def _sample(self, stamp: float, period: float) -> Snapshot:
+    def _sample(self, stamp: float, period: float, after_sec: float) -> Snapshot:
+        """`after_sec`: how long the rank must have shown no progress for the costlier evidence to be read."""
+        # Inside the rank, walking native stacks would compete with the job for the GIL.
+        self._sampler.native_after = None if self._inside else after_sec
         self._sampler.limit.seconds = min(max(period / 4, 0.3), 2.0)
         if self.latest is None or self.latest.stamp != stamp:
             self._sampler.start_afresh()
+            self.details.forget()
             self._helpers = Helpers(self._pid, self._sampler.limit)
         answered = self._ask_watcher(stamp + period)
         stacks, missing, age = self._stacks, [_INSIDE] if self._inside else [], 0.0
@@ -123,17 +137,23 @@ class SamplerThread:
         ours = {int(self._state.cells[WATCHER])}
         if self._inside:
             ours |= own_native_ids
-        evidence = self._sampler.look(stacks or [self._lead_without_frames], leads, ours)
+        mark = self._ledger_mark if answered else None
+        evidence = self._sampler.look(stacks or [self._lead_without_frames], leads, ours, ledger_mark=mark)
         frozen = not answered and evidence.liveness == "alive" and not self._inside and self._answers.empty()
-        return structs.replace(
+        evidence = structs.replace(
             evidence,
             liveness="frozen" if frozen else evidence.liveness,
             stacks_age=age,
-            # From inside the rank, py-spy would be a child that the job did not make.
-            helpers=() if self._inside or not period else self._helpers.look(evidence, period),
             settings={clean(name): clean(value) for name, value in masked(self._settings).items()},
             missing=(*missing, *evidence.missing),
         )
+        if period and not self._inside:  # From inside, py-spy would be a child that the job did not make.
+            evidence.helpers = self._helpers.look(evidence, period)
+        watched = time.monotonic() - self.latest.first if self.latest and self.latest.stamp == stamp else 0.0
+        if may_be_stalling(evidence, watched, after_sec):
+            return self.details.add_to(evidence, mark, details_after(period))
+        self.details.forget()
+        return evidence
 
     def _watcher_sleeps(self) -> int:
         """How many times the watcher's thread has gone to sleep."""
@@ -148,12 +168,12 @@ class SamplerThread:
             if self._answers.empty():
                 return False
             self._answers.get()  # These stacks are from the moment when the rank ran again. Ask for new ones.
-        self._ask()
+        self._send(("ask",))
         self._unanswered = True
         asked, sleeps = time.monotonic(), self._watcher_sleeps()
         while not self._closed:
             try:
-                self._stacks, self._settings = self._answers.get(timeout=0.03)
+                self._stacks, self._settings, self._ledger_mark = self._answers.get(timeout=0.03)
             except Empty:
                 if self._cannot_answer(asked, sleeps, deadline):
                     break

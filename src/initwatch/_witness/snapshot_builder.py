@@ -13,11 +13,12 @@ from .._base.masking import mask
 from .._base.pids import ancestors
 from .._base.settings import look_interval
 from .._diagnosis.endings import REQUESTS_TO_END
-from .._model.evidence import MOST_ANCESTORS, Exit, Failure, Frame, Snapshot, Span, Stage
+from .._model.evidence import MOST_ANCESTORS, Exit, Failure, Snapshot, Span, Stage
 from .._probes import procfs
 from .._probes.limit import Limiter
 from .._rank import shared_state as shared
 from .._rank.protocol import RankConfig, RawFailure
+from .._sampling.sampler import failure_of
 from .sampler_thread import Sample
 
 _HANDLER_SEC = 1.0  # Any exception this soon after a signal may have been raised by the signal's handler.
@@ -32,11 +33,6 @@ def _described(pid: int) -> str:
     except OSError:
         program = ""
     return f'pid {pid} "{clean(mask(program), 60)}"' if program else f"pid {pid}"
-
-
-def failure_of(raw: RawFailure) -> Failure:
-    frames = tuple(Frame(clean(file, 400), line, clean(name, 200)) for file, line, name in raw["frames"])
-    return Failure(clean(mask(raw["message"])), frames, tuple(clean(mask(cause)) for cause in raw["causes"]))
 
 
 class SnapshotBuilder:

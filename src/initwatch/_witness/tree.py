@@ -15,7 +15,7 @@ from msgspec import structs
 
 from .._base import identify
 from .._base.formatting import clean
-from .._base.settings import DEFAULT_PERIOD, look_interval
+from .._base.settings import DEFAULT_PERIOD, details_after, look_interval
 from .._base.threads import wait_until
 from .._channel.messages import Processes, Receipt
 from .._model.evidence import Snapshot, Span
@@ -23,12 +23,12 @@ from .._probes import procfs
 from .._rank.shared_state import FAILED_AT, STAMP, WATCHER, SharedState
 from .._sampling.helpers import note_awaited
 from .._sampling.outside import OutsideProcess, is_python
+from .._sampling.sampler import failure_of
 from .._sampling.states import state_of
 from .._waits.from_engines import role_of
 from . import outside_ranks
 from .monitor_link import MonitorLink
 from .outside_ranks import BURST_INTERVAL_SEC, BURST_SEC, OutsideRank
-from .snapshot_builder import failure_of
 from .waiting import STATE_TICK_SEC, InputWait
 
 MOST_PROCESSES = 64
@@ -42,8 +42,8 @@ _YOUNG_SEC = 30.0  # And so it is for this long after the command has started.
 class _Member:
     """One process, and the phases that it has finished."""
 
-    def __init__(self, pid: int) -> None:
-        self.process = OutsideProcess(pid)
+    def __init__(self, pid: int, period: float) -> None:
+        self.process = OutsideProcess(pid, details_after(period))
         self.state: SharedState | None = None
         self._began = monotonic() - self.process.age
         self._stamp = self._began
@@ -230,7 +230,7 @@ class TreeWitness:
             if pid in self._outside:  # It may turn out to be a wrapper of the real rank.
                 pending += procfs.children(pid) if self._outside[pid].may_be_a_wrapper else ()
                 continue
-            member = earlier.pop(pid, None) or _Member(pid)
+            member = earlier.pop(pid, None) or _Member(pid, self._period)
             if member.find_state():
                 self._ranks.add(pid)
                 member.close()

@@ -61,9 +61,7 @@ class Witness:
         self._connect_at: float | None = 0.0  # When to try to make the client. None once it has been made.
         self._socket: MessageSocket[ToRank, ToWitness] = MessageSocket(sock)
         self._input = InputWait()
-        self._sampler = SamplerThread(
-            state, config, process is None, lambda: self._socket.send(("ask",)), self._input.wake
-        )
+        self._sampler = SamplerThread(state, config, process is None, self._socket.send, self._input.wake)
         self._handled: Sample | None = None
         self._ordered_at = self._burst_until = self._children_checked_at = 0.0
         self._claim: socket.socket | None = None  # From `claim_first_death`.
@@ -185,7 +183,9 @@ class Witness:
     def _receive(self, now: float) -> None:
         for message in self._socket.receive(0):
             if message[0] == "stacks":
-                self._sampler.take_answer(message[1], message[2])
+                self._sampler.take_answer(*message[1:])
+            elif message[0] == "details":
+                self._sampler.details.take_answer(message[1:])
             elif message[0] == "status":
                 self._builder.status = tuple(message[1][:50])
             elif message[0] == "finished" and message[1]:
@@ -194,6 +194,7 @@ class Witness:
                     self._client.must_deliver()
         for receipt in self._client.collect(now) if self._client else ():
             self._send_once(("heard",))
+            self._sampler.details.is_ras_wanted = receipt.ask_ras == self._config["rank"]
             if receipt.look:
                 self._burst_until = now + _BURST_SEC
 
@@ -253,7 +254,7 @@ class Witness:
         if now < due:
             return due
         self._ordered_at = now
-        self._sampler.order(stamp, period)
+        self._sampler.order(stamp, period, was_asked=in_burst)
         return _NEVER
 
     def _next_sample_at(self, last: Sample | None, period: float, stamp: float) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ..._model.claims import PEER_KINDS
 from ..._model.report import INFERRED, Finding, ProcessName
 from ..model import Diagnosis, JobState, Reason, ranks_of
-from . import failures, groups, locks, no_culprit, own
+from . import collectives, failures, groups, locks, no_culprit, own
 from .phrases import Words, by_wait, unobserved, who
 
 WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
@@ -33,6 +33,9 @@ WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
     "blocked_io": own.blocked_io,
     "network": own.network,
     "diverged": groups.diverged,
+    "mismatched": collectives.mismatched,
+    "skipped": collectives.skipped,
+    "absent": collectives.absent,
     "stuck": own.stuck,
     "elsewhere": own.elsewhere,
     "went_on": own.went_on,
@@ -74,9 +77,15 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
         evidence.insert(1, _WHY_INFERRED)
     children = (state.thread.facts["child"] for state in culprits[:3] if "child" in state.thread.facts)
     evidence += [f"it is its child, {child}, that waits" for child in children]
+    if diagnosis.reason not in ("skipped", "absent"):
+        evidence += (collectives.awaited_of(state, waiters) for state in culprits[:1])
+    ras = collectives.ras_lines(job) if diagnosis.reason == "unknown" else []
+    evidence[:0] = ras
     shown = [state.snapshot for state in (culprits or waiters)[:16]] + job.unobserved[:16]
     missing = dict.fromkeys(what for snapshot in shown for what in snapshot.missing)
     evidence += [f"missing: {what}" for what in missing][:3]
+    errors = (state.snapshot.native_error for state in (*culprits[:16], *waiters[:16]))
+    evidence += [f"missing: native frames could not be read: {error}" for error in errors if error][:1]
     if job.unobserved and diagnosis.reason != "unknown":
         evidence.append(f"missing: {unobserved(job)[0]}")
     return Finding(
@@ -92,6 +101,7 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
         waiting_in=by_wait(waiters),
         idle_sec=min((min(state.idle, state.snapshot.quiet_sec) for state in culprits), default=0.0),
         in_collective=any(state.wait.kind in PEER_KINDS for state in (*culprits, *waiters)),
+        quotes_ras=bool(ras),
         focus={
             state.rank: state.index
             for state in (*culprits, *waiters)

@@ -6,8 +6,9 @@ from collections import defaultdict
 
 from ..._base.formatting import rank_list
 from ..cycles import assumes_the_world
-from ..model import Diagnosis, Group, JobState, Mismatch, ranks_of
+from ..model import Diagnosis, Group, JobState, Mismatch, ProcessState, ranks_of
 from ..rendezvous import address_of, is_connected
+from .collectives import numbered
 from .phrases import Words, by_wait, differences, in_wait, name_of, names, says, who
 
 _FIND_THE_BRANCH = (
@@ -85,17 +86,23 @@ def rank_cycle(found: Diagnosis, job: JobState) -> Words:
 
 
 def _parties(found: Diagnosis) -> list[str]:
-    return [f"{rank_list(ranks_of(party))} {in_wait(party[0].wait)}" for party in found.parties[:6]]
+    return [f"{rank_list(ranks_of(party))} {_in(party[0])}" for party in found.parties[:6]]
+
+
+def _in(state: ProcessState) -> str:
+    return f"in {numbered(state)} ({state.wait.where})" if state.wait.group else in_wait(state.wait)
+
+
+def _call(state: ProcessState) -> str:
+    return f"{numbered(state)}," if state.wait.group else name_of(state.wait)
 
 
 def diverged(found: Diagnosis, job: JobState) -> Words:
     told, most = _parties(found), found.parties[0][0]
     if found.culprits:
         odd = [party for party in found.parties if party[0].rank in found.culprits]
-        names = " or ".join(name_of(party[0].wait) for party in odd[:3])
-        summary = (
-            f"{says(found.culprits, 'is', 'are')} in {names} while the others are in {name_of(most.wait)}"
-        )
+        names = " or ".join(_call(party[0]) for party in odd[:3])
+        summary = f"{says(found.culprits, 'is', 'are')} in {names} while the others are in {_call(most).rstrip(',')}"
     else:
         summary = f"the ranks are in different collectives: {told[0]}, but {told[1]}"
     evidence = ["; ".join(told), *_differences(found.subjects)]

@@ -4,6 +4,7 @@ from ..._base.formatting import seconds
 from ..._model.claims import PEER_KINDS
 from ..._waits.places import positions
 from ..model import Diagnosis, Group, JobState, by_rank
+from .collectives import numbered
 from .phrases import (
     LOOK_AGAIN,
     Words,
@@ -40,6 +41,8 @@ def _ruled_out(group: Group, job: JobState) -> list[str]:
     limit = ", as far as could be seen" if any(snapshot.missing for snapshot in snapshots) else ""
     lines = [f"ruled out: {_NOTHING_ELSE}{limit}; no progress for {idle}"]
     agree = [f"the group's settings and library versions agree ({hosts_of(snapshots)})"]
+    if group[0].wait.group and len({(state.wait.group, state.wait.number) for state in group}) == 1:
+        lines.append(f"every member has issued {numbered(group[0])}, alike")
     return lines + (differences(snapshots) or agree) if any(each.settings for each in snapshots) else lines
 
 

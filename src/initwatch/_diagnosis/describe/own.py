@@ -7,6 +7,7 @@ from ..._model.claims import LOCK_KINDS, PEER_KINDS
 from ..._model.report import INFERRED
 from ..causes import thread_cycle
 from ..model import Diagnosis, Group, JobState, ProcessState, ranks_of
+from . import threads
 from .failures import ended
 from .phrases import LOOK_AGAIN, Words, activity, hosts_of, in_phase, lately, line_of, name_of, names, who
 
@@ -59,7 +60,11 @@ def gil_held(found: Diagnosis, job: JobState) -> Words:
     where = first.wait.where or "no stack"
     summary = f"{who(found.subjects, 'is', 'are')} stuck in native code that holds the GIL ({where})"
     step = f"see the native frames with `py-spy dump --native --pid {first.snapshot.pid}`, which pauses it briefly"
-    return Words(summary, [f"no Python thread can run, and nothing advances, in {line_of(first)}"], step)
+    evidence = [
+        f"no Python thread can run, and nothing advances, in {line_of(first)}",
+        *threads.evidence(first),
+    ]
+    return Words(summary, evidence, "read its native frames below" if first.thread.native else step)
 
 
 def blocked_io(found: Diagnosis, job: JobState) -> Words:
@@ -81,6 +86,9 @@ def network(found: Diagnosis, job: JobState) -> Words:
     if first.wait.kind == "connect":
         fact = f"no answer to the connection comes from {peer}, in {line_of(first)}"
         return Words(f"{who(group, 'cannot', 'cannot')} connect to {peer}", [fact], step)
+    if first.returned_sec < first.stall_after:
+        fact = f"its calls to {peer} return, but it makes the same call again, in {line_of(first)}"
+        return Words(f"{who(group, 'keeps', 'keep')} asking {peer}, and gets no further", [fact], step)
     fact = f"no byte goes to or comes from {peer}, in {line_of(first)}"
     return Words(f"{who(group, 'waits', 'wait')} on a silent connection to {peer}", [fact], step)
 
@@ -89,9 +97,8 @@ def thread_deadlock(found: Diagnosis, job: JobState) -> Words:
     told = []
     for thread, wait in thread_cycle(found.subjects[0]):
         holds = f"holds {thread.holds[0]} and " if thread.holds else ""
-        told.append(
-            f'"{thread.name}" {holds}waits for {", ".join(wait.locks) or "the next thread"} ({wait.where})'
-        )
+        awaited = ", ".join(wait.locks) or ("a mutex of " if wait.kind == "mutex" else "") + "the next thread"
+        told.append(f'"{thread.name}" {holds}waits for {awaited} ({wait.where})')
     step = "take the locks in one order everywhere; this will not clear by itself"
     return Words(f"the threads of {who(found.subjects, 'are', 'are')} deadlocked", ["; ".join(told)], step)
 
@@ -113,9 +120,11 @@ def stuck(found: Diagnosis, job: JobState) -> Words:
         evidence.append(f"it reads {snapshot.rereading} over and over, which is no progress")
     for child in snapshot.children[:2] if wait.kind in ("child", "pipe") else ():
         evidence.append(f"its child, pid {child.pid} {child.command}, is {child.state} and makes no progress")
-    at = f" at {wait.where}" if wait.where else ""
-    summary = f"{who(found.subjects, 'is', 'are')} stuck{at}{in_phase(snapshot)}"
-    return Words(summary, evidence, "read its stack below, and find what that line waits for")
+    at, after = f" at {wait.where}" if wait.where else "", threads.lost_feeder(first)
+    summary = f"{who(found.subjects, 'is', 'are')} stuck{at}{in_phase(snapshot)}{after}"
+    step = "read its stack below, and find what that line waits for"
+    step = "fix that error, and pass such errors on to whoever waits" if after else step
+    return Words(summary, evidence + threads.evidence(first), step)
 
 
 def elsewhere(found: Diagnosis, job: JobState) -> Words:

@@ -28,6 +28,8 @@ _WAITS: dict[Kind, str] = {
     "queue": "a wait on a queue", "event": "a wait for an event", "event_loop": "a wait for events",
     "thread_lock": "a thread lock", "sleep": "sleep", "polling": "sleep", "idle": "", "unknown": "",
     "work": "a wait for work", "requests": "a wait for requests",
+    "peer_spin": "one long native call", "spin": "a native loop that does no work", "mutex": "a wait for a mutex",
+    "openmp": "a wait for its OpenMP threads", "loader": "the dynamic loader",
     "file_lock": "a wait for a lock", "marker_lock": "a wait for a lock",
 }  # fmt: skip
 
@@ -91,9 +93,11 @@ def in_wait(wait: Wait) -> str:
     if wait.kind in LOCK_KINDS:
         return f"for the lock {wait.target}{where}" if wait.target else f"for a file lock{where}"
     if wait.peer is not None:
-        return f"in {name} {'to' if wait.sends else 'from'} rank {wait.peer}{where}"
+        way = "with" if wait.call == "sendrecv" else "to" if wait.sends else "from"
+        return f"in {name} {way} rank {wait.peer}{where}"
     if not isinstance(wait.members, str):
-        return f"in {name} of group {rank_runs(chain(*(run[:MOST_RANKS] for run in wait.members)), 6)}{where}"
+        ranks = rank_runs(chain(*(run[:MOST_RANKS] for run in wait.members)), 6)
+        return f"in {name} {'with ranks' if wait.kind == 'message' else 'of group'} {ranks}{where}"
     return f"in {name}{where}" if name else f"at {wait.where or 'an unknown place'}"
 
 
@@ -145,6 +149,12 @@ def activity(progress: Progress) -> str:
     if progress.kind == "child":
         child = f"a busy child, {target}" if target else "busy child processes"
         return f"running {child}" + (f", on {progress.rate:.0%} of a core" if progress.rate else "")
+    if progress.kind in ("ledger", "answered"):
+        return (
+            "passing collectives or messages"
+            if progress.kind == "ledger"
+            else f"getting answers from {target}"
+        )
     if progress.kind in ("moved", "collective"):
         return f"moving on, {'past a collective' if progress.kind == 'collective' else 'to a new line'} ({target})"
     verb = _VERBS.get(progress.kind, "moving")

@@ -1,0 +1,10 @@
+"""The native frames of another process's thread, read without pausing it and without ptrace. x86-64 only.
+
+    registers  where a thread is: from /proc if it is blocked, and from the kernel's sampler if it runs
+    elf        a library's unwind entries and symbols, read piece by piece from its file
+    unwind     from one frame's registers to its caller's
+    stack      joins the three
+
+The readers that exist pause their target, and leave it stopped if they are killed. The ELF libraries parse whole
+tables, which is too slow and too large for libtorch: docs/design.md has the figures.
+"""

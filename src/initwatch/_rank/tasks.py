@@ -1,0 +1,92 @@
+"""Work that no stack shows: threads that an exception has ended, and what asyncio's tasks await."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections import deque
+from contextlib import suppress
+
+from . import stacks
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from .._base.raw_stacks import RawFrames
+    from .protocol import RawRaised, RawTask
+
+_MOST_READ, _MOST_SHOWN, _DEEPEST = 2000, 8, 32
+
+_ended_threads: deque[RawRaised] = deque(maxlen=_MOST_SHOWN)  # Each dying thread appends itself.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_ended_threads.clear)
+
+
+class _ThreadHook:
+    def __init__(self, previous: Callable[[Any], object]) -> None:
+        self.previous = previous
+
+    def __call__(self, arguments: Any) -> None:
+        with suppress(Exception):
+            if not isinstance(arguments.exc_value, SystemExit):
+                name = "".join(arguments.thread.name)
+                _ended_threads.append((name, stacks.failure(arguments.exc_value, []), False))
+        self.previous(arguments)
+
+
+def watch_threads() -> None:
+    if not isinstance(threading.excepthook, _ThreadHook):
+        threading.excepthook = _ThreadHook(threading.excepthook)
+
+
+def unwatch_threads() -> None:
+    if isinstance(hook := threading.excepthook, _ThreadHook):
+        threading.excepthook = hook.previous
+
+
+def _all_tasks() -> list[Any]:
+    """Before Python 3.14, with the finished tasks that the job still refers to."""
+    names = vars(sys.modules["asyncio.tasks"])
+    registry = names["_scheduled_tasks" if sys.version_info >= (3, 12) else "_all_tasks"]
+    found = [reference() for reference in list(registry.data)[:_MOST_READ]]
+    if sys.version_info >= (
+        3,
+        14,
+    ):  # Its tasks are listed only by loop, and reading locals is harmless there.
+        for top in sys._current_frames().values():
+            while top is not None and top.f_code.co_name not in ("run_forever", "run_until_complete"):
+                top = top.f_back
+            if top is not None and (loop := top.f_locals.get("self")) is not None:
+                found += list(names["all_tasks"](loop))[:_MOST_READ]
+    return [task for task in found if task is not None]
+
+
+def _awaits(coroutine: Any) -> RawFrames:
+    frames: RawFrames = []
+    while len(frames) < _DEEPEST and (frame := getattr(coroutine, "cr_frame", None)) is not None:
+        frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        coroutine = coroutine.cr_await
+    return frames
+
+
+def _plain(error: BaseException) -> str:
+    """The watcher runs none of the job's code, and `__str__` may be that."""
+    return ", ".join(str(each) for each in error.args if type(each) in (str, int))
+
+
+def read() -> tuple[list[RawRaised], list[RawTask]]:
+    """It retrieves no task's exception, so asyncio still logs those that the job never does."""
+    raised = list(_ended_threads.copy())
+    alike: dict[tuple[tuple[str, int, str], ...], list[str]] = {}
+    with suppress(Exception), stacks.reading_frames():
+        for task in _all_tasks():
+            if not task.done():
+                alike.setdefault(tuple(_awaits(task.get_coro())), []).append("".join(task.get_name()))
+            elif task._log_traceback and len(raised) < 2 * _MOST_SHOWN:
+                raised.append(("".join(task.get_name()), stacks.failure(task._exception, [], _plain), True))
+    # The odd task out says more than the thousand that serve requests.
+    rarest = sorted(alike.items(), key=lambda item: (len(item[1]), item[0]))[:_MOST_SHOWN]
+    return raised, [(min(names), list(frames), len(names)) for frames, names in rarest if frames]

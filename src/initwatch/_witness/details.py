@@ -1,0 +1,97 @@
+"""The evidence that is asked for only once a rank has stopped advancing: its ledger, its tasks, and NCCL's RAS."""
+
+from __future__ import annotations
+
+import time
+from _queue import Empty, SimpleQueue  # gevent replaces those in `queue`.
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from msgspec import structs
+
+from .._base.formatting import clean
+from .._base.masking import without_tokens
+from .._model.evidence import Raised, Snapshot, Task
+from .._probes import ras
+from .._sampling.ledger import ledger_of
+from .._sampling.sampler import Sampler, failure_of
+
+if TYPE_CHECKING:
+    from .._rank.protocol import RawLedger, RawRaised, RawTask
+
+    Answer = tuple[RawLedger | None, list[RawRaised], list[RawTask]]
+
+_ANSWER_SEC = 3.0
+_RAS_HOLDS_SEC = 60.0  # Each question makes RAS ask every rank of the job.
+
+_ranks_here: set[int] = set()  # The pids of the ranks that this process watches.
+
+
+class Details:
+    """For the sampler's thread, but for `take_answer` and `is_ras_wanted`."""
+
+    def __init__(self, pid: int, sampler: Sampler, ask: Callable[[bool], None]) -> None:
+        self._pid, self._sampler, self._ask = pid, sampler, ask
+        self._answers: SimpleQueue[Answer] = SimpleQueue()
+        self.is_ras_wanted = False
+        self._found = Snapshot(0)
+        self._mark: int | None = None  # The recorder's, when the ledger was read.
+        self._read_at = self._ras_at = 0.0
+        _ranks_here.add(pid)
+
+    def close(self) -> None:
+        _ranks_here.discard(self._pid)
+
+    def take_answer(self, answer: Answer) -> None:
+        self._answers.put(answer)
+
+    def forget(self) -> None:
+        """The rank has advanced."""
+        self._found, self._mark = Snapshot(0), None
+
+    def _read(self, evidence: Snapshot, mark: int, with_ledger: bool) -> None:
+        while not self._answers.empty():  # It came too late for an earlier sample.
+            self._answers.get()
+        self._ask(with_ledger)
+        try:
+            ledger, raised, tasks = self._answers.get(timeout=_ANSWER_SEC)
+        except Empty:
+            return
+        if with_ledger:
+            self._mark, self._read_at = mark, time.monotonic()
+            self._found.ledger = ledger and ledger_of(ledger, evidence.threads)
+        self._found.raised = tuple(
+            Raised(_name(name), failure_of(raw), is_task) for name, raw, is_task in raised
+        )
+        self._found.tasks = tuple(
+            Task(_name(name), self._sampler.stack(raw), count) for name, raw, count in tasks
+        )
+
+    def _ask_ras(self, address: str) -> None:
+        try:
+            lines = ras.ask(self._pid, address, _ranks_here.copy())
+        except OSError as error:
+            lines = [f"it could not be asked at {address}: {error}"]
+        self._found.ras, self._ras_at = tuple(clean(line, 300) for line in lines), time.monotonic()
+
+    def add_to(self, evidence: Snapshot, mark: int | None, holds_sec: float) -> Snapshot:
+        """`mark` is None if the watcher cannot answer. A ledger that moves is read once in `holds_sec` at most."""
+        now, found = time.monotonic(), self._found
+        if mark is not None:
+            is_due = self._mark is None or (mark != self._mark and now - self._read_at > holds_sec)
+            self._read(evidence, mark, is_due)
+        address = self._sampler.ras_address(evidence.settings.get("NCCL_RAS_ADDR", ""))
+        if address and self.is_ras_wanted and (not found.ras or now - self._ras_at > _RAS_HOLDS_SEC):
+            self._ask_ras(address)
+        return structs.replace(
+            evidence,
+            ledger=found.ledger,
+            raised=found.raised,
+            tasks=found.tasks,
+            ras_address=address,
+            ras=found.ras,
+        )
+
+
+def _name(text: str) -> str:
+    return clean(without_tokens(text), 120)

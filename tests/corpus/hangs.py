@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import datetime
+import importlib
 import logging
 import mmap
 import os
@@ -25,6 +26,7 @@ from initwatch._demo.hang import Hang, HangRun
 from initwatch._demo.hangs import in_culprit
 from initwatch._model.report import CAUSES
 from initwatch._render import text
+from tests.corpus import below_python as below
 from tests.jobs import BIN, ROOT, until
 
 OLD_FILELOCK = Path(sys.prefix) / "old-filelock"
@@ -95,17 +97,6 @@ def skip_a_collective(job):
 def skip_an_mpi_collective(job):
     if not job.guilty:
         job.comm.allreduce(1)
-
-
-def lose_the_fabric(job):
-    """Each rank enters the same collective over the same ranks, on connections that nobody else uses."""
-    import torch
-    import torch.distributed as dist
-
-    os.environ["NCCL_SOCKET_IFNAME"] = "ib0" if job.guilty else "eth0"
-    os.environ["NCCL_PLUGIN_TOKEN"] = f"hunter{job.rank}"
-    groups = [dist.new_group(list(range(job.size))) for _ in range(job.size)]
-    dist.all_reduce(torch.ones(4), group=groups[job.rank])
 
 
 def receive_in_a_ring(job):
@@ -360,6 +351,7 @@ class Row:
     system: bool = False
     mentions: tuple = ()  # In the first five lines. Formatted with the job's `shared`.
     seen_in_the_field: bool = True  # False: a harder variation of ours.
+    imports: tuple = ()  # Large modules, which are imported once for all ranks.
 
     @property
     def name(self):
@@ -406,12 +398,18 @@ class Row:
 
 
 OWN = {hang.name: hang for hang in own.HANGS}
+_DDP = ("torch._dynamo",)
 _LOCK_HELD = (own.another_job_holds_the_lock,)
 
 
-def _variation(name, cause, fault, *rest, group="none", mentions=(), **more):
+def _variation(name, cause, fault, *rest, group="none", mentions=(), imports=(), system=False, **more):
     return Row(
-        Hang(name, name, cause, fault, *rest, **more), group, mentions=mentions, seen_in_the_field=False
+        Hang(name, name, cause, fault, *rest, **more),
+        group,
+        system,
+        mentions,
+        seen_in_the_field=False,
+        imports=imports,
     )
 
 
@@ -443,7 +441,8 @@ ROWS = (
              lambda job: a_mount(job, hangs=True)), system=True, mentions=("{mount}/weights.bin",)),
     Row(OWN["deadlock"], mentions=("evictor", "MainThread")),
     Row(OWN["connect"], mentions=("127.0.0.1:{port}",)),
-    Row(Hang("fabric", "All ranks in one collective that never ends", "unknown", lose_the_fabric, culprits=nobody),
+    Row(Hang("fabric", "All ranks in one collective that never ends", "unknown", below.lose_the_fabric,
+             culprits=nobody),
         mentions=("all_reduce",)),
     Row(OWN["polling"]),
     Row(OWN["cold-read"], mentions=("model.safetensors", "B/s")),
@@ -475,6 +474,55 @@ ROWS = (
     _variation("split", "unknown", lose_the_fabric_in_two_halves, group="mpi", culprits=nobody),
     _variation("most-elsewhere", "unknown", wait_in_a_way_that_is_not_known, group="gloo", culprits=nobody),
     _variation("silent-server", "network", in_culprit(ask_the_hub), a_silent_server, mentions=(":{port}",)),
+    # The ledger of collectives.
+    Row(Hang("uneven", "A rank under DDP runs out of batches", "diverged", below.run_out_of_batches),
+        mentions=("issued barrier", "the others all_reduce"), imports=_DDP),
+    Row(Hang("no-broadcast", "A rank skips a broadcast", "diverged", below.skip_a_broadcast),
+        mentions=("issued all_reduce as number 2 of the default group, the others broadcast",)),
+    Row(Hang("group-order", "A rank swaps two groups' collectives", "diverged", below.swap_two_groups),
+        mentions=("number 4 of group replicate", "number 4 of group shard")),
+    Row(Hang("other-size", "A rank passes another size", "diverged", below.pass_another_size),
+        mentions=("all_reduce of 0 Float", "all_reduce of 8 Float")),
+    _variation("other-root", "diverged", below.name_another_root, group="gloo", mentions=("from root",)),
+    _variation("no-group-broadcast", "diverged", below.skip_a_broadcast_of_another_group, group="gloo",
+               mentions=("broadcast, number 1 of group tp",)),
+    _variation("no-pair-reduce", "diverged", below.skip_a_collective_of_a_pair, group="gloo",
+               mentions=("all_reduce, number 4 of group tp",)),
+    _variation("no-new-group", "diverged", below.skip_a_new_group, group="gloo", mentions=("call 1 of new_group",)),
+    _variation("ddp-loader", "straggler", below.stall_in_a_ddp_loader, group="gloo", mentions=("in all_reduce",),
+               imports=_DDP),
+    _variation("fsdp2", "diverged", below.skip_a_sharded_layer, group="gloo",
+               imports=("torch.distributed.fsdp", *_DDP)),
+    _variation("trainer", "diverged", below.evaluate_on_one_rank, group="gloo", imports=("transformers.trainer",),
+               system=True, mentions=("issued all_gather",)),
+    _variation("lightning", "diverged", below.sync_a_metric_on_one_rank, group="gloo", imports=("lightning", *_DDP),
+               system=True),
+    _variation("pipeline", "straggler", below.stall_in_a_pipeline, group="gloo", mentions=("in recv from rank",)),
+    _variation("pipeline-left", "straggler", below.leave_a_pipeline_early, group="gloo"),
+    _variation("heartbeat", "straggler", below.wait_beside_a_heartbeat, group="gloo"),
+    _variation("ddp", "slow", below.train_with_ddp, group="gloo", culprits=None, imports=_DDP),
+    _variation("pipeline-runs", "slow", below.run_a_pipeline, group="gloo", culprits=None),
+    # One long call, or many short ones.
+    _variation("one-line", "slow", below.loop_on_one_line, group="mpi", culprits=None),
+    _variation("one-line-thread", "slow", below.loop_on_one_line_of_a_thread, group="mpi", culprits=None),
+    _variation("one-slow-rank", "slow", below.loop_with_a_slow_rank, group="mpi", culprits=None),
+    _variation("remote-eval", "slow", in_culprit(below.score_samples), below.a_judge, group="gloo",
+               mentions=("answers from 127.0.0.1:{port}",)),
+    _variation("remote-poll", "network", in_culprit(below.ask_until_it_is_ready), below.a_judge,
+               mentions=("keeps asking 127.0.0.1:{port}",)),
+    # Native frames.
+    _variation("alias", "straggler", below.reduce_through_an_alias, group="mpi"),
+    _variation("spinners", "straggler", below.spin_while_one_waits_for_its_loader, mentions=("one long native call",)),
+    _variation("mutexes", "deadlock", in_culprit(below.take_two_mutexes_in_opposite_order), mentions=("allocator",)),
+    _variation("lost-mutex", "straggler", in_culprit(below.take_the_mutex_of_an_ended_thread), mentions=("mutex",)),
+    # These need the kernel's leave to sample a running thread.
+    _variation("spinner", "straggler", in_culprit(below.spin_for_ever), system=True, mentions=("does no work",)),
+    _variation("native-proxy", "straggler", in_culprit(below.block_natively_beside_a_native_spinner), system=True),
+    # Whose work counts.
+    _variation("proxy", "straggler", in_culprit(below.wait_beside_a_native_spinner)),
+    _variation("prefetcher", "straggler", in_culprit(below.lose_the_prefetcher),
+               mentions=('thread "prefetch" raised OSError: corrupt shard 20',)),
+    _variation("lost-task", "straggler", in_culprit(below.lose_a_task)),
 )  # fmt: skip
 
 
@@ -513,7 +561,10 @@ def free_ports(count):
 
 def launch(variant, name, described):
     group, *options = variant.split(",")
-    hang = next(row.hang for row in ROWS if row.hang.name == name)
+    row = next(row for row in ROWS if row.hang.name == name)
+    hang = row.hang
+    for module in row.imports:
+        importlib.import_module(module)
     kind = {"gloo": GlooJob, "mpi": MpiJob, "none": HangRun}[group]
     if "majority" in options:
         kind = type("Inverted", (kind,), {"guilty": property(lambda job: job.rank != job.culprit)})

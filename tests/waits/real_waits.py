@@ -98,6 +98,11 @@ def queue_feeder():
     yield items._thread
 
 
+@scenario("exit", "join")
+def thread_shutdown():
+    yield threading.main_thread()
+
+
 @scenario("python", "peers", call="barrier")
 def multiprocessing_barrier():
     yield
@@ -348,6 +353,13 @@ def gpu_call():
     library.cudaStreamSynchronize()
 
 
+@scenario("torch", "collective", call="ncclCommInitRank")
+def nccl_init():
+    library = types.SimpleNamespace(ncclCommInitRank=native_call_that_blocks())
+    yield
+    library.ncclCommInitRank()
+
+
 def gloo():
     """torch, and a group of ranks 0 and 2 of three. The other ranks make the groups, and never wait in them."""
     import torch
@@ -365,6 +377,13 @@ def torch_collective():
     torch, dist, group = gloo()
     yield
     dist.all_reduce(torch.ones(1), group=group)
+
+
+@scenario("gloo", "collective", call="new_group")
+def torch_new_group():
+    _, dist, _ = gloo()
+    yield
+    dist.new_group([0, 1])
 
 
 @scenario("gloo", "message", call="recv", peer=2)
@@ -521,4 +540,4 @@ def main(group):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    threading.Thread(target=main, args=["exit"]).start() if sys.argv[1] == "exit" else main(sys.argv[1])

@@ -25,7 +25,7 @@ def test_every_rule_has_a_scenario():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the scenarios read /proc")
-@pytest.mark.parametrize("group", ["python", pytest.param("torch", marks=pytest.mark.torch)])
+@pytest.mark.parametrize("group", ["python", "exit", pytest.param("torch", marks=pytest.mark.torch)])
 def test_waits_in_one_process(jobs, group):
     check(jobs.start(sys.executable, SCRIPT, group))
 

@@ -49,6 +49,10 @@ def has_lost_a_rank(snapshot: Snapshot) -> bool:
     return error_kind(snapshot.failure) == "lost_rank"
 
 
+def has_timed_out(snapshot: Snapshot) -> bool:
+    return error_kind(snapshot.failure) == "timed_out"
+
+
 def points_at_another_rank(snapshot: Snapshot) -> bool:
     return error_kind(snapshot.failure) in ("lost_rank", "timed_out")
 

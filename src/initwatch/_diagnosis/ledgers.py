@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from .._base import rank_sets
-from .._model.evidence import NEW_GROUPS, GroupRecord, Operation
+from .._model.evidence import NEW_GROUPS, NOT_A_MEMBER, GroupRecord, Operation
 from .graph import Collective, Graph, Node
 from .model import Diagnosis, Group, ProcessState, blame, by_rank, ranks_of
 
@@ -24,12 +24,27 @@ def root_of(state: ProcessState) -> str:
     return state.thread.facts.get("root", "")
 
 
+def _place_outsiders(parties: dict[object, list[ProcessState]], number: int) -> None:
+    """A rank does not know the members of a group that it is not in. It agrees with any list that leaves it out."""
+    lists = [each for each in parties if isinstance(each, Operation) and each.size not in ("", NOT_A_MEMBER)]
+    lists.sort(key=lambda each: -len(parties[each]))
+    for state in parties.pop(outside := Operation(number, "new_group", NOT_A_MEMBER), []):
+        fitting = (
+            each
+            for each in lists
+            if not any(state.rank in run for run in rank_sets.from_text(each.size) or ())
+        )
+        parties[next(fitting, outside)].append(state)
+
+
 def _parties(graph: Graph, collective: Collective) -> list[list[ProcessState]]:
     """Its members by what each has issued under its number, the largest party first."""
     by_operation: dict[object, list[ProcessState]] = defaultdict(list)
     for state in graph.members(collective):
         if operation := issued_as(state, collective.group, collective.number):
             by_operation[operation].append(state)
+    if collective.group == NEW_GROUPS:
+        _place_outsiders(by_operation, collective.number)
     if len(by_operation) == 1 and all(map(root_of, graph.inside[collective])):
         by_operation.clear()
         for state in graph.inside[collective]:

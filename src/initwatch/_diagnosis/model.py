@@ -14,18 +14,18 @@ from .._model.report import CAUSES, Cause, Quote
 
 # A reason is a cause as the diagnosis knows it. Several reasons may share one public cause.
 Reason = Literal[
-    "died", "raised", "lingers", "exited", "ended_by_parent", "ended_together",
+    "died", "raised", "timed_out", "lingers", "exited", "ended_by_parent", "ended_together",
     "never_started", "unreachable", "stopped", "gil_held", "mismatch", "no_store",
     "holds_lock", "outside_holder", "no_holder", "lock_unexamined", "stale_lock",
     "rank_cycle", "thread_cycle", "blocked_io", "network", "diverged", "mismatched", "skipped",
-    "stuck", "elsewhere", "went_on", "odd_one_out", "absent", "unknown",
+    "stuck", "elsewhere", "went_on", "odd_one_out", "absent", "late", "unknown",
     "arriving", "lock_moving", "in_step", "unmeasured", "slow", "busy", "idle",
     "quoted",
 ]  # fmt: skip
 
 REASONS: dict[Cause, tuple[Reason, ...]] = {
     "died": ("died",),
-    "failed": ("raised", "lingers", "exited", "ended_by_parent", "ended_together"),
+    "failed": ("raised", "timed_out", "lingers", "exited", "ended_by_parent", "ended_together"),
     "never_started": ("never_started",),
     "unreachable": ("unreachable",),
     "stopped": ("stopped",),
@@ -37,7 +37,7 @@ REASONS: dict[Cause, tuple[Reason, ...]] = {
     "blocked_io": ("blocked_io",),
     "network": ("network",),
     "diverged": ("diverged", "mismatched", "skipped"),
-    "straggler": ("stuck", "elsewhere", "went_on", "odd_one_out", "absent"),
+    "straggler": ("stuck", "elsewhere", "went_on", "odd_one_out", "absent", "late"),
     "unknown": ("unknown",),
     "slow": ("arriving", "lock_moving", "in_step", "unmeasured", "slow"),
     "busy": ("busy",),

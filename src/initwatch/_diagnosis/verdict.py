@@ -12,7 +12,7 @@ from .._model.evidence import LIVE, Coverage, Snapshot, helpers_of
 from .._model.report import CAUSES, Finding, Quote, State
 from .._waits import from_kernel
 from .._waits.places import positions
-from . import endings
+from . import endings, timeouts
 from .describe import describe
 from .graph import Graph
 from .model import Diagnosis, JobState, ProcessState
@@ -168,12 +168,15 @@ def _with_survivors(failures: list[Diagnosis], job: JobState) -> list[Diagnosis]
     waiting = Graph(structs.replace(survivors, others=[])).edges
     failures[0].waiting = [node for node in waiting if isinstance(node, ProcessState)]
     first = failures[0].subjects[0].snapshot
-    if failures[0].reason == "exited" or (failures[0].culprits and endings.points_at_another_rank(first)):
+    if failures[0].reason == "raised" and endings.has_timed_out(first):
+        victims = [state for state in job.ranks.values() if endings.has_timed_out(state.snapshot)]
+        return [*timeouts.awaited(job, first), Diagnosis("timed_out", victims, [])]
+    if failures[0].reason == "exited" or (failures[0].culprits and endings.has_lost_a_rank(first)):
         # A connection is lost only to a rank that has run. If one was never heard, its end may have gone unseen.
         is_unheard = endings.has_lost_a_rank(first) and any(
             each.liveness == "unseen" for each in ranks.values()
         )
         failures[0].culprits = [] if job.unobserved or is_unheard else failures[0].culprits
-        # This rank may have timed out waiting for another, so also look for stalls among the survivors.
+        # A rank that was not seen to raise may have timed out, so also look for stalls among the survivors.
         return failures + [each for each in _stalls(survivors) if each.culprits and not each.advances]
     return failures

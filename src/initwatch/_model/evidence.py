@@ -223,6 +223,7 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     unwatched_sec: float = 0.0  # It had died when its witness first looked, up to this much earlier.
     silent_sec: float = 0.0  # Set by the monitor: how long nothing has been heard.
     threads: Annotated[tuple[Thread, ...], _BOUNDED] = ()
+    sample_age: float = 0.0  # How long ago the evidence below was gathered.
     stacks_age: float = 0.0  # Above 0: the stacks could not be read now, and are this old.
     progress: Annotated[tuple[Progress, ...], _BOUNDED] = ()
     returned: dict[int, _Seconds] = {}  # By tid, how long ago a thread was last seen to have run Python code.

@@ -71,6 +71,7 @@ class Finding(Struct):
     waiting_in: list[str] = []  # Such as "ranks 0-1 in barrier (engine.py:88)".
     idle_sec: float = 0.0  # How long the culprits have shown no progress.
     in_collective: bool = False  # Some rank in it waits for other ranks.
+    is_overdue: bool = False  # Some rank has waited for the culprits for a whole period.
     quotes_ras: bool = False
     focus: dict[int, int] = {}  # By rank, the index of the thread that matters, unless it is 0.
     process_focus: list[int] = []  # The same for each of `processes`.
@@ -123,7 +124,15 @@ def watched_processes(
 
 def finding_dict(finding: Finding) -> dict[str, Any]:
     fields: dict[str, Any] = msgspec.to_builtins(finding)
-    for name in ("waiting_in", "idle_sec", "in_collective", "quotes_ras", "focus", "process_focus"):
+    for name in (
+        "waiting_in",
+        "idle_sec",
+        "in_collective",
+        "is_overdue",
+        "quotes_ras",
+        "focus",
+        "process_focus",
+    ):
         del fields[name]
     if not finding.processes:
         del fields["processes"]

@@ -61,9 +61,12 @@ def _matters_after_startup(report: Report) -> bool:
     """Whether to log for a job that may never say ready. An idle server or a long training run is normal."""
     if report.state == "failed" or any(map(_is_still_starting, report.snapshots)):
         return True
+    have_left = any(snapshot.exit is not None for snapshot in report.snapshots)
     for finding in report.findings:
-        # An idle server looks like a straggler or a network wait, but no other rank waits for it.
-        could_be_idle = finding.cause in ("straggler", "network") and not finding.waiting
+        if finding.cause == "busy" and finding.is_overdue:  # It may be an endless loop.
+            return True
+        # An idle server looks like a straggler or a network wait, but no other rank waits for it or has finished.
+        could_be_idle = finding.cause in ("straggler", "network") and not (finding.waiting or have_left)
         is_real = finding.in_collective or finding.processes or (finding.culprits and not could_be_idle)
         if is_real and finding_state(finding, report) == "stalled":
             return True

@@ -48,6 +48,8 @@ def grace(failure: Report, ready_by: ReadyBy, host_error: Finding | None) -> tup
     culprits = failure.findings[0].culprits
     if not culprits:  # A culprit may yet be reported. An error from the host needs none.
         return _GRACE_SEC if host_error else _DOUBT_SEC, False
+    if failure.findings[0].cause not in ("died", "failed"):  # Others timed out, and more samples are coming.
+        return _DOUBT_SEC, False
     first = failure.snapshots[culprits[0]]
     if endings.was_killed(first) and ready_by == "ranks":
         return _GRACE_SEC, False

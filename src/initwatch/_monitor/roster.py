@@ -59,6 +59,7 @@ class Roster:
         self.missing: tuple[str, ...] = ()  # Why the ranks that were never heard from may be innocent.
         self._stacks: dict[Stack, Stack] = {}  # Each distinct stack is kept once.
         self._settings: dict[str, str] = {}
+        self._has_a_failure = False  # Only then does the age of each sample matter.
 
     @property
     def size(self) -> int:
@@ -170,6 +171,7 @@ class Roster:
             return []
         events = self._keep_phases(entry, snapshot)
         entry.snapshot, entry.heard_at = snapshot, now
+        self._has_a_failure |= snapshot.failure is not None
         entry.clock_lag = min(entry.clock_lag, now - snapshot.armed_at - snapshot.elapsed_sec)
         if len(self._clock_lags) <= len(self.entries) or host in self._clock_lags:
             self._clock_lags[host] = min(self._clock_lags.get(host, entry.clock_lag), entry.clock_lag)
@@ -236,6 +238,8 @@ class Roster:
                 snapshot = structs.replace(
                     snapshot, ending_sec=snapshot.ending_sec + self._since_sent(entry, now)
                 )
+            if self._has_a_failure:
+                snapshot = structs.replace(snapshot, sample_age=snapshot.sample_age + age)
             if self._is_silent(entry, now):
                 snapshot = structs.replace(
                     snapshot, liveness="unreachable", silent_sec=age, period=self._silence_limit

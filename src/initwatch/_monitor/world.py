@@ -88,7 +88,7 @@ class World:
         self._events = deque([start], maxlen=_MOST_UNSAVED_EVENTS)
         self._lapsed = False  # The monitor's period, or some rank's, has passed.
         self._earlier_stall = ""  # Evidence for a failure that follows a stall.
-        self._host_is_ready = False
+        self._host_is_ready = self._has_looked_after_timeout = False
         self._host_error: Finding | None = None
         self._failed_at: float | None = None
         self._sample_ready_until = 0.0  # While some rank is quiet, ready ranks are sampled too.
@@ -128,8 +128,14 @@ class World:
                 self._note_suspect(snapshot)
             if snapshot.threads:
                 self._sample_ready_until = now + 3 * look_interval(self.period)
+        self._note_timeout(snapshot)
         if endings.has_gone_wrong(snapshot) or (events and self.roster.all_done):
             self._next_evaluation = now  # A launcher may end this process within milliseconds.
+
+    def _note_timeout(self, snapshot: Snapshot) -> None:
+        """Has all ranks looked at before the launcher ends them, to see whom this one was waiting for."""
+        if endings.has_timed_out(snapshot) and not self._has_looked_after_timeout:
+            self.must_broadcast = self._has_looked_after_timeout = True
 
     def _note_suspect(self, snapshot: Snapshot) -> None:
         """A large world is evaluated so seldom that its verdict would otherwise be late."""
@@ -321,7 +327,9 @@ class World:
         self.is_undecided = report.state in ("starting", "stalled") and all_exited
         if report.state == "failed":
             self._failed_at = self._failed_at or now
-            first = report.findings[0]
+            first = next(
+                (each for each in report.findings if each.cause in ("died", "failed")), report.findings[0]
+            )
             first.evidence = [*first.evidence, *filter(None, [self._earlier_stall])]
             grace, is_certain = outcome.grace(report, self._ready_by, self._host_error)
             self.over = now - self._failed_at >= grace

@@ -14,7 +14,11 @@ def finding_state(finding: Finding, report: Report) -> State:
 
 def apparent_state(report: Report) -> State:
     """The state by the first finding, so that a provisional stall counts although the report is `starting`."""
-    return finding_state(report.findings[0], report) if report.findings else report.state
+    return (
+        finding_state(report.findings[0], report)
+        if report.findings and report.state != "failed"
+        else report.state
+    )
 
 
 def has_culprit(report: Report) -> bool:

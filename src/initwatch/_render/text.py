@@ -54,6 +54,11 @@ def headline(report: Report, news: str = "", *, world: str = "", with_time: bool
     return with_world(" ".join(filter(None, ("initwatch:", timing, news, verdict))), world)
 
 
+def _is_timeout(later: Finding) -> bool:
+    """After the finding that says whom they waited for, a failure with no culprit is that of those who timed out."""
+    return later.cause == "failed" and not (later.culprits or later.processes)
+
+
 def _verdict(report: Report) -> str:
     state = apparent_state(report).upper()
     if not report.findings:
@@ -67,7 +72,9 @@ def _verdict(report: Report) -> str:
             if other.culprits
             else ", ".join(each.role for each in other.processes[:1])
         )
-        parts.append(f"also {other.cause}" + (f", {whom}" if whom else ""))
+        parts.append(
+            other.summary if _is_timeout(other) else f"also {other.cause}" + (f", {whom}" if whom else "")
+        )
     if len(others) > 3:
         parts.append(f"and {len(others) - 3} more")
     return "; ".join(parts)
@@ -128,7 +135,8 @@ def fields(overview: Overview, most_findings: int | None) -> Iterator[Field]:
     for at, finding in enumerate(report.findings[:most_findings]):
         if at:
             yield "also", finding.summary
-        yield from finding_fields(finding, overview)
+        own = finding_fields(finding, overview)
+        yield from own[1:2] if at and _is_timeout(finding) else own
     ready = [snapshot.rank for snapshot in report.snapshots if snapshot.stage == "ready"]
     if ready and report.state != "ready":
         yield "ready", rank_list(ready)

@@ -41,6 +41,10 @@ def _contains(node: ast.AST, *kinds: type) -> bool:
     return any(isinstance(each, kinds) for each in ast.walk(node))
 
 
+def is_comprehension(statement: ast.stmt) -> bool:
+    return not hasattr(statement, "body") and _contains(statement, ast.comprehension)
+
+
 def _streams(loop: ast.AST) -> bool:
     def last_argument(call: ast.Call) -> str:
         return ast.unparse(call.args[-1]) if call.args else ""

@@ -70,16 +70,20 @@ class NativeWatch:
                 )
                 if tid in earlier and before != after:
                     self._returns.note(tid, now)
-        self._sample_native_threads(began.keys() if may_await_native_threads else self._process.tasks, now)
+        if may_await_native_threads:
+            self._sample_native_threads(began.keys(), now)
+        else:
+            self._waiting, self._worked_at = set(), {}
         threads = [_with(thread, self._found.get(thread.tid)) for thread in threads]
         for thread in threads:
             if thread.owner and thread.owner not in self._process.tasks:
                 thread.facts = {**thread.facts, "owner_has_gone": "1"}
         return threads
 
-    def _sample_native_threads(self, left_out: Iterable[int], now: float) -> None:
-        progress = self._process.meter.progress(now)
-        busy = {each.tid for each in progress if each.kind == "cpu" and not each.age}.difference(left_out)
+    def _sample_native_threads(self, of_python: Iterable[int], now: float) -> None:
+        meter = self._process.meter
+        busy = meter.ran.intersection(each.tid for each in meter.progress(now) if each.kind == "cpu")
+        busy.difference_update(of_python)
         self._waiting &= self._process.tasks.keys()
         self._worked_at = {tid: time for tid, time in self._worked_at.items() if tid in self._process.tasks}
         sampled = {tid: self._read(tid, None) for tid in sorted(busy)[:_MOST_THREADS]}

@@ -42,6 +42,7 @@ _MOST_LISTED = 64
 _MOST_CONTEXTS = 4096
 _NATIVE_SEC = 2.0
 _FRAMES_TO_A_LOOP = 8
+_ISSUE_NOTHING = THREAD_KINDS | LOCK_KINDS | NETWORK_KINDS | {"idle", "process"}
 
 
 def failure_of(raw: RawFailure) -> Failure:
@@ -145,7 +146,8 @@ class Sampler:
         waits = [wait_of(thread) for thread in threads]
         now = time.monotonic()
         self._returns.follow(jobs[:MOST_THREADS], now)
-        self._note_answers(jobs, threads, waits, now)
+        for raw, thread, wait in zip(jobs, threads, waits, strict=False):
+            self._note_answers(raw, thread, wait, now)
         self._note_ledger(ledger_mark, threads, waits, now)
         threads = self._motion.follow(threads, waits, process.meter, now)
         if self.native_after is not None and process.tasks and process.state not in "Tt":
@@ -174,38 +176,33 @@ class Sampler:
             native_error=self._native.error,
         )
 
-    def _note_answers(
-        self, stacks: list[RawThread], threads: list[Thread], waits: list[Wait], now: float
-    ) -> None:
+    def _own_loop(self, raw: RawThread) -> Loop | None:
+        """The innermost loop in the job's own code. A library's loops are its retries."""
+        own = [frame for frame in raw["frames"] if not is_installed(frame[0])]
+        for file, line, _ in own[: -_FRAMES_TO_A_LOOP - 1 : -1]:
+            if loop := self._context(file, line).loop:
+                return loop
+        return None
+
+    def _note_answers(self, raw: RawThread, thread: Thread, wait: Wait, now: float) -> None:
         """Small requests and their answers are progress in a loop over the job's work, and not in one that polls."""
-        for raw, thread, wait in zip(stacks, threads, waits, strict=False):
-            if wait.kind == "socket" and self._returns.has_just_returned(thread.tid, now):
-                own = [each for each in raw["frames"] if not is_installed(each[0])][
-                    : -_FRAMES_TO_A_LOOP - 1 : -1
-                ]
-                loops = (Loop(goes_through_work=True) if name.endswith("comp>") else self._context(file, line).loop
-                         for file, line, name in own)  # fmt: skip
-                loop = next(filter(None, loops), None)
-                if loop.goes_through_work if loop else is_pool_worker(thread.frames):
-                    self._process.meter.note("answered", thread.tid, now, target=wait.target)
+        if wait.kind == "socket" and self._returns.has_just_returned(thread.tid, now):
+            loop = self._own_loop(raw)
+            if loop.goes_through_work if loop else is_pool_worker(thread.frames):
+                self._process.meter.note("answered", thread.tid, now, target=wait.target)
 
     def _note_ledger(self, mark: int | None, threads: list[Thread], waits: list[Wait], now: float) -> None:
         """The recorder does not say which thread has moved it, so it is the likeliest of those that have run."""
         before, self._ledger_mark = self._ledger_mark, mark or self._ledger_mark
-        if mark and before and mark != before:
-            elsewhere = THREAD_KINDS | LOCK_KINDS | NETWORK_KINDS | {"idle", "process"}
-            ran = [
-                (
-                    thread.daemon and not thread.lead,
-                    wait.kind not in PEER_KINDS,
-                    thread.is_periodic,
-                    thread.tid,
-                )
-                for thread, wait in zip(threads, waits, strict=True)
-                if self._returns.has_just_returned(thread.tid, now)
-                and (wait.kind not in elsewhere or thread.is_periodic)
-            ]
-            self._process.meter.note("ledger", min(ran)[-1] if ran else 0, now)
+        if not (mark and before) or mark == before:
+            return
+        likeliest = []
+        for thread, wait in zip(threads, waits, strict=True):
+            works = thread.lead or not thread.daemon
+            has_run = self._returns.has_just_returned(thread.tid, now) if works else thread.wakes
+            if has_run and (wait.kind not in _ISSUE_NOTHING or thread.is_periodic):
+                likeliest.append((not works, wait.kind not in PEER_KINDS, thread.is_periodic, thread.tid))
+        self._process.meter.note("ledger", min(likeliest)[-1] if likeliest else 0, now)
 
     def _thread(self, raw: RawThread, leads: set[int]) -> tuple[Thread, Loop]:
         process, frames = self._process, self.stack(raw["frames"])

@@ -13,7 +13,7 @@ from .._model.evidence import Communicator
 from .._waits.from_source import MPI_METHODS
 from .._waits.syntax import calls_in, statement_tokens, without_escapes
 from . import communicators
-from .loops import Loop, loop_of
+from .loops import Loop, is_comprehension, loop_of
 
 _IMPORTS_MPI4PY = re.compile(r"^[^#\n]*\b(from|import) +mpi4py\b", re.M)
 # A line that can begin a statement: not empty, no comment, no closing bracket and no later clause.
@@ -106,4 +106,7 @@ def _around(source: str, number: int) -> SourceContext:
     owners = [call.owner for call in calls if MPI_METHODS.fullmatch(call.name)]
     owner, whole = (_parse(owners[0]), _parse(source)) if owners else (None, None)
     communicator = communicators.trace(owner, whole, number) if owner and whole else "unknown"
-    return SourceContext(code, tuple(holds[:8]), loop_of(loop, uses_mpi) if loop else None, communicator)
+    found = loop_of(loop, uses_mpi) if loop else None
+    if found is None and enclosing and is_comprehension(enclosing[0]):
+        found = Loop(code, is_finite=True, goes_through_work=True)
+    return SourceContext(code, tuple(holds[:8]), found, communicator)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import sys
 from typing import NamedTuple
 
 from .._model.claims import Basis, Kind, Wait
@@ -73,7 +74,8 @@ def matching_rule(frames: tuple[NativeFrame, ...]) -> tuple[str, int] | None:
 
 
 def _is_glue(frame: NativeFrame) -> bool:
-    return bool(_GLUE_LIBRARY.match(frame.library) or _GLUE_FUNCTION.match(frame.function))
+    is_standard = ".cpython-" in frame.library and frame.library.partition(".")[0] in sys.stdlib_module_names
+    return is_standard or bool(_GLUE_LIBRARY.match(frame.library) or _GLUE_FUNCTION.match(frame.function))
 
 
 def telling(frames: tuple[NativeFrame, ...]) -> tuple[NativeFrame, ...]:

@@ -95,6 +95,7 @@ RULES: dict[str, FrameRule] = {
     "multiprocessing_child": FrameRule("child", r"multiprocess(ing)?/(popen_\w+|pool)\.py", "wait|poll", 4),
     "multiprocessing_object": FrameRule("process", r"multiprocess(ing)?/(synchronize|connection|queues)\.py", ".*", 1),
     "thread_join": FrameRule("join", r"threading\.py", "join", 2, ("thread", "self._ident")),
+    "thread_shutdown": FrameRule("join", r"threading\.py", "_shutdown", 1),
     "future": FrameRule("future", r"futures/_base\.py", "result|exception|wait|as_completed", 3),
     "thread_queue": FrameRule("queue", r"queue\.py", "get|put|join", 2),
     "event": FrameRule("event", r"threading\.py", "wait|acquire", 1),

@@ -119,7 +119,8 @@ class SnapshotBuilder:
             # The first sample is due half an interval after the checkpoint. That much time before it
             # counts as watched, and no more if the sample came late.
             watched = sample.time - max(sample.first - look_interval(period) / 2, stamp)
-            evidence = structs.replace(sample.evidence, looked_sec=watched if sample.number > 1 else 0.0)
+            looked = watched if sample.number > 1 else 0.0
+            evidence = structs.replace(sample.evidence, looked_sec=looked, sample_age=now - sample.time)
         # A rank that a hook armed never says that it is ready, so its exit may be a normal end. If it is
         # then killed in its teardown, as in MPI_Finalize when another rank fails, it ended at the kill.
         had_finished = stage == "ready" or (config["automatic"] and self._was_killed)

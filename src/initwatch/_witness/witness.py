@@ -242,7 +242,8 @@ class Witness:
             self._handled = sample
             self._handle_sample(now, sample)
         period, stamp = self._state.period(self._config["period"]), self._state.cells[STAMP]
-        stage, in_burst = self._builder.stage, now < self._burst_until
+        stage = self._builder.stage
+        in_burst = now < self._burst_until and stage != "failed"  # Its last sample shows what it failed in.
         monitor_asks = in_burst or (stage == "ready" and client is not None and client.receipt.curious)
         self._check_for_wait_on_children(now)
         if self._sampler.busy or self._socket.ended or not (monitor_asks or (period and stage == "starting")):

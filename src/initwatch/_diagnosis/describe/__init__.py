@@ -13,6 +13,7 @@ from .phrases import Words, by_wait, unobserved, who
 WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
     "died": failures.died,
     "raised": failures.raised,
+    "timed_out": failures.timed_out,
     "lingers": failures.lingers,
     "exited": failures.exited,
     "ended_by_parent": failures.ended_by_parent,
@@ -39,6 +40,7 @@ WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
     "stuck": own.stuck,
     "elsewhere": own.elsewhere,
     "went_on": own.went_on,
+    "late": own.late,
     "odd_one_out": groups.odd_one_out,
     "unknown": no_culprit.unknown,
     "arriving": own.arriving,
@@ -77,7 +79,7 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
         evidence.insert(1, _WHY_INFERRED)
     children = (state.thread.facts["child"] for state in culprits[:3] if "child" in state.thread.facts)
     evidence += [f"it is its child, {child}, that waits" for child in children]
-    if diagnosis.reason not in ("skipped", "absent"):
+    if diagnosis.reason not in ("skipped", "absent", "diverged"):
         evidence += (collectives.awaited_of(state, waiters) for state in culprits[:1])
     ras = collectives.ras_lines(job) if diagnosis.reason == "unknown" else []
     evidence[:0] = ras
@@ -100,6 +102,7 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
         process_focus=[state.index for state in processes],
         waiting_in=by_wait(waiters),
         idle_sec=min((min(state.idle, state.snapshot.quiet_sec) for state in culprits), default=0.0),
+        is_overdue=any(state.is_stuck and state.wait.kind in PEER_KINDS for state in waiters),
         in_collective=any(state.wait.kind in PEER_KINDS for state in (*culprits, *waiters)),
         quotes_ras=bool(ras),
         focus={

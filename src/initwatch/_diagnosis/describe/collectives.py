@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from ..._base import rank_sets
 from ..._base.formatting import rank_list
 from ..._model.claims import Wait
 from ..._model.evidence import NEW_GROUPS, NOT_A_MEMBER, Operation
 from ..ledgers import issued_as, root_of
 from ..model import Diagnosis, Group, JobState, ProcessState, ranks_of
-from .phrases import Words, by_wait, in_wait, line_of, names, says, who
+from .phrases import Words, by_wait, in_wait, line_of, members_of, names, says, who
 
-_FIND_THE_BRANCH = (
-    "find the branch that only these ranks took: every member must issue the same collectives in order"
-)
+_FIND_THE_BRANCH = "find the branch that only these ranks took"
 _MOST_PARTIES = 4
+
+
+def _members(text: str) -> str:
+    runs = rank_sets.from_text(text)
+    return f"ranks {members_of(runs)}" if runs else "all ranks"
 
 
 def _group_name(group: str, states: Group) -> str:
@@ -21,7 +25,7 @@ def _group_name(group: str, states: Group) -> str:
     record = next(filter(None, records), None)
     if record is None or record.title == "default_pg":
         return "the default group" if record else f"group {group.partition(':')[2]}"
-    members = f"ranks {record.members[:60]}" if record.members else "all ranks"
+    members = _members(record.members)
     return f"group {record.title}" if record.title else f"group {group.partition(':')[2]} ({members})"
 
 
@@ -43,7 +47,7 @@ def _issued(state: ProcessState, wait: Wait, all_issued: list[Operation]) -> str
     """With just as much detail as tells it from the others."""
     operation = issued_as(state, wait.group, wait.number) or all_issued[0]
     if wait.group == NEW_GROUPS:
-        members = f"ranks {operation.size[:60]}" if operation.size else "all ranks"
+        members = _members(operation.size)
         return "a group that it is not in" if operation.size == NOT_A_MEMBER else f"a group of {members}"
     if len(set(all_issued)) == 1:
         return f"{operation.name} from root {root_of(state)}"
@@ -71,7 +75,7 @@ def mismatched(found: Diagnosis, job: JobState) -> Words:
         )
     if len({each.name for each in operations}) == 1:
         return Words(summary, evidence, "find why the arguments differ, as with a last batch that is shorter")
-    return Words(summary, evidence, _FIND_THE_BRANCH + ", and have as many batches")
+    return Words(summary, evidence, f"{_FIND_THE_BRANCH}, or check that all ranks have as many batches")
 
 
 def _awaited(found: Diagnosis) -> str:
@@ -89,7 +93,9 @@ def skipped(found: Diagnosis, job: JobState) -> Words:
         f"it is in {now}, in {line_of(first)}",
         f"{says(ranks_of(found.related), 'has', 'have')} finished that collective, or its like, before this one",
     ]
-    return Words(summary, evidence, _FIND_THE_BRANCH)
+    return Words(
+        summary, evidence, f"{_FIND_THE_BRANCH}: every member must issue every collective, in one order"
+    )
 
 
 def absent(found: Diagnosis, job: JobState) -> Words:

@@ -102,6 +102,12 @@ def raised(found: Diagnosis, job: JobState) -> Words:
     return Words(f"{names(found.subjects)} raised {failure.message[:200]}", evidence, step)
 
 
+def timed_out(found: Diagnosis, job: JobState) -> Words:
+    _, evidence, _ = raised(found, job)
+    step = "those that time out are the victims: look for the rank that did not, and read its output"
+    return Words(f"{names(found.subjects)} timed out waiting for other ranks", evidence, step)
+
+
 def clean_exits(snapshots: Sequence[Snapshot]) -> list[str]:
     """Evidence for a failure that has no culprit."""
     left = sorted((snapshot for snapshot in snapshots if snapshot.stage == "exited"), key=ago, reverse=True)

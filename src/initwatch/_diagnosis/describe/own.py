@@ -116,6 +116,12 @@ def stuck(found: Diagnosis, job: JobState) -> Words:
             [f"it {doing.rstrip(',')}, and shows no Python stack"],
             step,
         )
+    is_exiting = any(
+        each.frames and each.frames[-1].function == "_shutdown" for each in snapshot.threads if each.lead
+    )
+    if is_exiting and not first.thread.lead and any(state.liveness == "dead" for state in job.ranks.values()):
+        summary = f'{names(found.subjects)} cannot exit: its thread "{first.thread.name}" does not end ({wait.where})'
+        return Words(summary, evidence, "stop that thread when the work is done, or make it a daemon")
     if snapshot.rereading:
         evidence.append(f"it reads {snapshot.rereading} over and over, which is no progress")
     for child in snapshot.children[:2] if wait.kind in ("child", "pipe") else ():
@@ -154,6 +160,19 @@ def went_on(found: Diagnosis, job: JobState) -> Words:
     them = "them" if found.culprits[1:] else "it"
     summary = f"{who(found.subjects, 'went', 'went')} on without the ranks that wait for {them}"
     return Words(summary, [fact], "find why it skipped the call in which the others wait")
+
+
+def late(found: Diagnosis, job: JobState) -> Words:
+    """It was at work, or not yet seen to be stuck, when those that waited for it timed out."""
+    first = found.subjects[0]
+    if first.liveness == "unseen":
+        return never_started(found, job)
+    at = f", at {_shared_place(found.subjects)}" if first.wait.where else ""
+    doing = f"was still {activity(first.progress)}," if first.progress else "was"
+    step = "find what it was doing for so long; if that is sound, raise the group's timeout"
+    return Words(
+        f"{who(found.subjects, 'was', 'were')} absent{at}", [f"it {doing} in {line_of(first)}"], step
+    )
 
 
 def _sign_of_life(state: ProcessState) -> str:

@@ -9,6 +9,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from ..._base.formatting import phase_path, rank_list, rank_runs, seconds, size
+from ..._base.rank_sets import RankSet
 from ..._base.settings import MOST_RANKS
 from ..._model.claims import LOCK_KINDS, Kind, Wait
 from ..._model.evidence import Progress, Snapshot
@@ -87,6 +88,10 @@ def name_of(wait: Wait) -> str:
     return _WAITS.get(wait.kind, wait.call)
 
 
+def members_of(runs: RankSet) -> str:
+    return rank_runs(chain(*(run[:MOST_RANKS] for run in runs)), 6)
+
+
 def in_wait(wait: Wait) -> str:
     """`in barrier (engine.py:88)`"""
     where, name = f" ({wait.where})" if wait.where else "", name_of(wait)
@@ -96,7 +101,7 @@ def in_wait(wait: Wait) -> str:
         way = "with" if wait.call == "sendrecv" else "to" if wait.sends else "from"
         return f"in {name} {way} rank {wait.peer}{where}"
     if not isinstance(wait.members, str):
-        ranks = rank_runs(chain(*(run[:MOST_RANKS] for run in wait.members)), 6)
+        ranks = members_of(wait.members)
         return f"in {name} {'with ranks' if wait.kind == 'message' else 'of group'} {ranks}{where}"
     return f"in {name}{where}" if name else f"at {wait.where or 'an unknown place'}"
 

@@ -16,8 +16,8 @@ from typing import NamedTuple
 from .. import procfs
 
 RBP, RSP, PC = 6, 7, 16  # Registers go by their DWARF numbers.
-_STACK_BYTES = 1 << 15
-_SAMPLES, _SAMPLE_NS, _SAMPLING_SEC = 7, 1_000_000, 0.25
+_STACK_BYTES = 1 << 14
+_SAMPLES, _SAMPLE_NS, _SAMPLING_SEC = 15, 500_000, 0.25
 
 # From linux/perf_event.h and asm/perf_regs.h.
 _PERF_EVENT_OPEN, _CLOEXEC = 298, 8
@@ -89,7 +89,7 @@ def _samples(data: bytes) -> Iterator[Moment]:
 
 
 def of_running(tid: int) -> list[Moment]:
-    """Several samples, a millisecond of its CPU time apart. Raises PermissionError where the kernel refuses.
+    """Several samples, half a millisecond of its CPU time apart. Raises PermissionError where the kernel refuses.
 
     The kernel takes them in a timer interrupt, so the thread gets no signal and no system call is cut short.
     """

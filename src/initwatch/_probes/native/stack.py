@@ -21,7 +21,7 @@ _MOST_FRAMES = 64
 _MOST_KNOWN = 1 << 14
 _INTERPRETER = "_PyEval_EvalFrameDefault"
 _MUTEX_OWNER_AT = 8  # In glibc's pthread_mutex_t, after the futex word and the count.
-_LEAST_SPIN_SAMPLES, _MOST_SPIN_STATES = 5, 2
+_LEAST_SAMPLES, _LEAST_REPEATS = 10, 5
 
 # By file and offset. All ranks of a host load the same files, so each address is looked up once for all of them.
 _known: dict[tuple[bytes, int], tuple[str, unwind.Row | None]] = {}
@@ -131,9 +131,7 @@ def _spins(samples: list[Moment]) -> bool:
     for sample in samples:
         registers_by_address.setdefault(sample.registers[PC], set()).add(tuple(sample.registers.values()))
     is_repeating = all(len(states) == 1 for states in registers_by_address.values())
-    return (
-        len(samples) - len(registers_by_address) >= _LEAST_SPIN_SAMPLES - _MOST_SPIN_STATES and is_repeating
-    )
+    return is_repeating and len(samples) - len(registers_by_address) >= _LEAST_REPEATS
 
 
 def read(pid: int, tid: int) -> NativeStack | None:
@@ -148,10 +146,10 @@ def read(pid: int, tid: int) -> NativeStack | None:
             is_mutex = moment.futex and any("pthread_mutex_" in frame.function for frame in frames[-3:])
             owner = target.number_at(moment.futex + _MUTEX_OWNER_AT, 4) if is_mutex else 0
             return NativeStack(frames, owner=owner or 0)
-        if not (samples := registers.of_running(tid)):
+        if len(samples := registers.of_running(tid)) < _LEAST_SAMPLES:
             return None
         walks = [target.walk(sample) for sample in samples]
         # A walk that ended early, as in a stub with no unwind entry, starts elsewhere than the whole ones.
         outermost = Counter(walk[:1] for walk in walks).most_common(1)[0][0]
         commonest = Counter(walk for walk in walks if walk[:1] == outermost).most_common(1)[0][0]
-        return NativeStack(commonest, _spins(samples))
+        return NativeStack(commonest, all(walks) and _spins(samples))  # An empty walk is in the interpreter.

@@ -1,0 +1,62 @@
+"""A rank that times out in a wait for other ranks is a victim. This finds whom it was waiting for.
+
+The job is put back as it stood just before: those that timed out are in their waits again, and those that the
+launcher has ended since are as they were last seen. The monitor has the survivors looked at as the first error
+comes, while that rank is still held in `fail()`.
+"""
+
+from __future__ import annotations
+
+import math
+
+from msgspec import structs
+
+from .._model.claims import PEER_KINDS, Basis, Wait
+from .._model.evidence import Snapshot, Thread
+from . import endings
+from .model import Diagnosis, JobState, ProcessState
+from .roots import find_roots
+from .summary import summarise
+
+_STUCK_SEC = 1.0
+
+
+def _as_last_seen(snapshot: Snapshot, job: JobState) -> ProcessState:
+    if snapshot.failure or snapshot.ended_by or (snapshot.exit and snapshot.exit.signal):
+        snapshot = structs.replace(snapshot, stage="starting", liveness="alive", exit=None, ending_sec=None)
+    return summarise(snapshot, job.coverage, _STUCK_SEC, None)
+
+
+def _back_in_its_wait(snapshot: Snapshot, job: JobState) -> tuple[ProcessState, bool]:
+    """Also whether a sample has shown that wait. A traceback does not say which group it was on."""
+    frames = snapshot.failure.frames if snapshot.failure else ()
+    places = {(frame.file, frame.line) for thread in snapshot.threads for frame in thread.frames[-1:]}
+    was_sampled = bool(frames) and (frames[-1].file, frames[-1].line) in places
+    if not was_sampled:
+        snapshot = structs.replace(snapshot, threads=(Thread("MainThread", frames, lead=True),), ledger=None)
+    state = _as_last_seen(snapshot, job)
+    if state.wait.kind not in PEER_KINDS:
+        state.wait = Wait("peers", Basis.FRAME, where=state.wait.where)
+    state.idle, state.completed_sec = math.inf, math.inf
+    return state, was_sampled
+
+
+def awaited(job: JobState, first: Snapshot) -> list[Diagnosis]:
+    """`first` is the first rank to have timed out."""
+    before, were_sampled = structs.replace(job, ranks={}, surplus=[], unobserved=[*job.unobserved]), True
+    for rank, snapshot in ((rank, state.snapshot) for rank, state in job.ranks.items()):
+        if endings.points_at_another_rank(snapshot):
+            before.ranks[rank], was_sampled = _back_in_its_wait(snapshot, job)
+            were_sampled &= was_sampled
+            continue
+        state = _as_last_seen(snapshot, job)
+        # It may have come to the wait since an old sample, unless it had been standing still for longer than that.
+        is_current = snapshot.sample_age - endings.ago(first) <= max(_STUCK_SEC, state.idle)
+        if state.liveness in ("unseen", "dead") or (state.thread.frames and is_current):
+            before.ranks[rank] = state
+        else:
+            before.unobserved.append(snapshot)
+    found = [each for each in find_roots(before) if each.culprits and each.waiting]
+    if not were_sampled and sum(len(each.culprits) for each in found) > 1:
+        found = [each for each in found if not each.advances]  # Ranks at work may belong to other groups.
+    return [structs.replace(each, reason="late") if each.advances else each for each in found]

@@ -3,10 +3,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 ENGINE_VENV ?= .venv-vllm
-PLAIN := not system and not engines and not yama
+GPU_VENV ?= .venv-gpu
+PLAIN := not system and not engines and not yama and not gpu
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-core test-oldest test-system test-engines test-yama soak lint bench scale scoreboard peers clean
+.PHONY: demo test test-core test-oldest test-system test-engines test-gpu test-yama soak lint bench scale scoreboard peers clean
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/python examples/mpi_proxy.py --fault wedged
@@ -30,13 +31,19 @@ soak: $(VENV)/.has-test
 	$(BIN)/python -m tests.harm.soak $(SOAK_PYTHONS)
 	FUZZ_ROUNDS=500 $(BIN)/pytest -q --timeout 0 -k fuzz
 
-test-system: $(VENV)/.has-test-system $(VENV)/old-filelock
+test-system: $(VENV)/.has-test-system $(VENV)/old-filelock $(VENV)/nccl
 	$(BIN)/pytest -m system $(PYTEST_ARGS)
 
 # Real vLLM on CPUs, as root. The first run installs it: about 3.5 GB. Of SGLang, only the wheel is read.
 test-engines: $(VENV)/.has-test-core $(ENGINE_VENV)/.has-initwatch $(VENV)/sglang/.has-wheel
 	ENGINE_VENV=$(abspath $(ENGINE_VENV)) SGLANG_WHEEL_DIR=$(abspath $(VENV))/sglang \
 		$(BIN)/pytest -m engines $(PYTEST_ARGS)
+
+# Real CUDA and NCCL, with the torch that $(PYTHON) has. It adds its evidence to tests/replays: commit that.
+test-gpu:
+	$(PYTHON) -m venv --system-site-packages $(GPU_VENV)
+	$(MAKE) VENV=$(GPU_VENV) $(GPU_VENV)/.has-test-core
+	$(GPU_VENV)/bin/python -m pytest -m gpu tests/gpu $(PYTEST_ARGS)
 
 # On Debian, as root, with qemu-system-x86, busybox-static, cpio and openmpi-bin.
 test-yama: $(VENV)/.has-test $(VENV)/kernel
@@ -67,7 +74,7 @@ scoreboard: $(VENV)/.has-test $(VENV)/old-filelock
 	$(BIN)/python benchmarks/scoreboard.py
 
 clean:
-	rm -rf $(VENV) $(ENGINE_VENV)
+	rm -rf $(VENV) $(ENGINE_VENV) $(GPU_VENV)
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
@@ -92,6 +99,10 @@ $(VENV)/kernel: | $(VENV)/pyvenv.cfg
 # Old versions retry ENOLCK for ever, which is one of the hangs in the corpus.
 $(VENV)/old-filelock: | $(VENV)/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --target $@ filelock==3.13.1
+
+# tests/native/nccl_rank.py knows the layout of this very build.
+$(VENV)/nccl: | $(VENV)/pyvenv.cfg
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ nvidia-nccl-cu12==2.32.7
 
 $(VENV)/.has-%: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"

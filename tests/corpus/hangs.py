@@ -487,7 +487,7 @@ ROWS = (
     _variation("no-group-broadcast", "diverged", below.skip_a_broadcast_of_another_group, group="gloo",
                mentions=("broadcast, number 1 of group tp",)),
     _variation("no-pair-reduce", "diverged", below.skip_a_collective_of_a_pair, group="gloo",
-               mentions=("all_reduce, number 4 of group tp",)),
+               mentions=("where the others issued all_reduce of 4 Float on group tp",)),
     _variation("no-new-group", "diverged", below.skip_a_new_group, group="gloo", mentions=("call 1 of new_group",)),
     _variation("ddp-loader", "straggler", below.stall_in_a_ddp_loader, group="gloo", mentions=("in all_reduce",),
                imports=_DDP),

@@ -42,8 +42,9 @@ def _by_size(graph: Graph, collectives: set[Collective]) -> list[list[ProcessSta
     )
 
 
-def _has_a_majority(graph: Graph, collectives: set[Collective]) -> bool:
-    return any(2 * len(graph.inside[each]) > len(graph.job.ranks) for each in collectives)
+def _is_a_ring(graph: Graph, collectives: set[Collective], group: Group) -> bool:
+    """Each rank of the job waits alone in a group of its own, so none is more at fault than the rest."""
+    return len(collectives) == len(group) == len(graph.job.ranks) > 2
 
 
 def _awaited_by_all_messages(graph: Graph, group: Group) -> Diagnosis | None:
@@ -88,7 +89,9 @@ def name_closed_set(graph: Graph, nodes: set[Node]) -> Diagnosis | None:
     """None where no cause can be named."""
     job, group = graph.job, processes_in(graph, nodes)
     collectives = {node for node in nodes if isinstance(node, Collective)}
-    if found := ledgers.out_of_sequence(graph, nodes):
+    found = ledgers.out_of_sequence(graph, nodes)
+    is_on_one_set = len({each.members for each in collectives}) == 1 < len(collectives)
+    if found and not (found.inferred and is_on_one_set):  # Then `_diverged` has the plainer evidence.
         return found
     if len(nodes) == 1 and collectives:
         # If every rank of the job receives, nobody will send, whatever the communicators are.
@@ -106,8 +109,8 @@ def name_closed_set(graph: Graph, nodes: set[Node]) -> Diagnosis | None:
             return _lock_holder(graph, group) if job.coverage.kernel else None
     elif len({each.members for each in collectives}) == 1 and all(map(graph.is_in_collective, group)):
         return _diverged(graph, collectives, group)
-    elif all(state.wait.group for state in group) and _has_a_majority(graph, collectives):
-        # One rank has skipped a collective, or its partner has issued one too many. Nothing says which.
+    elif all(state.wait.group for state in group) and not _is_a_ring(graph, collectives, group):
+        # Some rank has skipped a collective, or its partner has issued one too many. Nothing says which.
         return Diagnosis("diverged", group, [], parties=_by_size(graph, collectives))
     return blame("rank_cycle", group, inferred=_is_a_guess(group))
 

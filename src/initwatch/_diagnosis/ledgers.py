@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections import defaultdict
 
 from .._base import rank_sets
-from .._model.evidence import NEW_GROUPS, NOT_A_MEMBER, GroupRecord, Operation
+from .._model.evidence import NEW_GROUPS, NOT_A_MEMBER, Operation, Step
 from .graph import Collective, Graph, Node
-from .model import Diagnosis, Group, ProcessState, blame, by_rank, ranks_of
+from .model import Diagnosis, Group, JobState, ProcessState, blame, by_rank, ranks_of
 
 
 def issued_as(state: ProcessState, group: str, number: int) -> Operation | None:
@@ -65,39 +65,47 @@ def _mismatched(graph: Graph, collective: Collective) -> Diagnosis | None:
     )
 
 
-def _is_alike(record: GroupRecord, other: GroupRecord) -> bool:
-    """The same group, or one that does the same job for other ranks, as each tensor-parallel group does."""
-    if record.name == other.name and record.members == other.members:
-        return True
-    ours, theirs = (rank_sets.from_text(each.members) or () for each in (record, other))
-    is_same_size = 0 < sum(map(len, ours)) == sum(map(len, theirs))
-    return is_same_size and record.title == other.title and not any(theirs[0][0] in run for run in ours)
-
-
-def _has_got_past(state: ProcessState, record: GroupRecord, number: int) -> bool:
-    ledger = state.snapshot.ledger
-    return ledger is not None and any(
-        each.issued == number and ledger.has_finished(each.name, number) and _is_alike(record, each)
-        for each in ledger.groups
-    )
-
-
 def _skipped(graph: Graph, collective: Collective, cycle: list[Collective]) -> Diagnosis | None:
-    """Ranks that finished this collective before they came to the next show that it belongs there."""
+    """Members that finished this collective before they came to the next show that it belongs there."""
     waiters = graph.inside[collective]
-    ledger = waiters[0].snapshot.ledger
-    if ledger is None or (record := ledger.group(collective.group)) is None:
-        return None
     absent = [node for node in graph.edges[collective] if isinstance(node, ProcessState)]
-    later = (state for other in cycle if other != collective for state in graph.inside[other])
+    later = {state for other in cycle if other != collective for state in graph.inside[other]}
     past = [
-        state for state in later if state not in absent and _has_got_past(state, record, collective.number)
+        state
+        for state in graph.members(collective)
+        if state in later and (ledger := state.snapshot.ledger) and ledger.has_finished(*collective[2:])
     ]
     if not past or len(waiters) + len(past) <= len(absent) + len(graph.job.unobserved):
         return None
-    is_direct = not set(past).isdisjoint(graph.members(collective))
+    return Diagnosis("skipped", absent, ranks_of(absent), related=past, awaited=waiters[0].wait)
+
+
+def step_at(state: ProcessState, position: int) -> Step | None:
+    steps = state.snapshot.ledger.steps if state.snapshot.ledger else ()
+    return next((step for step in steps if step.position == position), None)
+
+
+def _first_to_differ(job: JobState) -> Diagnosis | None:
+    """Lays all ranks' collectives side by side, for a job whose ranks run one program on groups of their own.
+
+    That they do is shown only by their agreeing up to there, so this is inferred.
+    """
+    alike: dict[tuple[Step, ...], list[ProcessState]] = defaultdict(list)
+    for state in job.ranks.values():
+        alike[state.snapshot.ledger.steps if state.snapshot.ledger else ()].append(state)
+    by_position: dict[int, dict[Step, list[ProcessState]]] = defaultdict(lambda: defaultdict(list))
+    for steps, states in alike.items():
+        for step in steps:
+            by_position[step.position][step] += states
+    position = min((position for position, steps in by_position.items() if len(steps) > 1), default=None)
+    if position is None or any(1 < position <= steps[0].position for steps in alike if steps):
+        return None
+    most, *others = sorted(map(by_rank, by_position[position].values()), key=lambda party: -len(party))
+    odd = by_rank(state for party in others for state in party)
+    if len(most) <= len(odd) + len(job.unobserved):
+        return None
     return Diagnosis(
-        "skipped", absent, ranks_of(absent), inferred=not is_direct, related=past, awaited=waiters[0].wait
+        "other_step", odd, ranks_of(odd), inferred=True, parties=[most, *others], position=position
     )
 
 
@@ -107,10 +115,15 @@ def out_of_sequence(graph: Graph, nodes: set[Node]) -> Diagnosis | None:
     cycle.sort(
         key=lambda each: (each.group != NEW_GROUPS, each.number, each.group, graph.inside[each][0].rank)
     )
-    if found := next(filter(None, (_mismatched(graph, each) for each in cycle)), None):
-        return found
+    found = next(filter(None, (_mismatched(graph, each) for each in cycle)), None)
     skips = list(filter(None, (_skipped(graph, each, cycle) for each in cycle)))
-    return skips[0] if len({tuple(each.culprits) for each in skips}) == 1 else None
+    if found is None and len({tuple(each.culprits) for each in skips}) == 1:
+        found = skips[0]
+    if found is not None and found.culprits:
+        return found
+    by_steps = _first_to_differ(graph.job) if found or len(cycle) > 1 else None
+    # Those that it names must have a part in this very hang.
+    return by_steps if by_steps and graph.waiting_for(nodes).issuperset(by_steps.subjects) else found
 
 
 def absent(graph: Graph, group: Group) -> Diagnosis | None:

@@ -17,7 +17,7 @@ Reason = Literal[
     "died", "raised", "timed_out", "lingers", "exited", "ended_by_parent", "ended_together",
     "never_started", "unreachable", "stopped", "gil_held", "mismatch", "no_store",
     "holds_lock", "outside_holder", "no_holder", "lock_unexamined", "stale_lock",
-    "rank_cycle", "thread_cycle", "blocked_io", "network", "diverged", "mismatched", "skipped",
+    "rank_cycle", "thread_cycle", "blocked_io", "network", "diverged", "mismatched", "skipped", "other_step",
     "stuck", "elsewhere", "went_on", "odd_one_out", "absent", "late", "unknown",
     "arriving", "lock_moving", "in_step", "unmeasured", "slow", "busy", "idle",
     "quoted",
@@ -36,7 +36,7 @@ REASONS: dict[Cause, tuple[Reason, ...]] = {
     "deadlock": ("rank_cycle", "thread_cycle"),
     "blocked_io": ("blocked_io",),
     "network": ("network",),
-    "diverged": ("diverged", "mismatched", "skipped"),
+    "diverged": ("diverged", "mismatched", "skipped", "other_step"),
     "straggler": ("stuck", "elsewhere", "went_on", "odd_one_out", "absent", "late"),
     "unknown": ("unknown",),
     "slow": ("arriving", "lock_moving", "in_step", "unmeasured", "slow"),
@@ -148,6 +148,7 @@ class Diagnosis(Struct):
     awaited: Wait = (
         NO_WAIT  # For `mismatched`, `skipped` and `absent`: the collective or message in question.
     )
+    position: int = 0  # For `other_step`, that of the step.
     mismatch: Mismatch | None = None
     more: Sequence[Diagnosis] = ()  # Past the limit on findings, the others of this cause.
 

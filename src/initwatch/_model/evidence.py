@@ -156,11 +156,25 @@ class Unfinished(Struct, frozen=True, array_like=True, gc=False):
     peer: int | None = None
 
 
+class Step(Struct, frozen=True, array_like=True, gc=False):
+    """A collective, in terms that are equal for ranks which run the same program on groups of their own."""
+
+    position: int  # Among the rank's collectives in all groups, from 1.
+    operation: Operation
+    title: str  # Its group's,
+    shape: tuple[
+        int, int
+    ]  # and that group's size and the distance between its first members. All ranks: 0, 0.
+
+
 class Ledger(Struct, omit_defaults=True, gc=False):
     """A rank's collectives, from torch's flight recorder."""
 
     groups: Annotated[tuple[GroupRecord, ...], _BOUNDED] = ()
     unfinished: Annotated[tuple[Unfinished, ...], _BOUNDED] = ()  # The oldest first.
+    steps: Annotated[
+        tuple[Step, ...], _BOUNDED
+    ] = ()  # Up to the first unfinished collective, or else the latest.
 
     def group(self, name: str) -> GroupRecord | None:
         return next((each for each in self.groups if each.name == name), None)

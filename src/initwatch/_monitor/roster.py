@@ -142,6 +142,7 @@ class Roster:
             thread.native = thread.native and _shared(thread.native)
         if snapshot.ledger is not None:
             snapshot.ledger.groups = tuple(map(_shared, snapshot.ledger.groups))
+            snapshot.ledger.steps = _shared(snapshot.ledger.steps)
         snapshot.phase, snapshot.passed = _shared(snapshot.phase), _shared(snapshot.passed)
         snapshot.world, snapshot.host = _shared(snapshot.world), _shared(snapshot.host)
         if snapshot.settings == self._settings:

@@ -36,16 +36,16 @@ class _Probe:
         malloc, initialize, post, take, add = (raw.dlsym(raw.dlopen(None), name) for name in names)
         self._post, self._take, self._add = Pointer(post), Function(take), Function(add)
         # Never freed: a pending call may run as late as the interpreter's shutdown.
-        self._semaphore = Allocator(malloc)(Pointer(_SEMAPHORE_BYTES))
-        if not self._semaphore.value or Function(initialize)(self._semaphore, 0, 0).value:
+        self._semaphore = Pointer(Allocator(malloc)(Pointer(_SEMAPHORE_BYTES)))
+        if not self._semaphore.value or Function(initialize)(self._semaphore, 0, 0):
             raise OSError("no semaphore")
         self._is_pending, self._count = False, 1
 
     def count(self) -> int:
-        if self._is_pending and not self._take(self._semaphore).value:
+        if self._is_pending and not self._take(self._semaphore):
             self._is_pending, self._count = False, self._count + 1
         if not self._is_pending:
-            self._is_pending = not self._add(self._post, self._semaphore).value
+            self._is_pending = not self._add(self._post, self._semaphore)
         return self._count
 
 

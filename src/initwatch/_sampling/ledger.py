@@ -21,13 +21,22 @@ from msgspec import Struct
 
 from .._base import rank_sets
 from .._base.formatting import clean
-from .._model.evidence import NEW_GROUPS, NOT_A_MEMBER, GroupRecord, Ledger, Operation, Thread, Unfinished
+from .._model.evidence import (
+    NEW_GROUPS,
+    NOT_A_MEMBER,
+    GroupRecord,
+    Ledger,
+    Operation,
+    Step,
+    Thread,
+    Unfinished,
+)
 
 if TYPE_CHECKING:
     from .._rank.protocol import RawLedger
 
 _AROUND = 4  # How many collectives are kept on each side of the first unfinished one.
-_MOST_GROUPS, _MOST_UNFINISHED = 32, 64
+_MOST_GROUPS, _MOST_UNFINISHED, _MOST_STEPS = 32, 64, 16
 # In the others, such as all_to_all and scatter, the members' inputs may rightly differ.
 _EQUAL_SIZES = re.compile(r"all_?reduce|broadcast|reduce|_?(all_?gather|reduce_scatter)(_base|_single)?")
 _MESSAGE = re.compile(r"(send|recv) [0-9]+(?:->|<-)([0-9]{1,9})")
@@ -39,6 +48,7 @@ class _Entry(Struct):
     collective_seq_id: int
     p2p_seq_id: int = 0
     is_p2p: bool = False
+    time_created_ns: int = 0
     retired: bool = False
     state: str = ""
     thread_id: str = ""
@@ -88,14 +98,23 @@ def _unfinished(batch: list[_Entry], members: Sequence[int]) -> Iterator[Unfinis
             yield from _message(entry.ident, match[1], int(match[2]), members)
 
 
+def _title(entry: _Entry) -> str:
+    return "" if entry.process_group[1] == "undefined" else clean(entry.process_group[1], 60)
+
+
+def _steps(batches: list[list[_Entry]], total: int, groups: dict[str, list[int]]) -> Iterator[Step]:
+    end = next((at + 1 for at, batch in enumerate(batches) if not batch[-1].is_finished), len(batches))
+    for at in range(max(end - _MOST_STEPS, 0), end):
+        members = groups[batches[at][0].process_group[0]]
+        shape = len(members), members[1] - members[0] if members[1:] else 0
+        yield Step(total - len(batches) + at + 1, _operation(batches[at]), _title(batches[at][0]), shape)
+
+
 def _record(batches: list[list[_Entry]], members: Sequence[int]) -> GroupRecord:
     last = batches[-1][0]
     at = next((at for at, batch in enumerate(batches) if not batch[-1].is_finished), len(batches))
     recent = tuple(map(_operation, batches[max(at - _AROUND, 0) : at + _AROUND]))
-    title = last.process_group[1] if last.process_group[1] not in ("", "undefined") else ""
-    return GroupRecord(
-        last.group, clean(title, 60), rank_sets.to_text(members), last.collective_seq_id, recent
-    )
+    return GroupRecord(last.group, _title(last), rank_sets.to_text(members), last.collective_seq_id, recent)
 
 
 def _new_groups(raw: RawLedger, threads: Sequence[Thread]) -> tuple[GroupRecord, list[Unfinished]]:
@@ -115,19 +134,22 @@ def _new_groups(raw: RawLedger, threads: Sequence[Thread]) -> tuple[GroupRecord,
 
 
 def ledger_of(raw: RawLedger, threads: Sequence[Thread]) -> Ledger | None:
-    """None if the recorder is off, or writes another format."""
+    """None if the recorder writes another format."""
     try:
         entries = [entry for dump in raw["dumps"] for entry in msgspec.json.decode(dump, type=_Dump).entries]
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
+    entries.sort(key=lambda entry: entry.time_created_ns if len(raw["dumps"]) > 1 else 0)
     made, unfinished = _new_groups(raw, threads)
     collectives: dict[str, list[list[_Entry]]] = defaultdict(list)
+    in_order: list[list[_Entry]] = []
     seen: set[tuple[str, int]] = set()
     live = (entry for entry in entries if entry.process_group[0] in raw["members"])
     for _, parts in groupby(live, lambda each: (each.group, each.collective_seq_id, each.p2p_seq_id)):
         first = (batch := list(parts))[0]
         if not first.is_p2p:
             collectives[first.group].append(batch)
+            in_order.append(batch)
         if not batch[-1].is_finished and (first.group, first.ident) not in seen:
             seen.add((first.group, first.ident))
             unfinished += _unfinished(batch, raw["members"][first.process_group[0]])
@@ -135,4 +157,5 @@ def ledger_of(raw: RawLedger, threads: Sequence[Thread]) -> Ledger | None:
         unfinished += _message(ident, name, peer, raw["members"][group]) if group in raw["members"] else ()
     records = [_record(each, raw["members"][each[0][0].process_group[0]]) for each in collectives.values()]
     records.sort(key=lambda record: all(each.group != record.name for each in unfinished))
-    return Ledger((made, *records[:_MOST_GROUPS]), tuple(dict.fromkeys(unfinished))[:_MOST_UNFINISHED])
+    steps = tuple(_steps(in_order, sum(record.issued for record in records), raw["members"]))
+    return Ledger((made, *records[:_MOST_GROUPS]), tuple(dict.fromkeys(unfinished))[:_MOST_UNFINISHED], steps)

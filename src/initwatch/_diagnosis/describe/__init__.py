@@ -36,6 +36,7 @@ WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
     "diverged": groups.diverged,
     "mismatched": collectives.mismatched,
     "skipped": collectives.skipped,
+    "other_step": collectives.other_step,
     "absent": collectives.absent,
     "stuck": own.stuck,
     "elsewhere": own.elsewhere,
@@ -79,7 +80,7 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
         evidence.insert(1, _WHY_INFERRED)
     children = (state.thread.facts["child"] for state in culprits[:3] if "child" in state.thread.facts)
     evidence += [f"it is its child, {child}, that waits" for child in children]
-    if diagnosis.reason not in ("skipped", "absent", "diverged"):
+    if diagnosis.reason not in ("skipped", "absent", "diverged", "other_step"):
         evidence += (collectives.awaited_of(state, waiters) for state in culprits[:1])
     ras = collectives.ras_lines(job) if diagnosis.reason == "unknown" else []
     evidence[:0] = ras

@@ -6,7 +6,7 @@ from ..._base import rank_sets
 from ..._base.formatting import rank_list
 from ..._model.claims import Wait
 from ..._model.evidence import NEW_GROUPS, NOT_A_MEMBER, Operation
-from ..ledgers import issued_as, root_of
+from ..ledgers import issued_as, root_of, step_at
 from ..model import Diagnosis, Group, JobState, ProcessState, ranks_of
 from .phrases import Words, by_wait, in_wait, line_of, members_of, names, says, who
 
@@ -91,7 +91,29 @@ def skipped(found: Diagnosis, job: JobState) -> Words:
     now = numbered(first) if first.wait.group else in_wait(first.wait)
     evidence = [
         f"it is in {now}, in {line_of(first)}",
-        f"{says(ranks_of(found.related), 'has', 'have')} finished that collective, or its like, before this one",
+        f"{says(ranks_of(found.related), 'has', 'have')} finished that collective before this one",
+    ]
+    return Words(
+        summary, evidence, f"{_FIND_THE_BRANCH}: every member must issue every collective, in one order"
+    )
+
+
+def _step(state: ProcessState, position: int) -> str:
+    step = step_at(state, position)
+    assert step is not None
+    size = f" of {step.operation.size}" if step.operation.size else ""
+    group = f"a group of {step.shape[0]} ranks, {step.shape[1]} apart" if step.shape[0] else "all ranks"
+    return (
+        f"{step.operation.name}{size} on {f'group {step.title}' if step.title and step.shape[0] else group}"
+    )
+
+
+def other_step(found: Diagnosis, job: JobState) -> Words:
+    most, odd = (_step(party[0], found.position) for party in found.parties[:2])
+    summary = f"{names(found.subjects)} issued {odd} where the others issued {most}"
+    evidence = [
+        f"the ranks' collectives are alike up to their number {found.position}, counted over all groups",
+        f"{names(found.subjects[:1])} is now in {line_of(found.subjects[0])}",
     ]
     return Words(
         summary, evidence, f"{_FIND_THE_BRANCH}: every member must issue every collective, in one order"

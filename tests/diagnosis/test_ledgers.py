@@ -1,0 +1,180 @@
+"""The ledger, from the recorder's JSON to a verdict. NCCL's entries are made up, after torch's source."""
+
+import json
+import random
+
+import pytest
+
+from initwatch._diagnosis.verdict import diagnose
+from initwatch._model.evidence import NativeFrame, Progress
+from initwatch._sampling.ledger import ledger_of
+from tests.jobs import FUZZ_ROUNDS
+from tests.snapshots import causes, did, rank, sleeping, thread
+
+CUDA = (NativeFrame("libcudart.so.12", "cudaStreamSynchronize"), NativeFrame("libcuda.so.1", ""))
+
+
+def entry(name, number, group="0", *, done=True, size=8, p2p=0, title="default_pg"):
+    return {
+        "process_group": [group, title], "profiling_name": name, "collective_seq_id": number, "p2p_seq_id": p2p,
+        "is_p2p": bool(p2p), "retired": done, "state": "scheduled", "thread_id": "1", "input_sizes": [[size]],
+        "input_dtypes": ["Float"],
+    }  # fmt: skip
+
+
+def with_ledger(number, entries, main=None, members=None, **fields):
+    main = main or thread("loss = float(total)", native=CUDA)
+    raw = {"dumps": [json.dumps({"entries": entries}).encode()], "members": members or {"0": []}}
+    return rank(number, main, ledger=ledger_of({**raw, "made": 1, "messages": []}, [main]), **fields)
+
+
+def reduces(issued, finished, **last):
+    entries = [entry("nccl:all_reduce", n, done=n <= finished) for n in range(1, issued + 1)]
+    return [*entries, entry(**{"name": "nccl:all_reduce", "number": issued + 1, "done": False, **last})]
+
+
+def test_on_a_gpu_the_first_unfinished_collective_is_the_one_awaited():
+    ranks = [with_ledger(n, reduces(300, 9)) for n in range(3)] + [
+        with_ledger(3, reduces(9, 9)[:-1], sleeping())
+    ]
+    (found,) = diagnose(ranks, 4)
+    assert (found.cause, found.culprits, found.waiting, found.inferred) == (
+        "straggler",
+        [3],
+        [0, 1, 2],
+        False,
+    )
+    assert "rank 3 has not issued all_reduce, number 10 of the default group" in found.evidence
+
+
+@pytest.mark.parametrize(
+    ("odd", "told"),
+    [
+        ({"name": "nccl:broadcast"}, "broadcast as number 10"),
+        ({"size": 6}, "all_reduce of 6 Float as number 10"),
+    ],
+)
+def test_another_operation_or_size_is_named(odd, told):
+    (found,) = diagnose([with_ledger(n, reduces(9, 9, **odd if n == 2 else {})) for n in range(4)], 4)
+    assert (found.cause, found.culprits) == ("diverged", [2]) and told in found.summary
+
+
+def test_sizes_that_may_rightly_differ_name_nobody():
+    ranks = [with_ledger(n, reduces(9, 9, name="nccl:all_to_all", size=8 + (n == 2))) for n in range(4)]
+    assert causes(ranks) == [("unknown", [])]
+
+
+def test_a_tie_names_nobody():
+    ranks = [with_ledger(0, reduces(3, 3)), with_ledger(1, reduces(3, 3, name="nccl:broadcast"))]
+    assert causes(ranks) == [("diverged", [])]
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_a_rank_whose_own_kernel_never_ends_is_named(size):
+    ranks = [with_ledger(n, reduces(5, 5)[: -1 if n == 1 else None]) for n in range(size)]
+    (found,) = diagnose(ranks, size)
+    assert (found.cause, found.culprits) == ("straggler", [1]) and "kernel" in found.next_step
+
+
+def test_two_groups_issued_in_opposite_order_on_a_gpu():
+    both = [entry("nccl:all_reduce", 1, group, done=False, title=group) for group in ("1", "2")]
+    ranks = [with_ledger(n, both[:: -1 if n == 2 else 1], members={"1": [], "2": []}) for n in range(3)]
+    assert causes(ranks) == [("diverged", [2])]
+
+
+def test_a_batch_of_messages_ends_with_its_last_entry_and_gives_global_peers():
+    def batch(number, peer, done):
+        parts = [entry(f"nccl:recv 0<-{peer}", 0, "1", done=False, p2p=number)]
+        return [*parts, entry("nccl:coalesced", 0, "1", done=done, p2p=number)]
+
+    waiter = with_ledger(0, batch(1, 1, True) + batch(2, 2, False), members={"1": [0, 3, 2]})
+    (found,) = diagnose(
+        [waiter, rank(1, progress=did("read")), rank(2, sleeping()), rank(3, progress=did("read"))], 4
+    )
+    assert (found.culprits, found.waiting_in) == ([2], ["rank 0 in recv from rank 2 (engine.py:7)"])
+
+
+def test_a_rank_that_sleeps_with_a_collective_outstanding_does_not_wait_for_it():
+    ranks = [
+        with_ledger(0, reduces(4, 4), sleeping()),
+        with_ledger(1, reduces(5, 5)),
+        with_ledger(2, reduces(5, 5)),
+    ]
+    assert causes(ranks) == [("straggler", [0])]
+
+
+def test_with_a_gpu_open_only_one_long_call_is_a_wait_for_it():
+    def world(**fields):
+        main = thread("model(batch)", native=fields.pop("native", ()))
+        return [
+            rank(n, main, gpu=True, progress=(Progress("cpu", 0.0, 1.0, tid=1),), **fields) for n in range(2)
+        ]
+
+    assert causes(world()) == [("unknown", [])]
+    assert causes(world(returned={1: 0.5})) == [("busy", [0, 1])]  # As in a long torch.compile.
+    assert causes(world(native=(NativeFrame("libtriton.so", "llvm::run"),))) == [("busy", [0, 1])]
+    assert causes(world(native=(*CUDA, NativeFrame("libnvidia-ptxjitcompiler.so.1", "")))) == [
+        ("busy", [0, 1])
+    ]
+    assert causes(world(native=CUDA, returned={1: 0.5})) == [("slow", [])]
+
+
+def run_until_it_hangs(programs, groups):
+    """Blocking collectives, each of which ends once all members have issued the same. Returns the entries."""
+    entries = [[] for _ in programs]
+    for _ in range(len(programs[0]) * 4 + 4):
+        for own, program in zip(entries, programs, strict=True):
+            if (not own or own[-1]["retired"]) and len(own) < len(program):
+                name, group = program[len(own)]
+                number = sum(each["process_group"][0] == group for each in own) + 1
+                own.append(entry(name, number, group, done=False, title="undefined"))
+        for group, members in groups.items():
+            last = [entries[member][-1] for member in members]
+            if all(each == last[0] and each["process_group"][0] == group for each in last):
+                for each in last:
+                    each["retired"] = True
+    return entries
+
+
+def hang_of(seed):
+    """A grid of groups in which one rank skips, swaps, repeats or replaces a collective: it, and the findings."""
+    rng = random.Random(seed)
+    width, height = rng.choice([2, 3, 4]), rng.choice([2, 3])
+    size = width * height
+    groups = {"0": list(range(size))}
+    groups |= {f"row{n}": list(range(n * width, (n + 1) * width)) for n in range(height)}
+    groups |= {f"column{n}": list(range(n, size, width)) for n in range(width)}
+    names = ["gloo:all_reduce", "gloo:all_gather", "gloo:barrier"]
+    steps = [(rng.choice(names), rng.choice(["0", "row", "column"])) for _ in range(12)] + [
+        ("gloo:barrier", "0")
+    ]
+    own = [{"0": "0", "row": f"row{n // width}", "column": f"column{n % width}"} for n in range(size)]
+    programs = [[(name, own[n][kind]) for name, kind in steps] for n in range(size)]
+    culprit, at = rng.randrange(size), rng.randrange(10)
+    one, two = programs[culprit][at : at + 2]
+    programs[culprit][at : at + 2] = rng.choice(
+        [[two], [two, one], [one, one, two], [("gloo:gather", one[1]), two]]
+    )
+    entries = run_until_it_hangs(programs, groups)
+    ranks = [
+        rank(n, stage="ready")
+        if entries[n][-1]["retired"]
+        else with_ledger(
+            n,
+            entries[n],
+            thread("loss.backward()", blocked="futex"),
+            {name: members if name != "0" else [] for name, members in groups.items() if n in members},
+        )
+        for n in range(size)
+    ]
+    return culprit, diagnose(ranks, size)
+
+
+def test_fuzz_whatever_one_rank_does_to_the_sequence_it_alone_is_blamed():
+    named = 0
+    for seed in range(runs := 10 * FUZZ_ROUNDS):
+        culprit, found = hang_of(seed)
+        blamed = {rank for each in found for rank in each.culprits}
+        assert blamed == ({culprit} if found else set()), (seed, found)
+        named += bool(blamed)
+    assert named > runs / 2

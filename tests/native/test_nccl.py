@@ -1,0 +1,54 @@
+"""The real NCCL library, as far as it runs with no GPU."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from initwatch._probes.native.elf import short_name
+from initwatch._waits.from_native import RULES
+from tests.corpus.hangs import free_ports
+from tests.integrations.watched import run, verdict
+
+pytestmark = pytest.mark.system
+RANK = Path(__file__).with_name("nccl_rank.py")
+
+
+@pytest.fixture
+def library():
+    path = Path(sys.prefix, "nccl/nvidia/nccl/lib/libnccl.so.2")
+    if not path.exists():
+        pytest.skip("NCCL is not installed apart: run `make test-system`")
+    return path
+
+
+def start(jobs, library, absent):
+    launch = f'for r in 0 1 2; do RANK=$r WORLD_SIZE=3 "$0" "{RANK}" "{library}" {absent} & done; wait'
+    environ = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ADDR": f"127.0.0.1:{free_ports(1)[0]}"}
+    return run(jobs, "sh", "-c", launch, sys.executable, period=3, env=environ)
+
+
+def test_the_rules_match_the_ways_into_its_initialization_and_no_collective(library):
+    listing = subprocess.check_output(["nm", "--defined-only", library], text=True)
+    names = {short_name(row.split()[-1]) for row in listing.splitlines() if row.split()[1] in "TtW"}
+    matched = {name for name in names if re.fullmatch(RULES["nccl_init"].function, name)}
+    ways_in = {"ncclCommInitRank", "ncclCommInitRankConfig", "ncclCommInitRankScalable", "ncclCommSplit"}
+    assert ways_in | {"ncclCommInitRankFunc", "bootstrapInit", "bootstrapSplit"} <= matched
+    assert {"ncclAllReduce", "ncclGroupEnd", "ncclProxyProgress"} <= names - matched
+
+
+def test_the_rank_that_has_not_entered_its_initialization_is_named(jobs, library):
+    job = start(jobs, library, absent=1)
+    found = verdict(jobs, "straggler", [1], [0, 2])["findings"][0]
+    assert "inferred" not in found
+    job.expect(r"waiting  ranks 0,2 in ncclCommInitRank")
+    job.expect(r"Native bootstrapInit, in libnccl\.so\.2")
+    assert "RAS" not in job.output
+
+
+def test_its_ras_is_asked_when_all_ranks_wait(jobs, library):
+    job = start(jobs, library, absent=3)
+    job.expect(r"STALLED: no culprit can be named: ranks 0-2 in ncclCommInitRank")
+    assert "could not be asked" not in job.expect(r"NCCL's RAS says: .*")[0]

@@ -1,0 +1,132 @@
+"""What the rank's own side notes beside its stacks, and that the job does not notice."""
+
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these are read through /proc")
+
+
+def test_the_main_threads_mark_moves_only_when_it_runs_python(jobs):
+    source = """
+        import os, threading, time
+        from initwatch._rank import main_thread
+        from tests.jobs import until
+        main_thread.prepare()
+        reader, writer = os.pipe()
+
+        def blocked():
+            until(lambda: "pipe" in open(f"/proc/self/task/{os.getpid()}/wchan").read())
+
+        def watch():
+            blocked()
+            marks = [main_thread.mark() for _ in range(100)]
+            os.write(writer, b".")
+            until(lambda: main_thread.mark() != marks[0])
+            print(len(set(marks)), marks[0] > 0)
+            os.close(writer)
+
+        threading.Thread(target=watch).start()
+        while os.read(reader, 1): pass
+    """
+    assert jobs.python(source, env={"PYTHONPATH": __file__.rpartition("/tests/")[0]}).finish() == "1 True\n"
+
+
+def test_another_threads_values_change_only_when_it_runs_python(jobs):
+    source = """
+        import os, threading
+        from initwatch._probes.attributes import hash_values
+        from initwatch._rank.stacks import capture
+        from tests.jobs import until
+        reader, writer = os.pipe()
+        turns = []
+
+        def loop():
+            for item in ["a", "b"]:
+                turns.append(item)
+                os.read(reader, 1)
+
+        def values(turn):
+            until(lambda: len(turns) == turn and "pipe" in open(f"/proc/self/task/{thread.native_id}/wchan").read())
+            (raw,) = capture()
+            return hash_values(os.getpid(), {0: raw["values_at"]})
+
+        (thread := threading.Thread(target=loop, daemon=True)).start()
+        first, again = values(1), values(1)
+        os.write(writer, b".")
+        print(first == again, first == values(2))
+    """
+    assert (
+        jobs.python(source, env={"PYTHONPATH": __file__.rpartition("/tests/")[0]}).finish() == "True False\n"
+    )
+
+
+def test_the_jobs_own_hook_still_gets_a_threads_exception_and_is_put_back(jobs):
+    source = """
+        import initwatch, threading
+        threading.excepthook = own = lambda arguments: print("own hook:", arguments.exc_value)
+        with initwatch.arm(0):
+            (thread := threading.Thread(target=int, args=["x"])).start()
+            thread.join()
+        print(threading.excepthook is own)
+    """
+    assert jobs.python(source).finish().splitlines() == [
+        "own hook: invalid literal for int() with base 10: 'x'",
+        "True",
+    ]
+
+
+def test_a_stalled_event_loop_shows_its_tasks_and_retrieves_no_exception(jobs):
+    source = """
+        import asyncio, initwatch, sys
+
+        async def roll_out():
+            raise ConnectionError("the sandbox went away")
+
+        async def collect(done):
+            await done.wait()
+
+        async def main():
+            done, lost = asyncio.Event(), asyncio.create_task(roll_out(), name="rollout")
+            asyncio.get_running_loop().add_reader(sys.stdin, done.set)
+            await asyncio.gather(*(collect(done) for _ in range(3)))
+
+        with initwatch.arm(0, stall_warn_sec=1):
+            asyncio.run(main())
+    """
+    job = jobs.python(source)
+    job.expect(r'task "Task-\d" and 2 more await in collect \(job1.py:8\): await done.wait\(\)')
+    if sys.version_info < (3, 14):
+        job.expect('after its task "rollout" raised ConnectionError: the sandbox went away')
+    job.tell()
+    assert "Task exception was never retrieved" in job.finish()
+
+
+@pytest.mark.torch
+def test_noting_messages_changes_nothing_for_the_job(jobs):
+    source = """
+        import os, weakref, torch, torch.distributed as dist, initwatch
+        from torch.distributed import isend, irecv
+        collectives = dist.all_reduce, dist.ProcessGroup.allreduce.__doc__, dist.Work.wait.__doc__
+        rank = int(os.environ["RANK"])
+        with initwatch.arm():
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+            sent, received = torch.tensor([rank + 5]), torch.tensor([0])
+            works = dist.batch_isend_irecv([dist.P2POp(isend, sent, 1 - rank), dist.P2POp(irecv, received, 1 - rank)])
+            [work.wait() for work in works]
+            work = weakref.ref(works.pop())
+            dist.barrier()
+
+        class Own(dist.ProcessGroup):
+            pass
+
+        try:
+            Own(0, 1).send([sent], 0, 0)
+        except RuntimeError as error:
+            print(type(error).__name__)
+        now = dist.all_reduce, dist.ProcessGroup.allreduce.__doc__, dist.Work.wait.__doc__
+        print(received.item(), work(), collectives == now)
+    """
+    assert [job.finish() for job in jobs.ranks(source, 2)] == [
+        f"RuntimeError\n{n} None True\n" for n in (6, 5)
+    ]

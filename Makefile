@@ -60,6 +60,7 @@ bench: $(VENV)/.has-test
 	PYTHONPATH=. $(BIN)/python benchmarks/host_cost.py
 	$(BIN)/python benchmarks/locks.py ratios
 	$(BIN)/python benchmarks/child_cost.py
+	$(BIN)/python benchmarks/below_python.py
 
 scale: $(VENV)/.has-test-core
 	PYTHONPATH=. $(BIN)/python benchmarks/scale.py

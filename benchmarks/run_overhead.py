@@ -1,4 +1,4 @@
-"""What `initwatch run` costs a healthy training loop.
+"""What `initwatch run` costs a healthy training loop under DDP.
 
 The same loop runs twice at once on one core, with and without initwatch, so that both meet the same noise.
 Two processes differ by a percent or two anyway, so the watched one then disarms, and they are compared again.
@@ -23,6 +23,7 @@ import os, signal, torch, torch.distributed as dist
 torch.set_num_threads(1)
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 64))
+model = torch.nn.parallel.DistributedDataParallel(model)
 optimizer, batch, steps = torch.optim.SGD(model.parameters(), lr=1e-6), torch.randn(32, 64), 0
 signal.signal(signal.SIGUSR1, lambda *_: print(steps, flush=True))
 signal.signal(signal.SIGUSR2, lambda *_: (__import__('initwatch').disarm(), print(0, flush=True)))

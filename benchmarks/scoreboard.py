@@ -77,7 +77,7 @@ def healthy_rows(seed: int, runs: int) -> int:
     false_alarms = 0
     with busy_cores():
         for row in ROWS:
-            if CAUSES[row.hang.cause] == "progressing" and row.seen_in_the_field:
+            if CAUSES[row.hang.cause] == "progressing":
                 outcomes = [row.run(seed + run) for run in range(runs)]
                 stalled = sum(
                     any(each.state == "stalled" for each in outcome.reports) for outcome in outcomes

@@ -40,7 +40,7 @@ def measure(tools: Sequence[str]) -> dict[str, dict[str, str]]:
     costs = {}
     for tool in tools:
         beat, size = beats.get(tool), _probe("memory", [tool]).get(tool)
-        missing = "has none" if tool == "hanging_threads" else "failed"
+        missing = "has none" if tool in ("hanging_threads", "torchfrtrace") else "failed"
         costs[tool] = {
             "Heartbeat, in empty calls": missing if beat is None else f"{beat:,.{int(beat < 10)}f}",
             "Memory a rank, MB": "failed" if size is None else f"{max(size, 0):.1f}",

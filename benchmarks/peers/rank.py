@@ -56,8 +56,8 @@ def play(job: HangRun) -> None:
 kind = MpiJob if row.group == "mpi" else TimedGlooJob if tool == "monitored_barrier" else GlooJob
 job = kind(**vars(ranks.job_from(sys.argv[4])))
 importlib.import_module(TOOLS[tool].module)
-if row.group == "gloo":
-    importlib.import_module("torch.distributed")
+for module in ("torch.distributed", *row.imports) if row.group == "gloo" else ():
+    importlib.import_module(module)
 if given := os.environ.get("PMI_RANK", os.environ.get("RANK")):
     job.rank = int(given)
     play(job)

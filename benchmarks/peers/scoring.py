@@ -56,6 +56,7 @@ ALARMS = {
         r"client socket has timed out",
         r"successfully reached monitoredBarrier, but(?P<ranks>)",  # An alarm that accuses nobody.
     ),
+    "torchfrtrace": (rf"missing ranks: \{{{_RANKS}\}}", rf"Culprit rank {_RANKS}"),
     "stack-thread": (r"No heartbeat for",),
 }
 
@@ -63,14 +64,14 @@ _NOT_JOINED = r"clients joined|trying to connect"
 
 # Words that count as naming each cause, whoever prints them.
 CAUSE_WORDS = {
-    "straggler": r"straggler|failed to pass",
+    "straggler": r"straggler|failed to pass|Not all ranks joining",
     "stopped": r"\bis stopped|SIGSTOP",
     "gil_held": r"\bGIL\b",
     "died": r"SIGKILL|signal 9|exitcode\W+-9|Interruption\.TERMINATED",
     "failed": r"FileNotFoundError",
     "never_started": rf"never.started|{_NOT_JOINED}",
     "rendezvous": rf"rendezvous:|world size \d|{_NOT_JOINED}",
-    "diverged": r"diverged|mismatch|different collective",
+    "diverged": r"diverged|mismatch|MISMATCH|different collective",
     "lock_held": r"lock.held|held by|holds the lock",
     "stale_lock": r"stale.lock",
     "blocked_io": r"blocked.io|blocked (?:in|on)",

@@ -126,6 +126,7 @@ def _play(row: Row, period: float, job: HangRun, trial: Trial, stack: contextlib
 
     trial.job_log = "".join(f"{record}\n" for record in records)
     trial.job_log += job_log.read_bytes()[banner:].decode(errors="replace")
+    trial.job_log += TOOLS[trial.tool].afterwards(job.folder)
     for rank in range(SIZE):
         log = job.folder / f"rank-{rank}.log"
         trial.rank_logs.append(log.read_text(errors="replace") if log.exists() else "")

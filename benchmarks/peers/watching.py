@@ -6,12 +6,15 @@ import dataclasses
 import faulthandler
 import logging
 import os
+import pickle
+import subprocess
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 CHECK_SEC = 0.1  # How often the peers that poll do so. Their defaults suit timeouts of minutes.
@@ -126,6 +129,41 @@ def with_stack_dumper(startup: Startup) -> None:
     dumper.done.set()
 
 
+def _dump_flight_recorder(rank: int) -> None:
+    """Repaired, since gloo leaves out each group's members and never marks an entry as completed."""
+    import torch
+    from torch.distributed.distributed_c10d import _world
+
+    dump = pickle.loads(torch._C._distributed_c10d._dump_fr_trace(True, False, False))
+    dump["pg_config"] = {
+        name: {"name": name, "desc": group.group_desc, "ranks": str(list(_world.pg_group_ranks[group]))}
+        for group, name in _world.pg_names.items()
+    }
+    for entry in dump["entries"]:
+        entry["state"] = "completed" if entry["retired"] else entry["state"]
+    (folder := Path(os.environ["TMPDIR"], "recorder")).mkdir(exist_ok=True)
+    (folder / f"rank_{rank}").write_bytes(pickle.dumps(dump))
+
+
+def with_flight_recorder(startup: Startup) -> None:
+    """Every rank dumps at the timeout, as NCCL's watchdog would have it do, and the job is left running."""
+    timer = threading.Timer(2 * startup.period, _dump_flight_recorder, [startup.rank])
+    timer.daemon = True
+    timer.start()
+    startup()
+    timer.cancel()
+
+
+def run_torchfrtrace(folder: Path) -> str:
+    command = [
+        Path(sys.executable).with_name("torchfrtrace"),
+        folder / "recorder",
+        "--allow-incomplete-ranks",
+    ]
+    done = subprocess.run([*command, "--prefix", "rank_"], capture_output=True, text=True)
+    return done.stdout + done.stderr
+
+
 def start_rank_monitor(period: float, socket_path: str) -> Any:
     """One rank's monitor process, forked as ft_launcher forks it, for measuring with no launcher."""
     from nvidia_resiliency_ext import fault_tolerance
@@ -144,6 +182,9 @@ class Tool:
     distribution: str = ""  # Empty: it comes with Python.
     needs_gloo: bool = False
     watched_periods: int = 3  # Long enough for its last timeout to have its effect.
+    afterwards: Callable[[Path], str] = lambda folder: (
+        ""
+    )  # An analysis of what the ranks have left in the folder.
 
 
 TOOLS = {
@@ -161,5 +202,8 @@ TOOLS = {
     "hanging_threads": Tool(with_hanging_threads, "hanging_threads", "hanging_threads"),
     "faulthandler": Tool(with_faulthandler, "faulthandler"),
     "monitored_barrier": Tool(with_monitored_barrier, "torch.distributed", "torch", needs_gloo=True),
+    "torchfrtrace": Tool(
+        with_flight_recorder, "torch.distributed", "torch", needs_gloo=True, afterwards=run_torchfrtrace
+    ),
     "stack-thread": Tool(with_stack_dumper, "threading"),
 }

@@ -13,6 +13,7 @@ import stat
 import struct
 import threading
 import time
+import types
 import urllib.request
 
 LIBC = ctypes.CDLL(None)
@@ -238,6 +239,21 @@ def loop_with_a_slow_rank(job):
     while True:
         time.sleep(0.2 * job.guilty)
         job.comm.Barrier()
+
+
+def train_as_on_a_gpu(job):
+    """Nearly all of each step is spent spinning in one native call, which a timer ends."""
+    lock, stream = _taken_spin_lock(), types.SimpleNamespace()
+    stream.synchronize = functools.partial(LIBC.pthread_spin_lock, lock)
+
+    def finish_kernels():
+        while True:
+            time.sleep(0.5)
+            LIBC.pthread_spin_unlock(lock)
+
+    threading.Thread(target=finish_kernels, daemon=True).start()
+    while True:
+        stream.synchronize()
 
 
 def _taken_spin_lock():

@@ -506,6 +506,7 @@ ROWS = (
     _variation("one-line", "slow", below.loop_on_one_line, group="mpi", culprits=None),
     _variation("one-line-thread", "slow", below.loop_on_one_line_of_a_thread, group="mpi", culprits=None),
     _variation("one-slow-rank", "slow", below.loop_with_a_slow_rank, group="mpi", culprits=None),
+    _variation("gpu-bound", "slow", below.train_as_on_a_gpu, culprits=None),
     _variation("remote-eval", "slow", in_culprit(below.score_samples), below.a_judge, group="gloo",
                mentions=("answers from 127.0.0.1:{port}",)),
     _variation("remote-poll", "network", in_culprit(below.ask_until_it_is_ready), below.a_judge,

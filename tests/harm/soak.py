@@ -27,7 +27,7 @@ import psutil
 import initwatch
 from tests.jobs import BIN, PATIENCE, ROOT, Log, clean_environ, until
 
-HABITS = ("recurse", "threads", "garbage", "fork", "spawn")
+HABITS = ("recurse", "threads", "garbage", "fork", "spawn", "tasks", "dying")
 PARTIES = ("rank", "witness", "relay", "monitor", "monitor's GIL", "all")
 SIGNALS = ("SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGPWR")
 # The exit status that each has without initwatch, and what a monitor should make of it.
@@ -56,6 +56,8 @@ def plan_of(seed, seconds, has_torch):
         "seconds": seconds or chance.choice([0, 0.05, 0.3, 1]) * chance.random(),
         "habits": [habit for habit in HABITS if chance.random() < 0.6],
         "torch": chance.random() < 0.25 and has_torch and ending != "ctrl-c",  # Its import cannot bear one.
+        "native": chance.random()
+        < 0.3,  # It spends its time in long native calls, which the witness samples.
         "witness": chance.choice(["process", "process", "thread"]),
         "monitor": chance.choice([None, "Monitor", "Monitor", "run"]),
         "pauses": [party for party in PARTIES if chance.random() < 0.35],

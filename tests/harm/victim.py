@@ -1,7 +1,9 @@
 """One startup of the soak: a rank that misbehaves at the shortest period, and then ends as it is told to."""
 
+import asyncio
 import contextlib
 import gc
+import hashlib
 import json
 import mmap
 import os
@@ -82,6 +84,24 @@ def spawn():
     time.sleep(0.1)
 
 
+def tasks():
+    async def fail():
+        raise LookupError
+
+    async def several():
+        await asyncio.gather(
+            fail(), *(asyncio.sleep(chance.random() / 10) for _ in range(20)), return_exceptions=True
+        )
+
+    asyncio.run(several())
+
+
+def dying():
+    (thread := threading.Thread(target=int, args=["no number"], daemon=True)).start()
+    thread.join()
+    time.sleep(0.1)
+
+
 def keep_doing(habit):
     with contextlib.suppress(RuntimeError):  # No thread or fork once the interpreter shuts down.
         while not done.wait(0.005):
@@ -90,6 +110,8 @@ def keep_doing(habit):
 
 def load(make):
     weights = make()
+    if plan["native"]:
+        hashlib.pbkdf2_hmac("sha1", b"", b"", chance.randrange(1, 10**6))
     time.sleep(chance.random() / 10)
     return weakref.ref(weights)
 
@@ -99,7 +121,14 @@ def work():
     if plan["torch"]:
         import torch
 
-        make = lambda: torch.ones(1000)  # noqa: E731
+        torch.distributed.init_process_group(
+            "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+        )
+
+        def make():
+            torch.distributed.barrier()
+            return torch.ones(1000)
+
     until = time.monotonic() + plan["seconds"]
     while time.monotonic() < until or plan["ending"] == "ctrl-c":
         if interrupted:
@@ -131,9 +160,14 @@ def swallowed(what):
         print(f"HARM: {what.exc_value!r} in {what.object!r}")
 
 
+def unless_planned(ending):
+    if ending.exc_type is not ValueError:
+        threading.__excepthook__(ending)
+
+
 def main():
     warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
-    sys.unraisablehook = swallowed
+    sys.unraisablehook, threading.excepthook = swallowed, unless_planned
     sys.setswitchinterval(chance.choice([1e-5, 1e-3, 5e-3]))
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for name in plan["signals"]:

@@ -31,7 +31,7 @@ def exchange():
     for work in [dist.isend(batch[0], 1 - rank), dist.irecv(batch[1], 1 - rank)]:
         work.wait()
 
-plain = {name: getattr(dist.ProcessGroup, name) for name in ("send", "recv")}
+plain = {name: vars(dist.ProcessGroup)[name] for name in ("send", "recv")}
 recorder.note_messages()
 noting, best = {name: getattr(dist.ProcessGroup, name) for name in plain}, [1e9, 1e9]
 for turn in range(200):

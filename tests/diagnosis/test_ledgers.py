@@ -7,8 +7,11 @@ import pytest
 
 from initwatch._diagnosis.verdict import diagnose
 from initwatch._model.evidence import NativeFrame, Progress
+from initwatch._model.report import Report
+from initwatch._render import text
 from initwatch._sampling.ledger import ledger_of
 from tests.jobs import FUZZ_ROUNDS
+from tests.logs import logs
 from tests.snapshots import causes, did, rank, sleeping, thread
 
 CUDA = (NativeFrame("libcudart.so.12", "cudaStreamSynchronize"), NativeFrame("libcuda.so.1", ""))
@@ -137,7 +140,7 @@ def run_until_it_hangs(programs, groups):
 
 
 def hang_of(seed):
-    """A grid of groups in which one rank skips, swaps, repeats or replaces a collective: it, and the findings."""
+    """A grid of groups in which one rank skips, swaps, repeats or replaces a collective: it, and the snapshots."""
     rng = random.Random(seed)
     width, height = rng.choice([2, 3, 4]), rng.choice([2, 3])
     size = width * height
@@ -167,14 +170,48 @@ def hang_of(seed):
         )
         for n in range(size)
     ]
-    return culprit, diagnose(ranks, size)
+    return culprit, ranks
 
 
 def test_fuzz_whatever_one_rank_does_to_the_sequence_it_alone_is_blamed():
     named = 0
     for seed in range(runs := 10 * FUZZ_ROUNDS):
-        culprit, found = hang_of(seed)
+        culprit, ranks = hang_of(seed)
+        found = diagnose(ranks, len(ranks))
         blamed = {rank for each in found for rank in each.culprits}
         assert blamed == ({culprit} if found else set()), (seed, found)
         named += bool(blamed)
     assert named > runs / 2
+
+
+def test_fuzz_ranks_out_of_sight_make_no_other_a_culprit():
+    for seed in range(10 * FUZZ_ROUNDS):
+        culprit, ranks = hang_of(seed)
+        hidden = random.Random(seed).sample(range(len(ranks)), 1 + seed % 2)
+        found = diagnose(ranks, len(ranks), unobserved=hidden)
+        assert {rank for each in found for rank in each.culprits} <= {culprit}, (seed, found)
+
+
+def test_a_first_line_alone_gives_its_cause_and_culprit_back():
+    hangs = [hang_of(seed)[1] for seed in range(100)]
+    hangs.append([with_ledger(0, reduces(3, 3)), with_ledger(1, reduces(3, 3, name="nccl:broadcast"))])
+    hangs.append([with_ledger(n, reduces(5, 5)[: -1 if n == 1 else None]) for n in range(3)])
+    for ranks in hangs:
+        if found := diagnose(ranks, len(ranks)):
+            line = text.headline(Report("stalled", 612, len(ranks), found, ranks))
+            read = logs.findings(line + "\n")[0]
+            assert (read.cause, read.culprits) == (found[0].cause, found[0].culprits), line
+
+
+def test_a_rank_that_was_stopped_inside_a_collective_holds_the_rest_up():
+    ranks = [with_ledger(n, reduces(5, 5), liveness="stopped" if n == 1 else "alive") for n in range(3)]
+    assert [(each.cause, each.culprits, each.waiting) for each in diagnose(ranks, 3)] == [
+        ("stopped", [1], [0, 2])
+    ]
+
+
+def test_a_thread_that_spins_while_its_native_threads_work_is_busy():
+    work = (Progress("cpu", 0.0, 1.0, tid=1), Progress("cpu", 0.0, 1.0, tid=77))
+    assert causes([rank(n, thread("a @ b", spins=True), progress=work) for n in range(2)]) == [
+        ("busy", [0, 1])
+    ]

@@ -52,3 +52,5 @@ def test_its_ras_is_asked_when_all_ranks_wait(jobs, library):
     job = start(jobs, library, absent=3)
     job.expect(r"STALLED: no culprit can be named: ranks 0-2 in ncclCommInitRank")
     assert "could not be asked" not in job.expect(r"NCCL's RAS says: .*")[0]
+    attached = jobs.start("initwatch", "attach", "--seconds", 2, job.pid).finish(None)
+    assert "NCCL's RAS says" in attached and "could not be asked" not in attached

@@ -59,8 +59,7 @@ def test_its_errors_and_warnings_are_passed_on(server):
 def test_nothing_is_sent_to_another_job_that_shares_the_port(server, jobs):
     address, heard = server
     rank = jobs.start("sleep", "600")
-    with pytest.raises(OSError, match="no rank of this job"):
-        ras.ask(rank.pid, address, [rank.pid])
+    assert "no rank of this job" in ras.ask(rank.pid, address, [rank.pid])[0]
     assert not heard
 
 

@@ -1,6 +1,7 @@
 """Native frames of real threads in real libraries."""
 
 import ctypes.util
+import itertools
 import os
 import platform
 import random
@@ -90,7 +91,10 @@ def test_a_spin_is_told_from_work(jobs):
     ):
         job = jobs.python(f"{PRELUDE}there()\n{work}")
         job.expect("there")
-        assert not any(until(lambda job=job: stack.read(job.pid, job.pid)).spins for _ in range(10)), work
+        readings = (
+            found for _ in range(1000) if (found := stack.read(job.pid, job.pid)) and found.spins is not None
+        )
+        assert [found.spins for found in itertools.islice(readings, 10)] == [False] * 10, work
         job.popen.kill()
 
 

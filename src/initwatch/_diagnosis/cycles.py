@@ -44,7 +44,7 @@ def _by_size(graph: Graph, collectives: set[Collective]) -> list[list[ProcessSta
 
 def _is_a_ring(graph: Graph, collectives: set[Collective], group: Group) -> bool:
     """Each rank of the job waits alone in a group of its own, so none is more at fault than the rest."""
-    return len(collectives) == len(group) == len(graph.job.ranks) > 2
+    return len(collectives) == len(group) == len(graph.job.ranks) > 2 and not graph.job.unobserved
 
 
 def _awaited_by_all_messages(graph: Graph, group: Group) -> Diagnosis | None:

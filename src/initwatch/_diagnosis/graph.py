@@ -194,6 +194,8 @@ class Graph:
         lacks_ledger = any(state.snapshot.ledger is None for state in here)
 
         def is_absent(state: ProcessState) -> bool:
+            if state.liveness == "stopped":  # It does not do its part, even if it has entered.
+                return True
             if collective.group and state.snapshot.ledger is not None:
                 return _has_yet_to_run(collective, state, state.snapshot.ledger)
             may_be_here = (

@@ -81,7 +81,12 @@ class ProcessState(Struct, eq=False, gc=False):
     def is_in_one_busy_call(self) -> bool:
         """It has used the CPU in one native call for all of `stall_after`. That may be work, or a wait that spins."""
         is_long = min(self.returned_sec, self.snapshot.looked_sec) >= self.stall_after
-        return is_long and self.wait.kind == "unknown" and self.progress is not None and self.only_computes
+        return (
+            is_long
+            and self.wait.kind in ("unknown", "spin")
+            and self.progress is not None
+            and self.only_computes
+        )
 
     @property
     def is_looping(self) -> bool:

@@ -9,14 +9,10 @@ import math
 from collections import defaultdict
 
 from .._model.claims import (
-    FILE_KINDS,
     LOCK_KINDS,
-    NETWORK_KINDS,
     PEER_KINDS,
-    THREAD_KINDS,
     Basis,
     Kinds,
-    Wait,
 )
 from .._waits.from_source import running_line
 from .graph import Graph
@@ -30,39 +26,6 @@ WAITING = PEER_KINDS | LOCK_KINDS
 def lacks_source(state: ProcessState) -> bool:
     """A native wait among ranks shows only in the source, so without that it cannot be ruled out."""
     return state.wait.kind == "unknown" and not running_line(state.thread)
-
-
-def _waits_for_no_rank(state: ProcessState, is_outnumbered: bool) -> bool:
-    if state.liveness in ("stopped", "unseen", "dead") or state.wait.kind in FILE_KINDS | {
-        "sleep",
-        "mutex",
-        "thread_lock",
-    }:
-        return True
-    return is_outnumbered and state.wait.kind in THREAD_KINDS | NETWORK_KINDS | LOCK_KINDS | {
-        "openmp",
-        "loader",
-    }
-
-
-def presume_spinners_wait(job: JobState) -> None:
-    """Decides which of the ranks that are in one long call on the CPU wait there for other ranks.
-
-    Where samples show a spin, it is such a wait unless most ranks wait for the spinners. Where they do not, it may
-    be work. It is then taken for a wait only if some other rank is stuck, and plainly not for the result.
-    """
-    ranks = job.ranks.values()
-    spinners = [state for state in ranks if state.wait.kind == "spin" or state.is_in_one_busy_call]
-    if not spinners or len(ranks) < 2:
-        return
-    are_most, are_half = 2 * len(spinners) > len(ranks), 2 * len(spinners) >= len(ranks)
-    nobody_waits = not any(state.wait.kind in PEER_KINDS for state in ranks)
-    one_is_stuck = any(state.is_stuck and _waits_for_no_rank(state, are_most) for state in ranks)
-    for state in spinners:
-        if (are_most or nobody_waits) if state.wait.kind == "spin" else (one_is_stuck and are_half):
-            state.wait, state.progress = Wait("peer_spin", Basis.SOURCE, where=state.wait.where), None
-            state.idle = min(state.snapshot.looked_sec, state.snapshot.quiet_sec, state.returned_sec)
-            state.completed_sec = state.returned_sec
 
 
 def _is_unexplained(diagnosis: Diagnosis) -> bool:

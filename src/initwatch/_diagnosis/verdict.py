@@ -17,8 +17,9 @@ from .describe import describe
 from .graph import Graph
 from .model import Diagnosis, JobState, ProcessState
 from .roots import find_roots
+from .spinners import presume_spinners_wait
 from .summary import summarise
-from .suspects import lacks_source, presume_spinners_wait
+from .suspects import lacks_source
 
 
 def state_of(findings: Sequence[Finding]) -> State:

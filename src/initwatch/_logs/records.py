@@ -48,17 +48,19 @@ _PROCESS = re.compile(  # One that is not a rank.
     r"(?: and \d+ more)?"
 )
 _CULPRIT_END = re.compile(rf"(?:, phase (?P<phase>.*?))?(?:, no progress for (?P<idle>{_SEC}) s)?")
-_ALSO = re.compile(r"; also [a-z_]+(?:, ranks? \d|; |$).*")
+_ALSO = re.compile(r"; (also [a-z_]+(?:, ranks? \d|; |$).*|[^;]* timed out waiting for other ranks$)")
 _OF_ALL = re.compile(r"\d+ of (\d{1,9}) ranks are ready")
 _WAITS_IN = re.compile(r"rank \d+ waits in ([\w. ]+?)(?: \(| of group| from rank| to rank| for other)")
 _HOLDER = re.compile(r"(?:held by|holder,) pid (\d{1,9})")
 # For a first line whose details are not in the log, as with INITWATCH_RANK_LOG=brief. Each pattern is matched
 # at the start of the summary, where no text of the job's can stand. The first match wins.
 _WHO_IS = r"(?:ranks? [\d,-]+(?: and \d+ more)?|[^()]+ \(pid \d+\)) "
-_ENDED_FROM_OUTSIDE = re.compile(rf"{_WHO_IS}\w+ (ended|exited) ")  # It names ranks, but as victims.
+_ENDED_FROM_OUTSIDE = re.compile(
+    rf"{_WHO_IS}\w+ (ended |exited |out waiting)"
+)  # It names ranks, but as victims.
 _CAUSE_OF_SUMMARY: dict[Cause, str] = {
     "died": rf"{_WHO_IS}died|the worker with pid",
-    "failed": rf"{_WHO_IS}(raised|\w+ exiting|\w+ (ended|exited) )|the host reports|the command ",
+    "failed": rf"{_WHO_IS}(raised|timed out|\w+ exiting|\w+ (ended|exited) )|the host reports|the command ",
     "slow": rf"{_WHO_IS}(\w+ slow: |\w+ not armed yet|may be slow|waits? for a lock (whose|that is)|has made progress)"
     r"|the ranks are passing through",
     "busy": rf"{_WHO_IS}\w+ computing",
@@ -72,9 +74,10 @@ _CAUSE_OF_SUMMARY: dict[Cause, str] = {
     "lock_held": rf"(?:{_WHO_IS}|\w+ )(waits? for|holds) (the|a|a file) lock",
     "deadlock": rf"the threads of |{_WHO_IS}waits? for (each other|itself)",
     "blocked_io": rf"{_WHO_IS}\w+ blocked",
-    "network": rf"{_WHO_IS}(cannot connect|waits? on a silent connection)",
-    "diverged": rf"the ranks are in different collectives|{_WHO_IS}\w+ in .* while the others are in",
-    "straggler": rf"{_WHO_IS}(\w+ (stuck|alone|at )|went on without)",
+    "network": rf"{_WHO_IS}(cannot connect|waits? on a silent connection|keeps? asking)",
+    "diverged": rf"the ranks (are in different collectives|disagree)|{_WHO_IS}(\w+ in .* while the others are in"
+    r"|issued |made a group|\w+ gone on without)",
+    "straggler": rf"{_WHO_IS}(\w+ (stuck|alone|at |absent)|went on without|cannot exit|waits? .*, and has not come to)",
 }
 _STATES: dict[str, State] = {
     "STALLED": "stalled",
@@ -152,7 +155,8 @@ class Record(Struct):
     def findings(self) -> list[Finding]:
         if not self.summary or self.state == "ready" or self.world_size:
             return []
-        found = [Finding("", [], [], _ALSO.sub("", self.summary), [], "", self.provisional)]
+        summary = _ALSO.sub("", self.summary) if self.details or "; also " in self.summary else self.summary
+        found = [Finding("", [], [], summary, [], "", self.provisional)]
         for label, text in self.details:
             last = found[-1]
             if label == "also" and len(found) < _MOST_FINDINGS:

@@ -69,7 +69,7 @@ DELEGATING_KINDS: Kinds = THREAD_KINDS - {"thread_lock"} | {
     "unknown",
 }
 # A thread in one of these may be waiting for work that native threads do.
-NATIVE_WORK_KINDS: Kinds = frozenset({"unknown", "openmp", "future", "event_loop"})
+NATIVE_WORK_KINDS: Kinds = frozenset({"unknown", "openmp", "spin", "future", "event_loop"})
 IDLE_KINDS: Kinds = frozenset({"idle", "work", "requests"})
 SLEEP_KINDS: Kinds = frozenset({"sleep", "polling"})
 

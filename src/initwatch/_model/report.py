@@ -98,6 +98,11 @@ class Report(Struct):
     notes: list[str] = []  # What holds for the whole report, such as that initwatch is disabled.
     processes: list[Snapshot] = []  # The watched processes that are not ranks. Each has a `role`.
 
+    @property
+    def waits_with_nobody_missing(self) -> bool:
+        """Then NCCL's RAS may know what cannot be seen from outside it."""
+        return any(each.cause == "unknown" and each.in_collective for each in self.findings)
+
     def to_dict(self) -> dict[str, Any]:
         roster = {seen.rank: seen for seen in reversed(self.snapshots) if seen.rank < self.world_size}
         report = {

@@ -50,8 +50,8 @@ _MOST_UNSAVED_EVENTS = 50_000
 
 
 def _rank_to_ask_ras(report: Report) -> int | None:
-    """RAS knows what we cannot see, when all ranks wait and nobody is missing. Any rank answers for the job."""
-    if not any(each.cause == "unknown" and each.in_collective for each in report.findings):
+    """Any rank's RAS answers for the whole job."""
+    if not report.waits_with_nobody_missing:
         return None
     return next(
         (each.rank for each in report.snapshots if each.ras_address and each.liveness == "alive"), None

@@ -13,6 +13,7 @@ import socket
 import time
 from collections.abc import Collection, Iterable
 
+from .._base.formatting import clean
 from . import procfs, sockets
 
 _DEFAULT_PORT = "28028"
@@ -20,7 +21,6 @@ _ATTEMPTS, _ACCEPT_SEC = 12, 0.2
 _RANKS_SEC = 3  # How long RAS is to wait for ranks that do not answer it.
 _REQUEST = ("CLIENT PROTOCOL 2", f"TIMEOUT {_RANKS_SEC}", "VERBOSE STATUS")
 _MOST_BYTES, _MOST_LINES = 1 << 18, 12
-LONGEST_SEC = _ATTEMPTS * _ACCEPT_SEC + 4 * _RANKS_SEC
 
 
 def address_among(own: Iterable[sockets.Socket], variable: str) -> str:
@@ -60,8 +60,7 @@ def gist(status: str) -> list[str]:
     return kept[:_MOST_LINES] or ["no errors and no warnings" if heading else "nothing"]
 
 
-def ask(pid: int, address: str, pids: Collection[int]) -> list[str]:
-    """`address` is where `pid` listens, and `pids` are the job's ranks on this host. Raises OSError."""
+def _ask(pid: int, address: str, pids: Collection[int]) -> list[str]:
     if os.readlink(f"/proc/{pid}/ns/net") != os.readlink("/proc/self/ns/net"):
         raise OSError("it is in another network namespace")
     host, _, port = address.rpartition(":")
@@ -71,3 +70,11 @@ def ask(pid: int, address: str, pids: Collection[int]) -> list[str]:
             if _is_accepted(connection, pids):
                 return gist(_converse(connection))
     raise OSError("no rank of this job took the connection")
+
+
+def ask(pid: int, address: str, pids: Collection[int]) -> tuple[str, ...]:
+    """What it says, or why it could not be asked. `pid` listens at `address`, and `pids` are this host's ranks."""
+    try:
+        return tuple(clean(line, 300) for line in _ask(pid, address, pids))
+    except OSError as error:
+        return (clean(f"nothing: it could not be asked at {address} ({error})"),)

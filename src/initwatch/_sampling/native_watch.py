@@ -30,8 +30,12 @@ def _with(thread: Thread, found: stack.NativeStack | None) -> Thread:
     if found is None:
         return thread
     return structs.replace(
-        thread, native=from_native.telling(found.frames), spins=found.spins, owner=found.owner
+        thread, native=from_native.telling(found.frames), spins=bool(found.spins), owner=found.owner
     )
+
+
+def _shows_a_wait(found: stack.NativeStack) -> bool:
+    return from_native.claim(_with(Thread(""), found)) is not None
 
 
 class NativeWatch:
@@ -46,11 +50,13 @@ class NativeWatch:
         if earlier is not None and tid not in self._process.meter.ran:
             return earlier
         try:
-            return self._limit(tid, functools.partial(stack.read, self._process.pid, tid)) or earlier
+            found = self._limit(tid, functools.partial(stack.read, self._process.pid, tid))
         except OSError as error:
             if not isinstance(error, ProcessLookupError):
                 self.error = clean(str(error.strerror or error))
             return earlier
+        is_vague = found is None or (found.spins is None and not _shows_a_wait(found))
+        return earlier if is_vague and earlier is not None else found
 
     def look(self, threads: list[Thread], after_sec: float, now: float) -> list[Thread]:
         """The threads, with the native frames of those that have been in one call for `after_sec`."""
@@ -88,9 +94,10 @@ class NativeWatch:
         self._worked_at = {tid: time for tid, time in self._worked_at.items() if tid in self._process.tasks}
         sampled = {tid: self._read(tid, None) for tid in sorted(busy)[:_MOST_THREADS]}
         for tid in busy:
-            if sampled.get(tid) is not None and from_native.claim(_with(Thread(""), sampled[tid])):
+            found = sampled.get(tid)
+            if found is not None and _shows_a_wait(found):
                 self._waiting.add(tid)
-            elif sampled.get(tid) is not None or tid not in self._waiting:
+            elif found is not None and found.spins is not None:
                 self._waiting.discard(tid)
                 self._worked_at[tid] = now
 

@@ -67,13 +67,6 @@ class Details:
             Task(_name(name), self._sampler.stack(raw), count) for name, raw, count in tasks
         )
 
-    def _ask_ras(self, address: str) -> None:
-        try:
-            lines = ras.ask(self._pid, address, _ranks_here.copy())
-        except OSError as error:
-            lines = [f"it could not be asked at {address}: {error}"]
-        self._found.ras, self._ras_at = tuple(clean(line, 300) for line in lines), time.monotonic()
-
     def add_to(self, evidence: Snapshot, mark: int | None, holds_sec: float) -> Snapshot:
         """`mark` is None if the watcher cannot answer. A ledger that moves is read once in `holds_sec` at most."""
         now, found = time.monotonic(), self._found
@@ -82,7 +75,7 @@ class Details:
             self._read(evidence, mark, is_due)
         address = self._sampler.ras_address(evidence.settings.get("NCCL_RAS_ADDR", ""))
         if address and self.is_ras_wanted and (not found.ras or now - self._ras_at > _RAS_HOLDS_SEC):
-            self._ask_ras(address)
+            found.ras, self._ras_at = ras.ask(self._pid, address, _ranks_here.copy()), time.monotonic()
         return structs.replace(
             evidence,
             ledger=found.ledger,

@@ -63,7 +63,7 @@ def mismatched(found: Diagnosis, job: JobState) -> Words:
     if found.culprits:
         summary = f"{rank_list(found.culprits)} {verb} {' or '.join(odd)} as {place}, the others {most}"
     else:
-        summary = f"{names(parties[0])} {verb} {most} as {place}, but {names(parties[1])} {odd[0]}"
+        summary = f"the ranks disagree: {names(parties[0])} {verb} {most} as {place}, but {names(parties[1])} {odd[0]}"
     told = "; ".join(f"{what} on {names(party)}" for what, party in zip((most, *odd), parties, strict=True))
     evidence = [
         f"{place} is {told}",

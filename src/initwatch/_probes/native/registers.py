@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import mmap
 import os
@@ -17,7 +16,7 @@ from .. import procfs
 
 RBP, RSP, PC = 6, 7, 16  # Registers go by their DWARF numbers.
 _STACK_BYTES = 1 << 14
-_SAMPLES, _SAMPLE_NS, _SAMPLING_SEC = 15, 500_000, 0.25
+_SAMPLES, _SAMPLE_NS, _SAMPLING_SEC = 15, 250_000, 0.25
 
 # From linux/perf_event.h and asm/perf_regs.h.
 _PERF_EVENT_OPEN, _CLOEXEC = 298, 8
@@ -61,6 +60,8 @@ def _may_call_perf() -> bool:
 
 
 def _open_event(tid: int) -> int:
+    import ctypes  # It costs memory, and most witnesses never need it.
+
     if not _may_call_perf():
         raise PermissionError("a seccomp filter forbids perf_event_open")
     attributes = struct.pack(
@@ -89,7 +90,7 @@ def _samples(data: bytes) -> Iterator[Moment]:
 
 
 def of_running(tid: int) -> list[Moment]:
-    """Several samples, half a millisecond of its CPU time apart. Raises PermissionError where the kernel refuses.
+    """Several samples, within a few milliseconds of its CPU time. Raises PermissionError where the kernel refuses.
 
     The kernel takes them in a timer interrupt, so the thread gets no signal and no system call is cut short.
     """

@@ -29,7 +29,9 @@ _known: dict[tuple[bytes, int], tuple[str, unwind.Row | None]] = {}
 
 class NativeStack(NamedTuple):
     frames: tuple[NativeFrame, ...]  # Outermost first.
-    spins: bool = False  # It runs, but its registers hardly change: it counts nothing and computes nothing.
+    # It runs, but its registers do not change. None: there were too few samples, as of a thread that is mostly in
+    # the kernel or waits for a core.
+    spins: bool | None = False
     owner: int = 0  # If it waits for a mutex, the thread that has it.
 
 
@@ -146,10 +148,12 @@ def read(pid: int, tid: int) -> NativeStack | None:
             is_mutex = moment.futex and any("pthread_mutex_" in frame.function for frame in frames[-3:])
             owner = target.number_at(moment.futex + _MUTEX_OWNER_AT, 4) if is_mutex else 0
             return NativeStack(frames, owner=owner or 0)
-        if len(samples := registers.of_running(tid)) < _LEAST_SAMPLES:
+        if not (samples := registers.of_running(tid)):
             return None
         walks = [target.walk(sample) for sample in samples]
         # A walk that ended early, as in a stub with no unwind entry, starts elsewhere than the whole ones.
         outermost = Counter(walk[:1] for walk in walks).most_common(1)[0][0]
         commonest = Counter(walk for walk in walks if walk[:1] == outermost).most_common(1)[0][0]
+        if len(samples) < _LEAST_SAMPLES:
+            return NativeStack(commonest, None)
         return NativeStack(commonest, all(walks) and _spins(samples))  # An empty walk is in the interpreter.

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         frames: RawFrames
         facts: dict[str, str]  # As in `Thread.facts`.
         mark: int  # Changes only if it has run Python code. 0: there is none.
+        is_mark_exact: bool  # It also changes whenever it has.
         values_at: list[Values]  # Of its innermost frames.
 
 
@@ -30,7 +31,7 @@ def raw_thread(name: str, ident: int, tid: int) -> RawThread:
     """A thread of which nothing more is known yet."""
     return {
         "name": name, "ident": ident, "tid": tid, "daemon": False, "cpu": None, "frames": [], "facts": {},
-        "mark": 0, "values_at": [],
+        "mark": 0, "is_mark_exact": False, "values_at": [],
     }  # fmt: skip
 
 

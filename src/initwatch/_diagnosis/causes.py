@@ -133,4 +133,6 @@ def rests_on_source(reason: Reason, state: ProcessState) -> bool:
         return any(wait.locks for _, wait in thread_cycle(state))
     if state.quote is not None:
         return state.quote.finding.inferred
+    if reason == "network":  # If its calls return, only the shape of its loop says that it gets nowhere.
+        return state.wait.kind == "socket" and state.returned_sec < state.stall_after
     return reason == "lock_unexamined" and state.wait.basis <= Basis.SOURCE

@@ -107,11 +107,19 @@ def name_closed_set(graph: Graph, nodes: set[Node]) -> Diagnosis | None:
         first, *rest = graph.inside[UNSPECIFIED]
         if rest or len(collectives) > 1 or job.unobserved or first.wait.basis == Basis.NAME:
             return _lock_holder(graph, group) if job.coverage.kernel else None
-    elif len({each.members for each in collectives}) == 1 and all(map(graph.is_in_collective, group)):
+    else:
+        return _cycle_of_known_waits(graph, collectives, group)
+    return blame("rank_cycle", group, inferred=_is_a_guess(group))
+
+
+def _cycle_of_known_waits(graph: Graph, collectives: set[Collective], group: Group) -> Diagnosis | None:
+    if len({each.members for each in collectives}) == 1 and all(map(graph.is_in_collective, group)):
         return _diverged(graph, collectives, group)
-    elif all(state.wait.group for state in group) and not _is_a_ring(graph, collectives, group):
+    if all(state.wait.group for state in group) and not _is_a_ring(graph, collectives, group):
         # Some rank has skipped a collective, or its partner has issued one too many. Nothing says which.
         return Diagnosis("diverged", group, [], parties=_by_size(graph, collectives))
+    if assumes_the_world(group) and len({each.members for each in collectives}) > 1:
+        return None  # Beside ranks in subgroups, one whose group was not seen may well be in a subgroup too.
     return blame("rank_cycle", group, inferred=_is_a_guess(group))
 
 

@@ -58,6 +58,7 @@ def _awaited_thread(threads: Threads, waits: list[Wait], lead: int, workers: dic
     may_be_waiting = delegates or threads[lead].wakes
     for at, works in workers.items():
         only_listens = waits[at].kind in ("message", "peers", "probing") and not works
+        only_listens |= threads[at].is_periodic and waits[lead].kind not in ("join", "future")  # A heartbeat.
         if waits[at].kind in BINDING and not only_listens and (may_be_waiting or works):
             return at
     for at, works in workers.items():

@@ -85,14 +85,28 @@ def step_at(state: ProcessState, position: int) -> Step | None:
     return next((step for step in steps if step.position == position), None)
 
 
-def _first_to_differ(job: JobState) -> Diagnosis | None:
+def _memberships(state: ProcessState) -> list[int]:
+    """The sizes of the groups that it is in. A rank with other groups has another job, as a coordinator does."""
+    made = state.snapshot.ledger.group(NEW_GROUPS) if state.snapshot.ledger else None
+    own = (each.size for each in (made.recent if made else ()) if each.size != NOT_A_MEMBER)
+    return sorted(sum(map(len, rank_sets.from_text(members) or ())) for members in own)
+
+
+def _is_a_whole_group(party: Group, position: int) -> bool:
+    """Then they have a collective of their own there, as the last stage of a pipeline may."""
+    step = step_at(party[0], position)
+    return step is not None and 0 < step.shape[0] <= len(party)
+
+
+def _first_to_differ(job: JobState, memberships: list[int]) -> Diagnosis | None:
     """Lays all ranks' collectives side by side, for a job whose ranks run one program on groups of their own.
 
     That they do is shown only by their agreeing up to there, so this is inferred.
     """
     alike: dict[tuple[Step, ...], list[ProcessState]] = defaultdict(list)
     for state in job.ranks.values():
-        alike[state.snapshot.ledger.steps if state.snapshot.ledger else ()].append(state)
+        if (ledger := state.snapshot.ledger) is not None and _memberships(state) == memberships:
+            alike[ledger.steps].append(state)
     by_position: dict[int, dict[Step, list[ProcessState]]] = defaultdict(lambda: defaultdict(list))
     for steps, states in alike.items():
         for step in steps:
@@ -102,7 +116,9 @@ def _first_to_differ(job: JobState) -> Diagnosis | None:
         return None
     most, *others = sorted(map(by_rank, by_position[position].values()), key=lambda party: -len(party))
     odd = by_rank(state for party in others for state in party)
-    if len(most) <= len(odd) + len(job.unobserved):
+    if len(most) <= len(odd) + len(job.unobserved) or any(
+        _is_a_whole_group(each, position) for each in others
+    ):
         return None
     return Diagnosis(
         "other_step", odd, ranks_of(odd), inferred=True, parties=[most, *others], position=position
@@ -121,9 +137,11 @@ def out_of_sequence(graph: Graph, nodes: set[Node]) -> Diagnosis | None:
         found = skips[0]
     if found is not None and found.culprits:
         return found
-    by_steps = _first_to_differ(graph.job) if found or len(cycle) > 1 else None
-    # Those that it names must have a part in this very hang.
-    return by_steps if by_steps and graph.waiting_for(nodes).issuperset(by_steps.subjects) else found
+    if not cycle[1:] and found is None:
+        return None
+    by_steps = _first_to_differ(graph.job, _memberships(graph.inside[cycle[0]][0]))
+    involved = {state for party in found.parties for state in party} if found else graph.waiting_for(nodes)
+    return by_steps if by_steps and involved.issuperset(by_steps.subjects) else found
 
 
 def absent(graph: Graph, group: Group) -> Diagnosis | None:

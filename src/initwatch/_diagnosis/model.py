@@ -19,7 +19,7 @@ Reason = Literal[
     "holds_lock", "outside_holder", "no_holder", "lock_unexamined", "stale_lock",
     "rank_cycle", "thread_cycle", "blocked_io", "network", "diverged", "mismatched", "skipped", "other_step",
     "stuck", "elsewhere", "went_on", "odd_one_out", "absent", "late", "unknown",
-    "arriving", "lock_moving", "in_step", "unmeasured", "slow", "busy", "idle",
+    "arriving", "lock_moving", "in_step", "may_loop", "unmeasured", "slow", "busy", "idle",
     "quoted",
 ]  # fmt: skip
 
@@ -39,7 +39,7 @@ REASONS: dict[Cause, tuple[Reason, ...]] = {
     "diverged": ("diverged", "mismatched", "skipped", "other_step"),
     "straggler": ("stuck", "elsewhere", "went_on", "odd_one_out", "absent", "late"),
     "unknown": ("unknown",),
-    "slow": ("arriving", "lock_moving", "in_step", "unmeasured", "slow"),
+    "slow": ("arriving", "lock_moving", "in_step", "may_loop", "unmeasured", "slow"),
     "busy": ("busy",),
     "idle": ("idle",),
 }
@@ -168,7 +168,7 @@ class Diagnosis(Struct):
     @property
     def processes(self) -> Group:
         """Those at fault that are not ranks."""
-        is_blame = self.reason not in ("unknown", "in_step", "idle")
+        is_blame = self.reason not in ("unknown", "in_step", "may_loop", "idle")
         return [state for state in self.subjects if state.snapshot.role and is_blame]
 
     @property

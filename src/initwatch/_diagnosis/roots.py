@@ -84,7 +84,11 @@ def _only_awaited_workers(graph: Graph, found: list[Diagnosis]) -> list[Diagnosi
     found = [each for each in found if each.reason != "idle"] or found
     kept = [each for each in found if not each.advances]
     for each in found if kept else ():
-        if each.advances and (awaited := [state for state in each.subjects if graph.callers(state)]):
+        if (
+            each.advances
+            and each.culprits
+            and (awaited := [state for state in each.subjects if graph.callers(state)])
+        ):
             kept.append(blame(each.reason, awaited))
     return kept or found
 
@@ -114,6 +118,11 @@ def _add_waiters(graph: Graph, diagnosis: Diagnosis, presumed: Group) -> None:
     )
 
 
+def _may_be_looping(state: ProcessState) -> bool:
+    """It spins where one long call and many short ones look the same. A blocked thread would be seen to wake."""
+    return state.thread.may_loop_unseen and not state.thread.blocked and not state.wait.group
+
+
 def _closed_sets(graph: Graph, relevant: set[Node]) -> tuple[list[Diagnosis], Group]:
     """Their diagnoses, and the processes in those sets that are not stuck yet."""
     found, unexplained, advancing = [], [], []
@@ -125,7 +134,9 @@ def _closed_sets(graph: Graph, relevant: set[Node]) -> tuple[list[Diagnosis], Gr
             found.append(named)
         else:
             unexplained += group
-    if unexplained:
+    if unexplained and all(map(_may_be_looping, unexplained)):
+        found.append(Diagnosis("may_loop", unexplained, []))
+    elif unexplained:
         found.append(cycles.odd_one_out(graph.job, unexplained) or Diagnosis("unknown", unexplained, []))
     return found, advancing
 

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from .._model.claims import FILE_KINDS, LOCK_KINDS, NETWORK_KINDS, PEER_KINDS, THREAD_KINDS, Basis, Wait
+from .._model.claims import FILE_KINDS, PEER_KINDS, THREAD_KINDS, Basis, Wait
 from .model import JobState, ProcessState
+
+_OF_ITS_OWN = FILE_KINDS | {"sleep", "mutex", "thread_lock", "openmp", "loader"}
 
 
 def _waits_for_no_rank(state: ProcessState, is_outnumbered: bool) -> bool:
-    if state.liveness in ("stopped", "unseen", "dead") or state.wait.kind in FILE_KINDS | {
-        "sleep",
-        "mutex",
-        "thread_lock",
-    }:
+    if state.liveness in ("stopped", "unseen", "dead") or state.wait.kind in _OF_ITS_OWN:
         return True
-    return is_outnumbered and state.wait.kind in THREAD_KINDS | NETWORK_KINDS | LOCK_KINDS | {
-        "openmp",
-        "loader",
-    }
+    return is_outnumbered and state.wait.kind in THREAD_KINDS
 
 
 def _only_spins(state: ProcessState) -> bool:
@@ -38,7 +33,11 @@ def presume_spinners_wait(job: JobState) -> None:
     nobody_waits = not any(state.wait.kind in PEER_KINDS for state in ranks)
     one_is_stuck = any(state.is_stuck and _waits_for_no_rank(state, are_most) for state in ranks)
     for state in spinners:
-        if (are_most or nobody_waits) if _only_spins(state) else (one_is_stuck and are_half):
+        if _only_spins(state):
+            waits = are_most or nobody_waits
+        else:  # Samples that show no spin make work the likelier.
+            waits = one_is_stuck and (are_most if state.thread.native else are_half)
+        if waits:
             state.wait, state.progress = Wait("peer_spin", Basis.SOURCE, where=state.wait.where), None
             state.idle = min(state.snapshot.looked_sec, state.snapshot.quiet_sec, state.returned_sec)
             state.completed_sec = state.returned_sec

@@ -122,12 +122,16 @@ def idle_sec(evidence: Snapshot, watched_sec: float, period: float) -> float:
     return _as_watched(evidence, watched_sec, period).idle
 
 
-def may_be_stalling(evidence: Snapshot, watched_sec: float, after_sec: float) -> bool:
-    """Whether for this long it has shown no progress, or has only used the CPU in one native call."""
+def stalling(evidence: Snapshot, watched_sec: float, after_sec: float) -> tuple[bool, bool]:
+    """Whether for this long it has shown no progress, or has only used the CPU in one native call.
+
+    And whether it also waits, for other ranks or in one call, so that holding its GIL for a moment delays nothing.
+    """
     if watched_sec < after_sec:
-        return False
+        return False, False
     state = _as_watched(evidence, watched_sec, after_sec)
-    return state.wait.kind not in IDLE_KINDS and (state.is_stuck or state.is_in_one_busy_call)
+    is_stalling = state.wait.kind not in IDLE_KINDS and (state.is_stuck or state.is_in_one_busy_call)
+    return is_stalling, state.wait.kind in PEER_KINDS or state.returned_sec >= after_sec
 
 
 def without_background_threads(snapshot: Snapshot) -> Snapshot:

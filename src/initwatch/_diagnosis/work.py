@@ -56,8 +56,10 @@ def _computing_counts(progress: Progress, state: ProcessState, waits: list[Wait]
 
 def _is_telemetry(progress: Progress, thread: Thread, wait: Wait) -> bool:
     """For output of a thread that is not the one in `wait`: it comes on a timer, or nobody waits for its trickle."""
-    if progress.kind not in ("written", "sent", "ledger", "answered"):
+    if progress.kind not in ("written", "sent", "ledger", "answered", "moved", "collective"):
         return False
+    if progress.kind == "ledger" and wait.kind == "unknown":
+        return True  # A native call does not wait for a thread of Python's.
     is_drained = wait.kind == "queue" and wait.call != "get"
     may_be_awaited = is_drained or wait.kind in (
         "polling",

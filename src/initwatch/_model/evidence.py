@@ -63,6 +63,7 @@ class Thread(Struct, omit_defaults=True, gc=False):
     awaits: tuple[int, ...] = ()  # The pids at the other ends of the pipes and sockets that it waits on.
     call: str = ""  # From a log: the native call that it is in, such as `Barrier`.
     is_periodic: bool = False  # Its loop sleeps between turns and has no end in sight, as telemetry does.
+    may_loop_unseen: bool = False  # If it went round its loop, nothing that is read of it would change.
     # Only of a thread that has been in one native call for long:
     native: Annotated[tuple[NativeFrame, ...], _BOUNDED] = ()  # Below its Python frames, the outermost first.
     spins: bool = False  # Samples of its registers show a loop that does no work.
@@ -152,7 +153,7 @@ class Unfinished(Struct, frozen=True, array_like=True, gc=False):
 
     ident: int  # Python's id of that thread.
     operation: Operation
-    group: str = ""
+    group: str  # It begins with the backend's name.
     peer: int | None = None
 
 
@@ -183,7 +184,7 @@ class Ledger(Struct, omit_defaults=True, gc=False):
         return record.issued if (record := self.group(group)) else 0
 
     def has_finished(self, group: str, number: int) -> bool:
-        is_open = any(each.group == group and each.operation.number <= number for each in self.unfinished)
+        is_open = any(each.group == group and 0 < each.operation.number <= number for each in self.unfinished)
         return self.issued(group) >= number and not is_open
 
     def operation(self, group: str, number: int) -> Operation | None:

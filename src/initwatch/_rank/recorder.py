@@ -12,6 +12,7 @@ from __future__ import annotations
 import sys
 from _weakref import ref
 from collections import deque
+from contextlib import suppress
 
 from .._base.native import get_ident
 
@@ -50,7 +51,7 @@ def mark() -> int:
 
 
 def read() -> RawLedger | None:
-    """Holds the GIL for up to a tenth of a second, so it is only for a rank that has stopped advancing."""
+    """Holds the GIL for about 30 ms for each thousand entries, so it is only for a rank that waits."""
     try:
         world = _names("torch.distributed.distributed_c10d")["_world"]
         ranks, size = dict(world.pg_group_ranks), len(world.pg_group_ranks[world.default_pg])
@@ -70,6 +71,17 @@ def read() -> RawLedger | None:
         return None
 
 
+def _hide_from_the_compiler(function: Any) -> None:
+    """torch.compile would otherwise trace it, and warn. Raises in a torch that has no way to prevent that."""
+    frames = sys.modules["torch"]._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    else:
+        frames.skip_code(function.__code__)
+    function._torchdynamo_disable = True
+
+
 def _noting(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     def noted(self: Any, *arguments: Any, **keywords: Any) -> Any:
         global _message_count
@@ -85,6 +97,7 @@ def _noting(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     # pybind11 tells a call of the base method from an override by the calling frame's name.
     noted.__code__ = noted.__code__.replace(co_name=name)
     noted.__name__, noted.__doc__ = name, method.__doc__
+    _hide_from_the_compiler(noted)
     return noted
 
 
@@ -93,5 +106,6 @@ def note_messages() -> None:
     global _has_wrapped
     if not _has_wrapped and (group := _names("torch._C._distributed_c10d").get("ProcessGroup")):
         _has_wrapped = True
-        for name in {"send", "recv"} & vars(group).keys():
-            setattr(group, name, _noting(name, getattr(group, name)))
+        with suppress(Exception):
+            for name in ("send", "recv"):
+                setattr(group, name, _noting(name, getattr(group, name)))

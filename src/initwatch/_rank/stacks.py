@@ -128,6 +128,7 @@ def capture() -> list[RawThread]:
                 raw["frames"], raw["facts"] = frames, {**facts, **declared.waits.get(ident, {})}
                 raw["daemon"], raw["cpu"] = bool(thread.daemon) if thread else True, _cpu_time(tid)
                 raw["mark"] = main_thread.mark() if tid == os.getpid() else 0
+                raw["is_mark_exact"] = bool(raw["mark"])
                 raw["values_at"] = [] if raw["mark"] else _values_at(tops[ident])
                 threads.append(raw)
         tops.clear()

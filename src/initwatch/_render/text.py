@@ -12,6 +12,7 @@ from typing import NamedTuple
 from .._base.formatting import clean, frame_line, phase_path, rank_list, seconds
 from .._model.evidence import Failure, NativeFrame, Snapshot, Stack, Thread
 from .._model.report import CAUSES, Finding, Report
+from .._waits.from_native import most_telling
 from .._waits.rules import is_idle
 from .overview import Overview, apparent_state, finding_state
 
@@ -195,7 +196,7 @@ def _thread_lines(
     if snapshot.role:
         who = f"{clean(snapshot.role, 80)} (pid {snapshot.pid}), thread"
     title = f'  {who} "{clean(thread.name)}"{age} (most recent call last):'
-    native = thread.native if most is None else thread.native[:1]
+    native = thread.native if most is None else most_telling(thread.native)
     return [title, *_frame_lines(thread.frames, most), *(f"    {native_line(frame)}" for frame in native)]
 
 

@@ -84,10 +84,10 @@ def _operation(batch: list[_Entry]) -> Operation:
     return Operation(first.collective_seq_id, clean(name, 60), clean(size, 60))
 
 
-def _message(ident: int, name: str, peer: int, members: Sequence[int]) -> Iterator[Unfinished]:
+def _message(ident: int, name: str, group: str, peer: int, members: Sequence[int]) -> Iterator[Unfinished]:
     """`peer` counts within its group."""
     if 0 <= peer < (len(members) or math.inf):
-        yield Unfinished(ident, Operation(0, name), peer=members[peer] if members else peer)
+        yield Unfinished(ident, Operation(0, name), group, members[peer] if members else peer)
 
 
 def _unfinished(batch: list[_Entry], members: Sequence[int]) -> Iterator[Unfinished]:
@@ -95,7 +95,7 @@ def _unfinished(batch: list[_Entry], members: Sequence[int]) -> Iterator[Unfinis
         yield Unfinished(batch[0].ident, _operation(batch), batch[0].group)
     for entry in batch:
         if entry.is_p2p and (match := _MESSAGE.fullmatch(entry.name)):
-            yield from _message(entry.ident, match[1], int(match[2]), members)
+            yield from _message(entry.ident, match[1], entry.group, int(match[2]), members)
 
 
 def _title(entry: _Entry) -> str:
@@ -154,7 +154,9 @@ def ledger_of(raw: RawLedger, threads: Sequence[Thread]) -> Ledger | None:
             seen.add((first.group, first.ident))
             unfinished += _unfinished(batch, raw["members"][first.process_group[0]])
     for ident, name, group, peer in raw["messages"]:
-        unfinished += _message(ident, name, peer, raw["members"][group]) if group in raw["members"] else ()
+        unfinished += (
+            _message(ident, name, "gloo", peer, raw["members"][group]) if group in raw["members"] else ()
+        )
     records = [_record(each, raw["members"][each[0][0].process_group[0]]) for each in collectives.values()]
     records.sort(key=lambda record: all(each.group != record.name for each in unfinished))
     steps = tuple(_steps(in_order, sum(record.issued for record in records), raw["members"]))

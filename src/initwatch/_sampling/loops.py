@@ -21,7 +21,8 @@ class Loop(Struct, frozen=True):
     streams: bool = False  # It takes piece after piece of one source.
     takes_a_lock: bool = False
     probes_ranks: bool = False
-    is_periodic: bool = False  # It sleeps between turns, and only a flag could end it.
+    runs_on: bool = False  # Only a flag could end it.
+    counts_turns: bool = False  # Each turn changes a variable.
     goes_through_work: bool = False  # No answer ends it early, so each turn is another piece of work.
 
     def polls(self, *, seen_asleep: bool = False) -> bool:
@@ -43,6 +44,10 @@ def _contains(node: ast.AST, *kinds: type) -> bool:
 
 def is_comprehension(statement: ast.stmt) -> bool:
     return not hasattr(statement, "body") and _contains(statement, ast.comprehension)
+
+
+def _increments(loop: ast.AST) -> list[ast.AugAssign]:
+    return [each for each in ast.walk(loop) if isinstance(each, ast.AugAssign)]
 
 
 def _streams(loop: ast.AST) -> bool:
@@ -73,6 +78,7 @@ def loop_of(loop: ast.For | ast.While, uses_mpi: bool) -> Loop:
     is_finite = not is_while and not _calls(header, "count")
     sleeps = any(call.args or call.keywords for call in _calls(loop, "sleep|wait"))
     counts = _contains(header, ast.Compare, ast.NamedExpr) or bool(_calls(header, "empty|len"))
+    counts |= isinstance(header, ast.Name | ast.Attribute) and bool(_calls(loop, r"pop\w*"))
     # A `while` that sleeps or catches errors is a retry, whatever it counts.
     is_steady = is_finite or (counts and not sleeps and not _asks(loop) and not _contains(loop, ast.Try))
     return Loop(
@@ -82,7 +88,8 @@ def loop_of(loop: ast.For | ast.While, uses_mpi: bool) -> Loop:
         and not _contains(loop, ast.Break, ast.Return, ast.Raise, ast.Yield),
         asks=_asks(loop),
         sleeps=sleeps,
-        is_periodic=sleeps and not (is_finite or counts or _streams(loop)),
+        runs_on=not (is_finite or counts or _streams(loop)),
+        counts_turns=not is_while or any(isinstance(each.target, ast.Name) for each in _increments(loop)),
         goes_through_work=is_steady and not _contains(loop, ast.Break, ast.Return),
         streams=_streams(loop),
         takes_a_lock=bool(_calls(loop, "flock|lockf|fcntl")),

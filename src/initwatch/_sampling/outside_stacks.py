@@ -193,6 +193,7 @@ class StackReader:
             "frames": [(frame.filename, frame.line, frame.function) for frame in reversed(trace.frames)],
             "facts": self._facts(trace.frames[:_FRAMES_WITH_FACTS]),
             "mark": _mark(trace.frames),
+            "is_mark_exact": False,
             "values_at": [],
         }
 

@@ -21,8 +21,9 @@ from .._model.evidence import Failure, Frame, Snapshot, Stack, Thread
 from .._probes import ras
 from .._probes.limit import Limiter
 from .._probes.source import read_source
-from .._waits.places import innermost_index, is_installed, is_pool_worker, users_index
+from .._waits.places import innermost_index, users_index
 from .._waits.resolve import wait_of
+from .answers import Answers
 from .lock_watch import LockWatch
 from .loops import Loop
 from .native_watch import NativeWatch
@@ -41,7 +42,6 @@ _GPU = re.compile(r"/dev/(nvidia\d+|kfd)$")
 _MOST_LISTED = 64
 _MOST_CONTEXTS = 4096
 _NATIVE_SEC = 2.0
-_FRAMES_TO_A_LOOP = 8
 _ISSUE_NOTHING = THREAD_KINDS | LOCK_KINDS | NETWORK_KINDS | {"idle", "process"}
 
 
@@ -69,6 +69,8 @@ class Sampler:
         self._unmeasured = Unmeasured(self._process)
         self._returns = Returns(self._process, self.limit)
         self._native = NativeWatch(self._process, self._returns, self._native_limit)
+        self.answers = Answers(self._process, lambda file, line: self._context(file, line).loop)
+        self._sleepers: set[int] = set()  # The threads that have been seen in a sleep.
         self._ledger_mark: int | None = None
         self.looks = 0
 
@@ -145,9 +147,12 @@ class Sampler:
                 thread.target = connection.peer
         waits = [wait_of(thread) for thread in threads]
         now = time.monotonic()
+        self._sleepers &= process.tasks.keys()
         self._returns.follow(jobs[:MOST_THREADS], now)
+        self.answers.look()
         for raw, thread, wait in zip(jobs, threads, waits, strict=False):
-            self._note_answers(raw, thread, wait, now)
+            if self._returns.has_just_returned(thread.tid, now):
+                self.answers.note(raw["frames"], thread, wait, now)
         self._note_ledger(ledger_mark, threads, waits, now)
         threads = self._motion.follow(threads, waits, process.meter, now)
         if self.native_after is not None and process.tasks and process.state not in "Tt":
@@ -175,21 +180,6 @@ class Sampler:
             missing=tuple(dict.fromkeys(process.missing))[:8],
             native_error=self._native.error,
         )
-
-    def _own_loop(self, raw: RawThread) -> Loop | None:
-        """The innermost loop in the job's own code. A library's loops are its retries."""
-        own = [frame for frame in raw["frames"] if not is_installed(frame[0])]
-        for file, line, _ in own[: -_FRAMES_TO_A_LOOP - 1 : -1]:
-            if loop := self._context(file, line).loop:
-                return loop
-        return None
-
-    def _note_answers(self, raw: RawThread, thread: Thread, wait: Wait, now: float) -> None:
-        """Small requests and their answers are progress in a loop over the job's work, and not in one that polls."""
-        if wait.kind == "socket" and self._returns.has_just_returned(thread.tid, now):
-            loop = self._own_loop(raw)
-            if loop.goes_through_work if loop else is_pool_worker(thread.frames):
-                self._process.meter.note("answered", thread.tid, now, target=wait.target)
 
     def _note_ledger(self, mark: int | None, threads: list[Thread], waits: list[Wait], now: float) -> None:
         """The recorder does not say which thread has moved it, so it is the likeliest of those that have run."""
@@ -226,9 +216,11 @@ class Sampler:
             holds=tuple(name for context in contexts for name in context.holds),
             communicator=contexts[0].communicator if contexts else "unknown",
             loop="probes_ranks" if loop.probes_ranks else "endless" if loop.is_endless else "",
-            is_periodic=loop.is_periodic,
+            may_loop_unseen=_may_loop_unseen(raw, loop),
         )
         thread.blocked, thread.target = process.blocked_in(thread.tid, thread.name)
+        self._sleepers |= {thread.tid} if thread.blocked == "sleep" else set()
+        thread.is_periodic = loop.runs_on and (loop.sleeps or thread.tid in self._sleepers)
         path = raw["facts"].get("path", "")
         if not path and process.tasks and loop.takes_a_lock and thread.blocked != "file_lock":
             path = self._locks.held_elsewhere()
@@ -257,6 +249,12 @@ class Sampler:
             if wait.kind in LOCK_KINDS and wait.target
         ]
         return dict(found[:8])
+
+
+def _may_loop_unseen(raw: RawThread, loop: Loop) -> bool:
+    """Variables at a module's top level lie in no frame."""
+    is_counted = loop.counts_turns and bool(raw["frames"]) and raw["frames"][-1][2] != "<module>"
+    return bool(loop.header) and not raw["is_mark_exact"] and not is_counted
 
 
 def _role(thread: Thread, wait: Wait, loop: Loop) -> Role:

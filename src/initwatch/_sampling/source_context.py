@@ -108,5 +108,5 @@ def _around(source: str, number: int) -> SourceContext:
     communicator = communicators.trace(owner, whole, number) if owner and whole else "unknown"
     found = loop_of(loop, uses_mpi) if loop else None
     if found is None and enclosing and is_comprehension(enclosing[0]):
-        found = Loop(code, is_finite=True, goes_through_work=True)
+        found = Loop(code, is_finite=True, counts_turns=True, goes_through_work=True)
     return SourceContext(code, tuple(holds[:8]), found, communicator)

@@ -70,7 +70,11 @@ class StackHistory:
 
     @staticmethod
     def _step(track: _Track, thread: Thread, wait: Wait, meter: ProgressMeter, now: float) -> Thread:
-        before, settled, works = track.thread, track.settled, thread.lead or not thread.daemon
+        before, settled, works = (
+            track.thread,
+            track.settled,
+            thread.lead or not (thread.daemon or thread.is_periodic),
+        )
         stayed = thread.frames == before.frames
         if works and track.wait.kind in ("collective", "message", "gpu") and track.wait.call not in FORMING:
             left = (wait.call, wait.where) != (track.wait.call, track.wait.where)

@@ -15,11 +15,15 @@ from .._model.claims import Basis, Kinds, Members, Wait
 from .._model.evidence import NEW_GROUPS, Ledger, Thread, Unfinished
 from .from_native import NCCL_INIT
 
-_MAY_WAIT_FOR_IT: Kinds = frozenset({"collective", "message", "peers", "probing", "gpu", "spin", "unknown"})
+_MAY_WAIT_FOR_IT: Kinds = frozenset({"collective", "message", "peers", "probing", "gpu", "spin"})
+_IN_TORCH = ("torch::autograd::", "c10d::", "c10::ivalue::Future::wait")
 
 
 def _is_recorded(wait: Wait, thread: Thread) -> bool:
-    """False for a wait that is known to be of another kind than the recorder has."""
+    """False for a wait that is known to be of another kind than the recorder has, and for work."""
+    if wait.kind == "unknown":  # As in backward(), where another thread does the waiting for a GPU.
+        is_in_torch = any(frame.function.startswith(_IN_TORCH) for frame in thread.native)
+        return thread.blocked == "futex" and (is_in_torch or not thread.native)
     is_mpi = wait.library == "MPI" or thread.communicator in ("world", "subset")
     is_other = is_mpi or wait.call in (NCCL_INIT, "monitored_barrier") or wait.peer is not None
     return wait.kind in _MAY_WAIT_FOR_IT and not is_other
@@ -59,15 +63,15 @@ def more_exact(wait: Wait, thread: Thread, threads: Sequence[Thread], ledger: Le
         each.ident for each in threads if each is not thread and (each.lead or _is_started_by_python(each))
     }
     own = [each for each in ledger.unfinished if each.ident not in others or wait.kind == "gpu"]
+    if wait.kind not in ("message", "peers", "probing"):
+        # gloo's messages stay unfinished until they are waited for, even once they have arrived.
+        own = [each for each in own if each.peer is None or each.group != "gloo"]
     if not own or not _is_recorded(wait, thread):
         return wait
     collectives = [each for each in own if each.peer is None]
-    if own[0].group == NEW_GROUPS:
-        return _collective(wait, ledger, own[0])
     # A GPU runs what was issued in order. A blocking call on the CPU waits for what it has just issued.
-    is_in_order = not own[0].group.startswith("gloo") and not (own[0].peer is not None and wait.kind != "gpu")
-    wants_message = wait.kind == "message" or not collectives or (is_in_order and own[0].peer is not None)
-    if wants_message:
+    is_in_order = not own[0].group.startswith("gloo")
+    if wait.kind == "message" or not collectives or (is_in_order and own[0].peer is not None):
         messages = [each for each in own if each.peer is not None]
         return _messages(wait, messages) if messages and wait.kind != "collective" else wait
     return _collective(wait, ledger, collectives[-1 if wait.kind == "collective" and not is_in_order else 0])

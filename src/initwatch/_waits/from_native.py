@@ -104,6 +104,12 @@ def telling(frames: tuple[NativeFrame, ...]) -> tuple[NativeFrame, ...]:
     return tuple(dict.fromkeys(frames[at] for at in kept))
 
 
+def most_telling(frames: tuple[NativeFrame, ...]) -> tuple[NativeFrame, ...]:
+    """For where there is room for one: the frame that a rule knows, or else the call that Python made."""
+    match = matching_rule(frames)
+    return (frames[match[1]],) if match else frames[:1]
+
+
 def claim(thread: Thread) -> Wait | None:
     frames = thread.native
     if match := matching_rule(frames):

@@ -21,6 +21,7 @@ from .._model.claims import FILE_KINDS, LOCK_KINDS, PEER_KINDS, SLEEP_KINDS, THR
 from .._model.evidence import Thread
 from . import from_engines, from_frames, from_kernel, from_native, from_source
 from .places import place, users_index
+from .syntax import calls_in
 
 _WAITING: Kinds = frozenset({"unknown", "polling", "pipe"})  # How native code waits, when it does not spin.
 _CONNECTED: Kinds = _WAITING | {"socket", "connect", "accept"}
@@ -73,6 +74,10 @@ def _as_lock(thread: Thread, wait: Wait, claims: list[Wait]) -> Wait:
 
 def _with_native(wait: Wait, thread: Thread) -> Wait:
     native = from_native.claim(thread)
+    is_by_source = wait.basis == Basis.SOURCE and wait.kind in PEER_KINDS
+    if native is None and thread.native and is_by_source and not thread.blocked:
+        # It works in some other library, so it is in another of the line's calls, as in `send(compute())`.
+        return Wait("unknown", Basis.FRAME) if calls_in(from_source.running_line(thread))[1:] else wait
     if native is None or wait.kind in FILE_KINDS | LOCK_KINDS:
         return wait
     if native.kind == "spin" and wait.kind in PEER_KINDS:

@@ -60,6 +60,7 @@ class Details:
         if with_ledger:
             self._mark, self._read_at = mark, time.monotonic()
             self._found.ledger = ledger and ledger_of(ledger, evidence.threads)
+        self._sampler.answers.take_tasks(tasks)
         self._found.raised = tuple(
             Raised(_name(name), failure_of(raw), is_task) for name, raw, is_task in raised
         )
@@ -67,12 +68,14 @@ class Details:
             Task(_name(name), self._sampler.stack(raw), count) for name, raw, count in tasks
         )
 
-    def add_to(self, evidence: Snapshot, mark: int | None, holds_sec: float) -> Snapshot:
+    def add_to(
+        self, evidence: Snapshot, mark: int | None, holds_sec: float, *, with_ledger: bool
+    ) -> Snapshot:
         """`mark` is None if the watcher cannot answer. A ledger that moves is read once in `holds_sec` at most."""
         now, found = time.monotonic(), self._found
         if mark is not None:
             is_due = self._mark is None or (mark != self._mark and now - self._read_at > holds_sec)
-            self._read(evidence, mark, is_due)
+            self._read(evidence, mark, is_due and with_ledger)
         address = self._sampler.ras_address(evidence.settings.get("NCCL_RAS_ADDR", ""))
         if address and self.is_ras_wanted and (not found.ras or now - self._ras_at > _RAS_HOLDS_SEC):
             found.ras, self._ras_at = ras.ask(self._pid, address, _ranks_here.copy()), time.monotonic()

@@ -20,7 +20,7 @@ from .._base.raw_stacks import raw_thread
 from .._base.settings import details_after
 from .._base.threads import own_native_ids
 from .._base.worker import Worker
-from .._diagnosis.summary import may_be_stalling
+from .._diagnosis.summary import stalling
 from .._model.evidence import Progress, Snapshot
 from .._probes import procfs, pyspy
 from .._rank.protocol import RankConfig, ToRank
@@ -150,8 +150,9 @@ class SamplerThread:
         if period and not self._inside:  # From inside, py-spy would be a child that the job did not make.
             evidence.helpers = self._helpers.look(evidence, period)
         watched = time.monotonic() - self.latest.first if self.latest and self.latest.stamp == stamp else 0.0
-        if may_be_stalling(evidence, watched, after_sec):
-            return self.details.add_to(evidence, mark, details_after(period))
+        is_stalling, waits = stalling(evidence, watched, after_sec)
+        if is_stalling:
+            return self.details.add_to(evidence, mark, details_after(period), with_ledger=waits)
         self.details.forget()
         return evidence
 

@@ -47,6 +47,7 @@ WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
     "arriving": own.arriving,
     "lock_moving": locks.moving,
     "in_step": groups.in_step,
+    "may_loop": groups.may_loop,
     "unmeasured": own.unmeasured,
     "slow": own.slow,
     "busy": own.busy,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import chain, islice
+
 from ..._base import rank_sets
 from ..._base.formatting import rank_list
 from ..._model.claims import Wait
@@ -99,13 +101,17 @@ def skipped(found: Diagnosis, job: JobState) -> Words:
 
 
 def _step(state: ProcessState, position: int) -> str:
-    step = step_at(state, position)
-    assert step is not None
+    step, ledger = step_at(state, position), state.snapshot.ledger
+    assert step is not None and ledger is not None
     size = f" of {step.operation.size}" if step.operation.size else ""
-    group = f"a group of {step.shape[0]} ranks, {step.shape[1]} apart" if step.shape[0] else "all ranks"
-    return (
-        f"{step.operation.name}{size} on {f'group {step.title}' if step.title and step.shape[0] else group}"
+    if not step.shape[0] or step.title:
+        return f"{step.operation.name}{size} on {f'group {step.title}' if step.shape[0] else 'all ranks'}"
+    lists = (
+        [*islice(chain(*rank_sets.from_text(each.members) or ()), step.shape[0] + 1)]
+        for each in ledger.groups
     )
+    own = (each for each in lists if each[1:] and (len(each), each[1] - each[0]) == step.shape)
+    return f"{step.operation.name}{size} on a group like {rank_list(next(own, [state.rank]))}"
 
 
 def other_step(found: Diagnosis, job: JobState) -> Words:

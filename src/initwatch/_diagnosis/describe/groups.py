@@ -122,3 +122,13 @@ def odd_one_out(found: Diagnosis, job: JobState) -> Words:
 def in_step(found: Diagnosis, job: JobState) -> Words:
     summary = "the ranks are passing through collectives, or have only just entered one"
     return Words(summary, ["; ".join(by_wait(found.subjects))], "wait")
+
+
+def may_loop(found: Diagnosis, job: JobState) -> Words:
+    summary = f"the ranks are passing through one wait again and again, or are stuck in it: {by_wait(found.subjects)[0]}"
+    fact = "nobody is missing, and their loop changes nothing that can be seen from here"
+    return Words(
+        summary,
+        [fact],
+        "look at the job's own output; with initwatch.checkpoint() in that loop, it would show",
+    )

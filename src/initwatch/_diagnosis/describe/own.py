@@ -87,7 +87,7 @@ def network(found: Diagnosis, job: JobState) -> Words:
         fact = f"no answer to the connection comes from {peer}, in {line_of(first)}"
         return Words(f"{who(group, 'cannot', 'cannot')} connect to {peer}", [fact], step)
     if first.returned_sec < first.stall_after:
-        fact = f"its calls to {peer} return, but it makes the same call again, in {line_of(first)}"
+        fact = f"its calls to {peer} return, but its loop seems only to poll, in {line_of(first)}"
         return Words(f"{who(group, 'keeps', 'keep')} asking {peer}, and gets no further", [fact], step)
     fact = f"no byte goes to or comes from {peer}, in {line_of(first)}"
     return Words(f"{who(group, 'waits', 'wait')} on a silent connection to {peer}", [fact], step)
@@ -126,7 +126,7 @@ def stuck(found: Diagnosis, job: JobState) -> Words:
         evidence.append(f"it reads {snapshot.rereading} over and over, which is no progress")
     for child in snapshot.children[:2] if wait.kind in ("child", "pipe") else ():
         evidence.append(f"its child, pid {child.pid} {child.command}, is {child.state} and makes no progress")
-    at, after = f" at {wait.where}" if wait.where else "", threads.lost_feeder(first)
+    at, after = f" at {wait.where}" if wait.where else "", threads.lost_feeder(first, found.waiting)
     summary = f"{who(found.subjects, 'is', 'are')} stuck{at}{in_phase(snapshot)}{after}"
     step = "read its stack below, and find what that line waits for"
     step = "fix that error, and pass such errors on to whoever waits" if after else step

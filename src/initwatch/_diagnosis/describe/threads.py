@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..._model.claims import THREAD_KINDS
 from ..._model.evidence import Raised, Stack
 from ..._waits.places import place, users_index
-from ..model import ProcessState
+from ..model import Group, ProcessState
 
 _MOST_SHOWN = 3
 
@@ -19,10 +19,15 @@ def _raised(each: Raised, limit: int) -> str:
     return f'its {"task" if each.is_task else "thread"} "{each.name}" raised {each.failure.message[:limit]}'
 
 
-def lost_feeder(state: ProcessState) -> str:
-    """For the summary, if the process waits for its own threads or tasks and one of those has raised."""
+def lost_feeder(state: ProcessState, waiters: Group) -> str:
+    """For the summary, if the process waits for its own threads or tasks and one of those has raised.
+
+    An error that the ranks which wait for it have had too did not stop those.
+    """
+    harmless = {each.failure.message for waiter in waiters[:16] for each in waiter.snapshot.raised}
     is_awaited = state.wait.kind in THREAD_KINDS or bool(state.snapshot.tasks)
     raised = [each for each in state.snapshot.raised if not each.is_task or state.snapshot.tasks]
+    raised = [each for each in raised if each.failure.message not in harmless]
     return f", after {_raised(raised[-1], 120)}" if raised and is_awaited else ""
 
 

@@ -1,7 +1,7 @@
 """Runs the corpus of real hangs and scores the verdicts.
 
 python benchmarks/scoreboard.py                  every row, once
-python benchmarks/scoreboard.py --healthy 20     the healthy rows, 20 times each, with every core kept busy
+python benchmarks/scoreboard.py --healthy 11     the healthy rows, 11 times each, with every core kept busy
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -73,15 +74,17 @@ def every_row(seed: int) -> int:
     return ran - right
 
 
+def is_called_stalled(name: str, seed: int) -> bool:
+    outcome = next(row for row in ROWS if row.name == name).run(seed)
+    return any(each.state == "stalled" for each in outcome.reports)
+
+
 def healthy_rows(seed: int, runs: int) -> int:
     false_alarms = 0
-    with busy_cores():
+    with busy_cores(), ProcessPoolExecutor(2) as pool:
         for row in ROWS:
             if CAUSES[row.hang.cause] == "progressing":
-                outcomes = [row.run(seed + run) for run in range(runs)]
-                stalled = sum(
-                    any(each.state == "stalled" for each in outcome.reports) for outcome in outcomes
-                )
+                stalled = sum(pool.map(is_called_stalled, [row.name] * runs, range(seed, seed + runs)))
                 print(f"{row.name:<22} called stalled in {stalled} of {runs} runs", flush=True)
                 false_alarms += stalled
     return false_alarms

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ctypes
 import functools
+import hashlib
 import http.server
 import itertools
 import os
@@ -235,6 +236,15 @@ def loop_on_one_line_of_a_thread(job):
     thread.join()
 
 
+def loop_unseen_on_a_thread(job):
+    def loop():
+        while True:
+            job.comm.Barrier()
+
+    (thread := threading.Thread(target=loop)).start()
+    thread.join()
+
+
 def loop_with_a_slow_rank(job):
     while True:
         time.sleep(0.2 * job.guilty)
@@ -301,7 +311,7 @@ def lose_the_prefetcher(job):
     queue.Queue().get()
 
 
-def wait_beside_a_heartbeat(job):
+def wait_beside_a_heartbeat(job, daemon=True):
     torch, dist = _torch()
     side = dist.new_group()
 
@@ -310,9 +320,26 @@ def wait_beside_a_heartbeat(job):
             dist.all_reduce(torch.ones(1), group=side)
             time.sleep(0.1)
 
-    threading.Thread(target=beat, daemon=True).start()
+    threading.Thread(target=beat, daemon=daemon).start()
     if job.guilty:
         threading.Event().wait()
+
+
+def compute_between_send_and_wait(job):
+    torch, dist = _torch()
+    sending = dist.isend(torch.ones(4), (job.rank + 1) % job.size)
+    receiving = dist.irecv(torch.ones(4), (job.rank - 1) % job.size)
+    hashlib.pbkdf2_hmac("sha1", b"", b"", 2**31 - 1)
+    sending.wait(), receiving.wait()
+
+
+def block_after_a_delivered_send(job):
+    torch, dist = _torch()
+    if job.guilty:
+        job.sending = dist.isend(torch.ones(4), _neighbour(job))
+        LIBC.sem_wait(ctypes.create_string_buffer(32))
+    if job.rank == _neighbour(job):
+        dist.recv(torch.ones(4), job.culprit)
 
 
 def lose_a_task(job):
@@ -375,6 +402,22 @@ def _ask_the_judge(job):
 def score_samples(job):
     for _ in range(1000):
         _ask_the_judge(job)
+
+
+def score_samples_in_a_coroutine(job):
+    async def ask():
+        reader, writer = await asyncio.open_connection("127.0.0.1", int(job.shared["port"]))
+        writer.write(b"GET / HTTP/1.0\r\n\r\n")
+        await reader.read()
+        writer.close()
+
+    async def score():
+        todo = list(range(1000))
+        while todo:
+            todo.pop()
+            await ask()
+
+    asyncio.run(score())
 
 
 def ask_until_it_is_ready(job):

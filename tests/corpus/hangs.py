@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import datetime
+import functools
 import importlib
 import logging
 import mmap
@@ -500,15 +501,21 @@ ROWS = (
     _variation("pipeline", "straggler", below.stall_in_a_pipeline, group="gloo", mentions=("in recv from rank",)),
     _variation("pipeline-left", "straggler", below.leave_a_pipeline_early, group="gloo"),
     _variation("heartbeat", "straggler", below.wait_beside_a_heartbeat, group="gloo"),
+    _variation("lasting-heartbeat", "straggler", functools.partial(below.wait_beside_a_heartbeat, daemon=False),
+               group="gloo"),
+    _variation("sent", "straggler", below.block_after_a_delivered_send, group="gloo"),
+    _variation("overlap", "busy", below.compute_between_send_and_wait, group="gloo", culprits=None),
     _variation("ddp", "slow", below.train_with_ddp, group="gloo", culprits=None, imports=_DDP),
     _variation("pipeline-runs", "slow", below.run_a_pipeline, group="gloo", culprits=None),
     # One long call, or many short ones.
     _variation("one-line", "slow", below.loop_on_one_line, group="mpi", culprits=None),
     _variation("one-line-thread", "slow", below.loop_on_one_line_of_a_thread, group="mpi", culprits=None),
+    _variation("unseen-loop", "slow", below.loop_unseen_on_a_thread, group="mpi", culprits=None),
     _variation("one-slow-rank", "slow", below.loop_with_a_slow_rank, group="mpi", culprits=None),
     _variation("gpu-bound", "slow", below.train_as_on_a_gpu, culprits=None),
     _variation("remote-eval", "slow", in_culprit(below.score_samples), below.a_judge, group="gloo",
                mentions=("answers from 127.0.0.1:{port}",)),
+    _variation("async-eval", "slow", in_culprit(below.score_samples_in_a_coroutine), below.a_judge),
     _variation("remote-poll", "network", in_culprit(below.ask_until_it_is_ready), below.a_judge,
                mentions=("keeps asking 127.0.0.1:{port}",)),
     # Native frames.

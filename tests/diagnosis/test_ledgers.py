@@ -25,10 +25,15 @@ def entry(name, number, group="0", *, done=True, size=8, p2p=0, title="default_p
     }  # fmt: skip
 
 
-def with_ledger(number, entries, main=None, members=None, **fields):
+def with_ledger(number, entries, main=None, members=None, outsider=None, **fields):
     main = main or thread("loss = float(total)", native=CUDA)
     raw = {"dumps": [json.dumps({"entries": entries}).encode()], "members": members or {"0": []}}
-    return rank(number, main, ledger=ledger_of({**raw, "made": 1, "messages": []}, [main]), **fields)
+    return rank(
+        number,
+        main,
+        ledger=ledger_of({**raw, "made": len(raw["members"]) + (number == outsider), "messages": []}, [main]),
+        **fields,
+    )
 
 
 def reduces(issued, finished, **last):
@@ -215,3 +220,18 @@ def test_a_thread_that_spins_while_its_native_threads_work_is_busy():
     assert causes([rank(n, thread("a @ b", spins=True), progress=work) for n in range(2)]) == [
         ("busy", [0, 1])
     ]
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_a_coordinator_that_is_in_no_subgroup_is_not_the_odd_one(goes_on):
+    """Ranks 1 and 2 train in a group, and rank 2 leaves its sequence, while rank 0 waits for the end."""
+    start, end = entry("gloo:barrier", 1), entry("gloo:barrier", 2, done=False)
+    train = [start, *(entry("gloo:all_reduce", n, "1", title="") for n in (1, 2, 3))]
+    last = [entry(name, 4, "1", done=False, title="") for name in ("gloo:broadcast", "gloo:all_reduce")]
+    main, groups = thread("loss.backward()", blocked="futex"), {"0": [], "1": [1, 2]}
+    ranks = [
+        with_ledger(0, [start, end], main, outsider=0),
+        with_ledger(1, [*train, last[0]], main, groups),
+        with_ledger(2, [*train, end if goes_on else last[1]], main, groups),
+    ]
+    assert causes(ranks) == [("diverged", [])]

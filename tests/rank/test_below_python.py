@@ -130,3 +130,24 @@ def test_noting_messages_changes_nothing_for_the_job(jobs):
     assert [job.finish() for job in jobs.ranks(source, 2)] == [
         f"RuntimeError\n{n} None True\n" for n in (6, 5)
     ]
+
+
+@pytest.mark.torch
+def test_torch_compile_does_not_trace_the_noting_of_messages(jobs):
+    source = """
+        import os, warnings, torch, torch._dynamo, torch.distributed as dist, initwatch
+        rank = int(os.environ["RANK"])
+        warnings.simplefilter("error", UserWarning)
+
+        @torch.compile(backend="eager")
+        def stage(batch):
+            batch = batch * 2
+            dist.recv(batch, 0) if rank else dist.send(batch, 1)
+            return batch + 1
+
+        with initwatch.arm():
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+            print(stage(torch.tensor([5 - rank])).item())
+            dist.barrier()
+    """
+    assert [job.finish() for job in jobs.ranks(source, 2)] == ["11\n"] * 2

@@ -73,7 +73,7 @@ def _with_process_evidence(wait: Wait, snapshot: Snapshot, thread: Thread, stall
     copies = any(call.name in _COPIES_FROM_THE_GPU for call in calls)
     if snapshot.gpu and (copies or (has_stayed and any(age < half for age in spins))):
         return Wait("gpu", Basis.SOURCE, where=wait.where)
-    for call in calls if spins and "mpi4py" in snapshot.settings else ():
+    for call in calls if spins and not thread.native and "mpi4py" in snapshot.settings else ():
         if MPI_METHODS.fullmatch(call.name) and call.owner and thread.communicator != "none":
             kind: Kind = "message" if call.name in ("recv", "send") else "peers"
             return Wait(kind, Basis.SOURCE, call.name, wait.where)
@@ -96,6 +96,19 @@ def _add_progress(state: ProcessState, waits: list[Wait], is_bound: bool) -> Non
             if thread.tid == state.progress.tid:  # Show the thread that works.
                 state.thread, state.index = thread, at
                 state.wait = structs.replace(state.wait, where=waits[at].where)
+
+
+def _add_arrival(state: ProcessState) -> None:
+    """Coming to a wait is progress, but not coming to a network call, which a loop that polls does all the time."""
+    arrived, wait = state.thread.arrived_sec, state.wait
+    if arrived is None or wait.kind not in BINDING | NETWORK_KINDS:
+        return
+    if wait.kind in BINDING or arrived >= state.stall_after:
+        state.idle = min(state.idle, arrived)
+    elif (
+        wait.kind != "socket" or state.returned_sec > arrived
+    ):  # Otherwise it is known to keep asking this peer.
+        state.wait = Wait("unknown", Basis.KERNEL, where=wait.where)
 
 
 def _quoted(wait: Wait, quote: Quote) -> Wait:
@@ -174,12 +187,7 @@ def summarise(
     if quote is not None:
         state.wait = _quoted(state.wait, quote)
     state.idle = min(snapshot.looked_sec, snapshot.quiet_sec, state.completed_sec)
-    arrived = state.thread.arrived_sec
-    if arrived is not None and state.wait.kind in NETWORK_KINDS and arrived < stall_after:
-        # A loop that asks a server again and again gets its answers, so the network is not what it waits for.
-        state.wait = Wait("unknown", Basis.KERNEL, where=state.wait.where)
-    elif arrived is not None and state.wait.kind in BINDING | NETWORK_KINDS:
-        state.idle = min(state.idle, arrived)
+    _add_arrival(state)
     if snapshot.progress:
         _add_progress(state, waits, is_bound)
     return state

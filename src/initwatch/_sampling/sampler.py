@@ -188,7 +188,7 @@ class Sampler:
             return
         likeliest = []
         for thread, wait in zip(threads, waits, strict=True):
-            works = thread.lead or not thread.daemon
+            works = thread.lead or not (thread.daemon or thread.is_periodic)
             has_run = self._returns.has_just_returned(thread.tid, now) if works else thread.wakes
             if has_run and (wait.kind not in _ISSUE_NOTHING or thread.is_periodic):
                 likeliest.append((not works, wait.kind not in PEER_KINDS, thread.is_periodic, thread.tid))

@@ -125,7 +125,9 @@ def in_step(found: Diagnosis, job: JobState) -> Words:
 
 
 def may_loop(found: Diagnosis, job: JobState) -> Words:
-    summary = f"the ranks are passing through one wait again and again, or are stuck in it: {by_wait(found.subjects)[0]}"
+    summary = (
+        f"the ranks are passing through one wait in a loop, or are stuck in it: {by_wait(found.subjects)[0]}"
+    )
     fact = "nobody is missing, and their loop changes nothing that can be seen from here"
     return Words(
         summary,

@@ -18,7 +18,7 @@ def test_public_names_and_signatures():
     assert {name: shape(getattr(initwatch, name)) for name in initwatch.__all__} == {
         "HangDetector": "(timeout=None, on_detected=None)",
         "Monitor": "(world_size, *, stall_warn_sec=None, listen=None, report_dir=None, error_check=None, "
-        "ready_check=None, logger=None)",
+        "ready_check=None, logger=None, keep_watching=False)",
         "StartupFailed": "(report)",
         "add_status_provider": "(fn)",
         "arm": "(rank=None, *, world_size=None, stall_warn_sec=None, monitor=None, witness=None, logger=None)",
@@ -40,7 +40,7 @@ def test_the_report_has_the_documented_keys(log):
     with initwatch.Monitor(1, stall_warn_sec=0.05, logger=log) as monitor:
         log.expect("STALLED")
         report = json.loads(json.dumps(monitor.poll().to_dict()))
-    assert report.keys() == {"format", "state", "elapsed_sec", "world_size", "findings", "ranks"}
+    assert report.keys() == {"format", "state", "stage", "elapsed_sec", "world_size", "findings", "ranks"}
     assert report["findings"][0].keys() == {
         "cause",
         "culprits",

@@ -2,9 +2,10 @@ import json
 
 import pytest
 
+from initwatch._base.formatting import labelled
 from initwatch._model.evidence import Snapshot, Span
 from initwatch._model.report import Report
-from initwatch._render import page, text, timeline, trace
+from initwatch._render import page, timeline, trace
 from tests.render.startups import startup
 
 
@@ -40,7 +41,7 @@ def test_the_slowest_rank_is_the_one_that_delayed_the_rest(spans, expected):
 
 
 def test_the_summary_begins_with_the_slowest_rank():
-    lines = text.labelled(timeline.summary_fields(timeline.of(ready(then_barrier(20), then_barrier(90)))))
+    lines = labelled(timeline.summary_fields(timeline.of(ready(then_barrier(20), then_barrier(90)))))
     assert lines[0] == "  slowest  rank 1, by 70 s in load"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -9,6 +10,7 @@ from msgspec import Struct, structs
 
 from .._base.formatting import seconds
 from .._base.settings import MOST_RANKS
+from .._diagnosis import stage
 from .._diagnosis.describe.phrases import says
 from .._diagnosis.verdict import diagnose, state_of
 from .._model.evidence import ATTACHED, Exit, Snapshot
@@ -109,7 +111,9 @@ def conclude(scene: Scene) -> Report:
     if any(snapshot.stage != "ready" for snapshot in present):
         report.findings = diagnose(snapshots + scene.others, size, coverage=ATTACHED, unobserved=unobserved)
         report.processes = scene.others
-        report.state = state_of(report.findings)
+        report.state, report.unix_time = state_of(report.findings), time.time()
+        if stage.is_training(present):
+            report.stage = "exiting" if stage.is_exiting(present) else "running"
         note = f"watched from outside for {seconds(watched)}; a longer pause in the work looks like a stall"
     report.notes = [note, *_limits(scene, unobserved)]
     return report

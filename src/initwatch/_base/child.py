@@ -25,7 +25,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 WITNESS_MAIN = os.path.join(_PACKAGE, "_witness", "__main__.py")
 RELAY_MAIN = os.path.join(_PACKAGE, "_relay", "__main__.py")
 _KEPT_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "PYTHONHOME", "LANG", "LC_ALL", "LC_CTYPE", "PYTHONUTF8",
-                   "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX")  # fmt: skip
+                   "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX", "TZ", "INITWATCH_LOG_FORMAT")  # fmt: skip
 _SHELL = "/bin/sh"
 _DETACH_SEC = 10.0
 _MOST_DESCRIPTORS = 1 << 21

@@ -14,6 +14,14 @@ def clean(text: str, limit: int = 2000) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def plural(noun: str, count: int) -> str:
+    return noun if count == 1 else f"{noun}s"
+
+
+def labelled(fields: Iterable[tuple[str, str]]) -> list[str]:
+    return [f"  {label:<8} {clean(text)}" for label, text in fields]
+
+
 def seconds(value: float) -> str:
     value = max(value, 0.0)
     return f"{value:.1f} s" if value < 9.95 else f"{value:.0f} s"
@@ -56,6 +64,11 @@ def phase_path(names: Iterable[str]) -> str:
 
 def frame_line(file: str, line: int, function: str) -> str:
     return f'File "{clean(file)}", line {line}, in {clean(function)}'
+
+
+def thread_title(name: str, alike: int) -> str:
+    """`"loader-1", and 499 more threads with this stack`"""
+    return f'"{clean(name)}"' + (f", and {alike - 1} more with this stack" if alike > 1 else "")
 
 
 def stall_line(rank: int, host: str, pid: int, elapsed: float, phases: Iterable[str], quiet: float) -> str:

@@ -190,7 +190,7 @@ class SafeLog:
         # every logger that already exists, which the job hardly meant for initwatch's.
         unconfigured = not handlers and sys.stderr is sys.__stderr__ and logger.isEnabledFor(level)
         if unconfigured or (logger.disabled and logger.name == "initwatch"):
-            return sys.stderr is None or write_stderr(text)
+            return sys.stderr is None or write_stderr(text, fields=fields, on_a_new_line=True)
         if not logger.isEnabledFor(level):
             return True
         give_up, length = time.monotonic() + _DRAIN_SEC, len(text.encode(errors="replace")) + 256

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 DEFAULT_PERIOD = 600.0
 SHORTEST_PERIOD = 0.05
 MOST_RANKS = 1 << 20
+_FIRST_LOOKS_SEC = 1.5
 _LEGACY_PERIOD = "TRTLLM_WORKER_INIT_STALL_WARN_SEC"
 _UNITS = {"s": 1.0, "m": 60.0, "h": 3600.0}
 _OFF, _ON = ("0", "false", "no", "off"), ("1", "true", "yes", "on")
@@ -73,6 +74,16 @@ def whole_number(value: Any, name: str, least: int) -> int:
 def look_interval(period: float) -> float:
     """How often a quiet rank is looked at, and how often its witness reports to the monitor."""
     return min(max((period or DEFAULT_PERIOD) / 8, 0.08), 15.0)
+
+
+def look_after(period: float, quiet_sec: float) -> float:
+    """The time to the next look. The first ones come sooner, so that a job that is ended early leaves evidence."""
+    return min(max(quiet_sec / 2, _FIRST_LOOKS_SEC), look_interval(period))
+
+
+def first_look(period: float) -> float:
+    """How long after a checkpoint the first look comes."""
+    return min(look_interval(period) / 2, _FIRST_LOOKS_SEC)
 
 
 def details_after(period: float) -> float:

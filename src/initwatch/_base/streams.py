@@ -11,7 +11,7 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from . import native
@@ -20,6 +20,7 @@ from .descriptors import identity, open_descriptors
 if sys.platform == "linux":
     import fcntl
 
+LOG_FORMAT = "INITWATCH_LOG_FORMAT"  # Set by --log-format, for every process that writes to the same stderr.
 _FIONREAD, _SETPIPE_SZ, _GETPIPE_SZ = 0x541B, 1031, 1032
 _RESERVE = 16384  # Bytes of a pipe that are left for the job.
 _PLENTY = 1 << 30
@@ -65,19 +66,58 @@ def room(descriptor: int, wanted: int = 0) -> int:
         return _PLENTY  # Closed, so the write will fail at once.
 
 
-def write_stderr(text: str, wait_sec: float = _STDERR_WAIT_SEC) -> bool:
+def _ends_a_line(descriptor: int) -> bool:
+    """Only a file can be read back. On a pipe or a terminal, a progress bar may have left its line open."""
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode) or not status.st_size:
+            return stat.S_ISREG(status.st_mode)
+        # Closing a second descriptor would drop a POSIX lock on the file, but nobody locks their own stderr.
+        with open(f"/proc/self/fd/{descriptor}", "rb", 0) as file:
+            return os.pread(file.fileno(), 1, status.st_size - 1) == b"\n"
+    except OSError:
+        return False
+
+
+def _formatted(text: str, fields: Mapping[str, object] | None) -> str:
+    if os.environ.get(LOG_FORMAT) != "json":
+        return text
+    import json
+
+    now = time.time()
+    stamp = f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(now))}.{int(now % 1 * 1000):03}Z"
+    return json.dumps(
+        {"time": stamp, "level": "WARNING", "logger": "initwatch", **(fields or {}), "message": text}
+    )
+
+
+def write_stderr(
+    text: str,
+    wait_sec: float = _STDERR_WAIT_SEC,
+    *,
+    fields: Mapping[str, object] | None = None,
+    on_a_new_line: bool = False,
+) -> bool:
     """Writes a line straight to descriptor 2, taking no lock. False if it could not all be written.
 
     `wait_sec` is how many seconds to wait for room. Pass 0 on one of the job's own threads.
+    `fields` show only in the JSON format. `on_a_new_line` is for a stream that the job may be writing to.
     """
-    return write_line(2, text, lambda: is_standard(2), wait_sec)
+    return write_line(2, text, lambda: is_standard(2), wait_sec, fields=fields, on_a_new_line=on_a_new_line)
 
 
 def write_line(
-    descriptor: int, text: str, may_write: Callable[[], bool], wait_sec: float = _STDERR_WAIT_SEC
+    descriptor: int,
+    text: str,
+    may_write: Callable[[], bool],
+    wait_sec: float = _STDERR_WAIT_SEC,
+    *,
+    fields: Mapping[str, object] | None = None,
+    on_a_new_line: bool = False,
 ) -> bool:
     """As `write_stderr`, to any of the job's streams. It gives up as soon as `may_write` says no."""
-    data = f"{text}\n".encode(errors="backslashreplace")
+    start = "\n" if on_a_new_line and may_write() and not _ends_a_line(descriptor) else ""
+    data = f"{start}{_formatted(text, fields)}\n".encode(errors="backslashreplace")
     give_up = time.monotonic() + wait_sec
     with suppress(OSError):  # With stderr broken, there is nowhere to report that.
         while data and may_write():

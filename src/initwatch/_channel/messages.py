@@ -69,6 +69,7 @@ class Receipt(Struct, tag=True, omit_defaults=True, gc=False):
     curious: bool = False  # Something is stalled, so look at a ready rank too.
     look: bool = False  # Look now.
     ask_ras: int | None = None  # The witness of this rank is to ask NCCL's RAS.
+    keep_watching: bool = False  # How a rank ends matters even after it was ready.
     over: bool = False  # The startup is ready or has failed.
     closing: bool = False  # The monitor is going away before that.
     session: str = ""  # Whom it is for. Empty: all that share the connection.

@@ -131,20 +131,29 @@ class Command:
             elif descriptor > 2:
                 os.close(descriptor)
 
-    def wait(self, on_ending_signal: Callable[[bool], None], on_child_end: Callable[[int], None]) -> int:
+    def wait(
+        self,
+        on_ending_signal: Callable[[bool], None],
+        after_ending_signal: Callable[[], None],
+        on_child_end: Callable[[int], None],
+    ) -> int:
         """Passes signals on until the command ends. Returns its status, or minus the signal that ended it.
 
         `on_ending_signal` is called for a signal that asks the job to end, with whether the command sent it.
+        It must not block. `after_ending_signal` follows once that signal has been passed on.
         `on_child_end` is called with the pid of any other child that has ended.
         """
         told_to_stop = is_stopped = False
         while True:
             number, sender = _next_signal()
-            if number in _ENDING and signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores one.
+            is_ending = number in _ENDING and signal.getsignal(number) != signal.SIG_IGN  # nohup ignores one.
+            if is_ending:
                 on_ending_signal(sender == self.pid)
             if number != signal.SIGCHLD:
                 self._pass_on(number)
                 told_to_stop = number in _STOPPING or (told_to_stop and number != signal.SIGCONT)
+            if is_ending:
+                after_ending_signal()
             # Any child, because as a container's first process this one inherits the orphans.
             while (child := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
                 has_ended = os.WIFEXITED(child[1]) or os.WIFSIGNALED(child[1])

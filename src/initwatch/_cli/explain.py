@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec import structs
 
 from .._base.errors import UsageError
-from .._base.formatting import clean, seconds
+from .._base.formatting import clean, labelled, seconds
 from .._diagnosis.verdict import diagnose, state_of
 from .._logs.merging import merge
 from .._logs.reader import Reader
@@ -20,6 +20,7 @@ from .._model.evidence import LOGGED
 from .._model.report import Report
 from .._render import page, text, timeline, trace
 from .._render.overview import Overview
+from .._render.stacks import EVERYTHING, USUAL, stack_lines
 from .._store import attempts, layout
 from .._store import reader as store
 from .printing import add_form_arguments
@@ -103,7 +104,14 @@ def _from_logs(inputs: list[str]) -> Report:
         record = found.monitor
         notes = [*record.said("note"), *found.notes]
         return Report(
-            record.state, record.elapsed, size, record.findings(), found.snapshots, notes, found.processes
+            record.state,
+            record.elapsed,
+            size,
+            record.findings(),
+            found.snapshots,
+            notes,
+            found.processes,
+            record.stage,
         )
     if not found.snapshots:
         raise _no_stack_dump(inputs, bool(reader.tracebacks), found.notes)
@@ -138,12 +146,13 @@ def _attempt_summary(folder: Path, report: Report) -> str:
 def _as_text(report: Report, every_stack: bool, earlier: list[str]) -> str:
     overview = Overview(report)
     fields = [] if report.findings else list(timeline.summary_fields(timeline.of(report)))
-    fields += text.fields(overview, text.most_findings(every_stack))
+    detail = EVERYTHING if every_stack else USUAL
+    fields += text.fields(overview, detail.findings)
     fields += (("earlier", summary) for summary in earlier)
     # A log of bare stack dumps does not say for how long the job has hung.
     headline = text.headline(report, with_time=bool(report.elapsed_sec) or not report.findings)
-    stacks = text.stack_lines(overview, every_stack, hint="add --stacks to see them")
-    return "\n".join([headline, *text.labelled(fields), *stacks])
+    stacks = stack_lines(overview, detail, hint="add --stacks to see them")
+    return "\n".join([headline, *labelled(fields), *stacks])
 
 
 def _write(name: str, content: str) -> None:

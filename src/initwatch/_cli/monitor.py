@@ -13,12 +13,15 @@ import tempfile
 from collections.abc import Iterator
 
 from .._base.errors import UsageError
+from .._base.formatting import plural
+from .._base.safe_log import SafeLog
 from .._base.settings import Settings, parse_address, parse_period
 from .._base.streams import write_stderr
+from .._fleet.outputs import Outputs
 from .._monitor.monitor import Monitor
 from .._relay.handle import check_descriptors
 from .._render import text
-from .run import add_monitor_arguments, parse_world_size
+from .options import MonitorOptions, add_monitor_arguments, parse_world_size
 
 if sys.platform != "win32":
     import resource
@@ -66,10 +69,15 @@ class _StderrHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self.logged_ready |= getattr(record, "state", None) == "ready"
-        write_stderr(record.getMessage())
+        fields: dict[str, object] = {
+            name: vars(record)[name]
+            for name in ("state", "stage", "cause", "culprits")
+            if name in vars(record)
+        }
+        write_stderr(record.getMessage(), fields=fields)
 
 
-def _start(arguments: argparse.Namespace, size: int, handler: logging.Handler) -> Monitor:
+def _start(arguments: argparse.Namespace, size: int, log: logging.Logger) -> Monitor:
     settings, given = Settings(), arguments.stall_warn_sec
     listen = parse_address(arguments.listen, "--listen", listening=True)
     period = None if given is None else parse_period(given, "--stall-warn-sec")
@@ -80,9 +88,14 @@ def _start(arguments: argparse.Namespace, size: int, handler: logging.Handler) -
             f"ranks on other hosts need a shared secret: here and there, {_NEW_TOKEN}, with one value"
         )
     _raise_descriptor_limit(size)
-    log = logging.Logger("initwatch")  # Outside the hierarchy, so that no logging configuration affects it.
-    log.addHandler(handler)
-    monitor = Monitor(size, stall_warn_sec=period, listen=listen, report_dir=arguments.report_dir, logger=log)
+    monitor = Monitor(
+        size,
+        stall_warn_sec=period,
+        listen=listen,
+        report_dir=arguments.report_dir,
+        logger=log,
+        keep_watching=arguments.keep_watching,
+    )
     if "INITWATCH_MONITOR" not in monitor.env():
         raise UsageError("it could not start: raise this user's limits on threads and descriptors")
     return monitor
@@ -103,9 +116,12 @@ def _variables_for_ranks(monitor: Monitor) -> Iterator[str]:
 
 def main(arguments: argparse.Namespace) -> int:
     handler = _StderrHandler()
+    log = logging.Logger("initwatch")  # Outside the hierarchy, so that no logging configuration affects it.
+    log.addHandler(handler)
     try:
         size = parse_world_size(arguments.world_size)
-        monitor = _start(arguments, size, handler)
+        options = MonitorOptions(arguments)
+        monitor = _start(arguments, size, log)
     except ValueError as error:
         raise UsageError(error) from None
     except OSError as error:
@@ -114,15 +130,18 @@ def main(arguments: argparse.Namespace) -> int:
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that the monitor closes.
-    with monitor, _variables_for_ranks(monitor) as variables:
+    outputs = Outputs(options.metrics, options.on_stall, options.termination_log, SafeLog(log))
+    with contextlib.closing(outputs), monitor, _variables_for_ranks(monitor) as variables:
+        outputs.start()
         address = monitor.env()["INITWATCH_MONITOR"]
         write_stderr(
-            f"initwatch: listening at {address} for {size} {text.plural('rank', size)} (pid {os.getpid()})\n"
+            f"initwatch: listening at {address} for {size} {plural('rank', size)} (pid {os.getpid()})\n"
             f"  ranks    need {variables}\n"
             f"  launch   initwatch run --connect {address} -- COMMAND, unless they call initwatch.arm()\n"
             f"  ask      initwatch status {address}"
         )
-        report = monitor.poll(None)
-    if report.state == "ready" and not handler.logged_ready:
-        write_stderr(text.headline(report))
+        monitor._listen(outputs.take)
+        if (report := monitor.poll(None)).state == "ready" and not handler.logged_ready:
+            write_stderr(text.headline(report), fields={"state": "ready"})
+        report = monitor._wait_until_over()
     return int(report.state != "ready")

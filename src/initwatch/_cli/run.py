@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING
 
 from .._base.errors import UsageError
 from .._base.formatting import clean
-from .._base.settings import MOST_RANKS, Settings, parse_address, parse_period
+from .._base.settings import Settings, parse_address, parse_period
 from .._base.streams import write_stderr
+from .options import MonitorOptions, add_monitor_arguments, parse_world_size
 from .ready_url import ReadyUrl
 
 if TYPE_CHECKING:
@@ -25,13 +26,6 @@ if TYPE_CHECKING:
 
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126  # As in a shell.
 _SCARCE = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
-
-
-def add_monitor_arguments(parser: argparse.ArgumentParser) -> None:
-    """The options that `run` and `monitor` share."""
-    period = "report after this long without progress: 90, 90s, 10m (default 600)"
-    parser.add_argument("--stall-warn-sec", metavar="S", help=period)
-    parser.add_argument("--report-dir", metavar="DIR", help="keep report.json and the timeline here")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,6 +48,7 @@ class RunOptions:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         settings = Settings()
+        self.shared = MonitorOptions(arguments)
         given = arguments.stall_warn_sec
         self.period = settings.period() if given is None else parse_period(given, "--stall-warn-sec")
         self.world_size = None if arguments.world_size is None else parse_world_size(arguments.world_size)
@@ -69,13 +64,6 @@ class RunOptions:
             raise ValueError(
                 "--connect needs INITWATCH_TOKEN, set to the same secret as on the host that listens"
             )
-
-
-def parse_world_size(text: str) -> int:
-    with contextlib.suppress(ValueError):
-        if 1 <= int(text) <= MOST_RANKS:
-            return int(text)
-    raise ValueError(f"--world-size={text:.80} is not between 1 and {MOST_RANKS}")
 
 
 def _own_environ() -> dict[str, str]:
@@ -148,8 +136,8 @@ def main(arguments: argparse.Namespace) -> int:
         write_stderr(clean(f"initwatch run: {argv[0]}: {'command not found' if missing else error.strerror}"))
         return _NOT_FOUND if missing else _NOT_RUNNABLE
     if watching is None:
-        return end_as(command.wait(lambda _: None, lambda _: None))
+        return end_as(command.wait(lambda _: None, lambda: None, lambda _: None))
     watching.witness.watch_command(command.pid)
-    status = command.wait(watching.expect_endings, watching.witness.note_ended)
+    status = command.wait(watching.expect_endings, watching.tell_of_stop, watching.witness.note_ended)
     _close(watching, status)
     return end_as(status)

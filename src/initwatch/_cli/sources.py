@@ -26,6 +26,7 @@ from .._channel.sockets import Uplink
 from .._model.report import Report
 from .._monitor import registry
 from .._monitor.registry import MonitorEntry
+from .._monitor.world import UNWATCHED
 from .._probes.limit import Limiter, Unanswered
 from .._store import layout, reader
 
@@ -136,6 +137,11 @@ class FolderSource:
         if report.state not in ("ready", "failed"):
             age = seconds(time.time() - layout.last_written(path))
             report.notes = [*report.notes, f"not live: read from {path}, last written {age} ago"]
+        elif report.state == "ready":
+            report.notes = [
+                *report.notes,
+                UNWATCHED if report.ready_sec is None else f"not live: read from {path}",
+            ]
         return report
 
     def read(self, fresh: bool = True) -> list[Report]:

@@ -29,6 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--watch", action="store_true", help="show a live table until the startup ends, or Ctrl-C"
     )
+    parser.add_argument(
+        "--check", action="store_true", help="exit with 1 if the job is stalled or has failed"
+    )
 
 
 def _readings(target: str | None, watch: bool) -> Iterator[list[Report]]:
@@ -86,11 +89,13 @@ def _watch(readings: Iterator[list[Report]], with_stacks: bool) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    if arguments.check and arguments.watch:
+        raise UsageError("--check answers once, so it cannot go with --watch")
     readings = _readings(arguments.target, arguments.watch)
     if not arguments.watch:
-        for reports in readings:
-            print_reports(reports, arguments)
-        return 0
+        reports = list(readings)[-1]
+        print_reports(reports, arguments)
+        return int(arguments.check and any(report.state in ("stalled", "failed") for report in reports))
     with contextlib.suppress(KeyboardInterrupt):  # The usual way to stop watching.
         if arguments.json:
             for reports in readings:

@@ -11,9 +11,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from .._base.errors import UsageError
+from .._base.safe_log import SafeLog
 from .._base.settings import look_interval
 from .._base.streams import write_stderr
 from .._base.threads import Event, OwnThread, wait_for_end
+from .._fleet.outputs import Outputs
 from .._integrations.session import Session, arming_variables
 from .._probes.exits import exit_of
 from .._relay.handle import check_descriptors
@@ -38,6 +40,8 @@ class Watching:
         self._session: Session | None = None
         self._thread: OwnThread | None = None
         self._stop = Event()
+        shared = options.shared
+        self._outputs = Outputs(shared.metrics, shared.on_stall, shared.termination_log, SafeLog())
         if address := options.connect:
             self.variables = arming_variables(environ, address, options.token, options.period)
             self._start_witness(address, options.token, options)
@@ -53,9 +57,12 @@ class Watching:
                 listen=options.listen,
                 report_dir=options.report_dir,
                 ready_by="command" if options.url is None else "host",
+                keep_watching=shared.keep_watching,
+                listener=self._outputs.take,
             )
         except ValueError as error:
             raise UsageError(error) from None
+        self._outputs.start()
         self.variables = session.env(environ)
         if (url := options.url) is not None:
             try:
@@ -110,11 +117,18 @@ class Watching:
         if self._session is not None:
             self._session.expect_endings(by_the_command)
 
+    def tell_of_stop(self) -> None:
+        if (session := self._session) is not None:
+            try:
+                session.tell_of_stop()
+            except Exception as error:  # Signals must go on being passed.
+                session.log.fault("the monitor met a fault, and carries on", error)
+
     def close(self, status: int | None) -> None:
         """`status` is the command's, or minus the signal that ended it. None: it never started."""
         self._stop.set()
         wait_for_end(self._thread, 0.5)
-        with contextlib.closing(self.witness):
+        with contextlib.closing(self._outputs), contextlib.closing(self.witness):
             if self._session is not None:
                 self._close_session(self._session, status)
             elif status is not None:

@@ -89,6 +89,12 @@ def _rank_on_a_pool_thread(threads: Threads, waits: list[Wait], leads: list[int]
     return next(iter(by_role or (tasks if hands_out else ())), None)
 
 
+def _with_requests(threads: Threads) -> list[int]:
+    """The threads that serve a request, the oldest request first."""
+    serving = (at for at, thread in enumerate(threads) if thread.request_sec is not None)
+    return sorted(serving, key=lambda at: -(threads[at].request_sec or 0.0))
+
+
 def focus(snapshot: Snapshot, waits: list[Wait], coverage: Coverage) -> tuple[int, bool]:
     """That thread's index, and whether it is held up whatever the other threads do."""
     threads = snapshot.threads
@@ -99,6 +105,8 @@ def focus(snapshot: Snapshot, waits: list[Wait], coverage: Coverage) -> tuple[in
     if (task := _rank_on_a_pool_thread(threads, waits, leads)) is not None:
         leads = [task]
         waits = [Wait("idle", wait.basis) if _hands_out_tasks(wait) else wait for wait in waits]
+    if all(threads[at].awaits_requests and waits[at].kind not in BINDING for at in leads):
+        leads = _with_requests(threads) or leads
     for at in leads:
         if waits[at].kind in BINDING and not _holds_its_own_lock(snapshot, waits[at]):
             return at, True

@@ -18,7 +18,7 @@ Reason = Literal[
     "never_started", "unreachable", "stopped", "gil_held", "mismatch", "no_store",
     "holds_lock", "outside_holder", "no_holder", "lock_unexamined", "stale_lock",
     "rank_cycle", "thread_cycle", "blocked_io", "network", "diverged", "mismatched", "skipped", "other_step",
-    "stuck", "elsewhere", "went_on", "odd_one_out", "absent", "late", "unknown",
+    "stuck", "elsewhere", "went_on", "odd_one_out", "absent", "late", "endless_step", "unknown",
     "arriving", "lock_moving", "in_step", "may_loop", "unmeasured", "slow", "busy", "idle",
     "quoted",
 ]  # fmt: skip
@@ -37,7 +37,7 @@ REASONS: dict[Cause, tuple[Reason, ...]] = {
     "blocked_io": ("blocked_io",),
     "network": ("network",),
     "diverged": ("diverged", "mismatched", "skipped", "other_step"),
-    "straggler": ("stuck", "elsewhere", "went_on", "odd_one_out", "absent", "late"),
+    "straggler": ("stuck", "elsewhere", "went_on", "odd_one_out", "absent", "late", "endless_step"),
     "unknown": ("unknown",),
     "slow": ("arriving", "lock_moving", "in_step", "may_loop", "unmeasured", "slow"),
     "busy": ("busy",),

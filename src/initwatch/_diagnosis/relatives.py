@@ -116,6 +116,16 @@ class Relatives:
         found += [each for each in children if each.snapshot.role and _is_library_worker(each)]
         return list(dict.fromkeys(each for each in found if may_hold_up(each, state)))
 
+    def computing_helper(self, state: ProcessState) -> ProcessState | None:
+        """The loader or pool worker whose CPU time is all that a rank has shown for a period."""
+        recent = {each.kind for each in state.snapshot.progress if each.age < state.stall_after}
+        if state.progress is None or state.progress.kind != "child" or not recent <= {"child", "cpu"}:
+            return None
+        if state.snapshot.role or state.snapshot.looked_sec < state.stall_after:
+            return None
+        running = (each for each in self._children[state] if each.thread.wakes and not each.thread.blocked)
+        return next(filter(_is_library_worker, running), None)
+
     def _likeliest(self, children: list[ProcessState]) -> list[ProcessState]:
         """A shell or a launcher waits for any child, and the kernel does not say which of them matters.
 

@@ -10,6 +10,8 @@ from collections import defaultdict
 from collections.abc import Hashable
 from itertools import groupby
 
+from msgspec import structs
+
 from .._model.report import CAUSES
 from . import cycles, rendezvous, suspects
 from .causes import own_cause, rests_on_source
@@ -36,6 +38,9 @@ def _ends(graph: Graph, candidates: Group) -> list[Diagnosis]:
             groups["idle", None, ""].append(state)
         elif key[0] in ("stuck", "went_on") and (in_step or _keeps_up(graph, state)):
             groups["slow", None, key[2]].append(state)
+        elif graph.job.others and (helper := graph.relatives.computing_helper(state)):
+            helper.progress = state.progress and structs.replace(state.progress, kind="cpu")
+            groups["busy", None, helper.snapshot.role].append(helper)
         elif waiter := _lock_waiter(graph, state, key[0]):
             found.append(cycles.holds_lock(state, waiter))
         else:

@@ -32,7 +32,7 @@ _NO_THREAD = Thread("")
 _ORDER_OF_PROGRESS = {"cpu": 1, "memory": 2, "moved": 3, "collective": 3, "ledger": 3, "unmeasured": 4}
 
 
-def _is_ready_for_input(wait: Wait, snapshot: Snapshot, thread: Thread) -> bool:
+def is_ready_for_input(wait: Wait, snapshot: Snapshot, thread: Thread) -> bool:
     """A server that waits for clients, or a shell at its prompt."""
     listens = any(end.startswith("*:") for end in snapshot.endpoints) and not snapshot.connecting
     selects = wait.kind == "event_loop" or (wait.kind == "unknown" and thread.blocked == "poll")
@@ -46,13 +46,13 @@ def _only_a_request_can_wake(wait: Wait, snapshot: Snapshot, thread: Thread) -> 
         return False
     others = [(wait_of(each), each) for each in snapshot.threads if each is not thread]
     serve = [
-        _is_ready_for_input(its_wait, snapshot, each) for its_wait, each in others if its_wait.kind != "idle"
+        is_ready_for_input(its_wait, snapshot, each) for its_wait, each in others if its_wait.kind != "idle"
     ]
     return bool(serve) and all(serve)
 
 
 def waits_for_requests(wait: Wait, snapshot: Snapshot, thread: Thread) -> bool:
-    return _is_ready_for_input(wait, snapshot, thread) or _only_a_request_can_wake(wait, snapshot, thread)
+    return is_ready_for_input(wait, snapshot, thread) or _only_a_request_can_wake(wait, snapshot, thread)
 
 
 def _with_process_evidence(wait: Wait, snapshot: Snapshot, thread: Thread, stall_after: float) -> Wait:
@@ -187,6 +187,8 @@ def summarise(
     if quote is not None:
         state.wait = _quoted(state.wait, quote)
     state.idle = min(snapshot.looked_sec, snapshot.quiet_sec, state.completed_sec)
+    if state.thread.request_sec is not None:  # The time before that was idle.
+        state.idle = min(state.idle, state.thread.request_sec)
     _add_arrival(state)
     if snapshot.progress:
         _add_progress(state, waits, is_bound)

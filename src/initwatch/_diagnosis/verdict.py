@@ -12,7 +12,7 @@ from .._model.evidence import LIVE, Coverage, Snapshot, helpers_of
 from .._model.report import CAUSES, Finding, Quote, State
 from .._waits import from_kernel
 from .._waits.places import positions
-from . import endings, timeouts
+from . import endings, serving, timeouts
 from .describe import describe
 from .graph import Graph
 from .model import Diagnosis, JobState, ProcessState
@@ -44,12 +44,51 @@ def diagnose(
     `provisional_after`: take this many seconds without progress for a stall, and mark the findings as provisional.
     `awaits_readiness`: the job has yet to say that it is ready, so idle ranks do not mean that all is well.
     """
-    job, passed_over = JobState({}, [], [], [], world_size, coverage, alone), set(unobserved)
+    job = JobState({}, [], [], [], world_size, coverage, alone)
+    _add_processes(job, snapshots, set(unobserved), quotes or {}, provisional_after)
+    if failures := endings.first_to_go(job):
+        return [describe(each, job) for each in _with_survivors(failures, job)]
+    return [
+        structs.replace(describe(each, job), provisional=provisional_after is not None)
+        for each in _stalls_of_the_whole_job(job, awaits_readiness)
+    ]
+
+
+def diagnose_server(
+    snapshots: Sequence[Snapshot], world_size: int, provisional_after: float | None = None
+) -> list[Finding] | None:
+    """The stalls of a job that has said ready, and in which no rank has failed. None if it is idle."""
+    job = JobState({}, [], [], [], world_size, LIVE, False)
+    unseen = {each.rank for each in snapshots if each.liveness == "unseen"}
+    _add_processes(job, snapshots, unseen, {}, provisional_after)
+    if serving.is_idle(job):
+        return None
+    found = _stalls_of_the_whole_job(
+        job, awaits_readiness=not job.ranks or any(map(serving.has_a_request, job.others))
+    )
+    for each in found:  # A startup may compute for an hour. A step that others wait for may not.
+        if each.reason == "busy" and any(state.is_stuck for state in each.waiting):
+            each.reason = "endless_step"
+    return [
+        structs.replace(describe(each, job), provisional=provisional_after is not None)
+        for each in found
+        if not each.advances
+    ]
+
+
+def _add_processes(
+    job: JobState,
+    snapshots: Sequence[Snapshot],
+    passed_over: set[int],
+    quotes: Mapping[int, Quote],
+    provisional_after: float | None,
+) -> None:
+    coverage, world_size = job.coverage, job.world_size
     for snapshot in (*sorted(snapshots, key=lambda each: each.rank), *helpers_of(snapshots)):
         stall_after = snapshot.period or math.inf
         if provisional_after is not None and not snapshot.paused:
             stall_after = min(stall_after, provisional_after)
-        state = summarise(snapshot, coverage, stall_after, (quotes or {}).get(snapshot.rank))
+        state = summarise(snapshot, coverage, stall_after, quotes.get(snapshot.rank))
         if snapshot.role:
             job.others.append(state)
         elif snapshot.rank in passed_over:
@@ -60,12 +99,6 @@ def diagnose(
             job.ranks[snapshot.rank] = state
     _share_waits(job.processes)
     presume_spinners_wait(job)
-    if failures := endings.first_to_go(job):
-        return [describe(each, job) for each in _with_survivors(failures, job)]
-    return [
-        structs.replace(describe(each, job), provisional=provisional_after is not None)
-        for each in _stalls_of_the_whole_job(job, awaits_readiness)
-    ]
 
 
 def failure_of_process(process: Snapshot, without_culprit: Finding) -> Finding:

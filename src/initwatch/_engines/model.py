@@ -64,7 +64,10 @@ class Step:
 
 
 class Engine:
-    """`steps` has the full name of a module as each key."""
+    """`steps` has the full name of a module as each key.
+
+    `training` are patterns for `file:function` of frames that run only once the job's startup is over.
+    """
 
     def __init__(
         self,
@@ -72,5 +75,6 @@ class Engine:
         roles: tuple[Role, ...] = (),
         waits: tuple[EngineWait, ...] = (),
         steps: Mapping[str, tuple[Step, ...]] | None = None,
+        training: tuple[str, ...] = (),
     ) -> None:
-        self.roles, self.waits, self.steps = roles, waits, steps or {}
+        self.roles, self.waits, self.steps, self.training = roles, waits, steps or {}, training

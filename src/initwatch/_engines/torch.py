@@ -15,4 +15,11 @@ ENGINE = Engine(
         EngineWait("workers", r"multiprocessing/spawn\.py", "join", "wait"),
         EngineWait("idle", _LOADER, "_worker_loop", "get"),
     ),
+    training=(
+        r"torch/autograd/__init__\.py:backward$",
+        r"torch/optim/\w+\.py:step$",
+        r"torch/nn/parallel/distributed\.py:forward$",
+        r"transformers/trainer\.py:(training_step|_maybe_log_save_evaluate)$",
+        r"/loops/training_epoch_loop\.py:",
+    ),
 )

@@ -17,6 +17,7 @@ from .._monitor.job import Job
 from .._monitor.monitor import variables
 from .._monitor.outcome import ReadyBy
 from .._monitor.poller import LOOK_SEC, Poller
+from .._monitor.world import Listener
 from .._relay.handle import Relay, closing_on_error
 
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
@@ -54,6 +55,8 @@ class Session:
         listen: str | None = None,
         report_dir: str | None = None,
         ready_by: ReadyBy = "ranks",
+        keep_watching: bool = False,
+        listener: Listener | None = None,
     ) -> None:
         check_logger(logger)
         settings = Settings()
@@ -66,7 +69,15 @@ class Session:
         # monitor.
         relay = Relay(listen, self.token, self.log)
         with closing_on_error(relay):
-            self._job = Job(world_size, self.period, self.log, report_dir=report_dir, ready_by=ready_by)
+            self._job = Job(
+                world_size,
+                self.period,
+                self.log,
+                report_dir=report_dir,
+                ready_by=ready_by,
+                keep_watching=keep_watching,
+                listener=listener,
+            )
         self._poller = Poller(self._job, relay, self.token, self.log, report_dir)
         self.address = self._poller.address
 
@@ -107,9 +118,16 @@ class Session:
             self._job.seal(incomplete_too=incomplete_too)
 
     def expect_endings(self, by_the_command: bool = False) -> None:
-        """Declares that the job was told to end: its ranks' deaths are not reported, and the last verdict stays."""
+        """Declares that the job was told to end: its ranks' deaths are not reported, and the last verdict stays.
+
+        It takes no lock, so it cannot delay the signal.
+        """
+        self._job.expect_endings(by_the_command)
+
+    def tell_of_stop(self) -> None:
+        """After `expect_endings`, logs and saves the verdict from the evidence at hand."""
         with self._poller.lock:
-            self._job.expect_endings(by_the_command)
+            self._job.tell_of_stop()
 
     def await_last_messages(self, end: Exit) -> None:
         """Once the command has ended, waits briefly for the last reports of the witnesses, which outlive their
@@ -119,7 +137,7 @@ class Session:
         with poller.lock:
             job.note_status(end)
         flush_witnesses(self.address, _LOCAL_WITNESSES_SEC)
-        poller.wait_until(lambda: not (job.has_ranks and job.is_starting), _REMOTE_WITNESSES_SEC)
+        poller.wait_until(lambda: not (job.has_ranks and job.is_watching), _REMOTE_WITNESSES_SEC)
 
     def command_ended(self, end: Exit, *, url: str = "", url_is_anothers: bool = False) -> None:
         with self._poller.lock:

@@ -32,12 +32,13 @@ DEATH = re.compile(
 )
 ASKED_TO_END = re.compile(r"killed by SIG(TERM|INT|HUP)")
 MONITOR = re.compile(
-    rf"initwatch: (?:.{{0,80}}?: )?initialization (?:has not |(?P<ready>))completed after (?P<elapsed>{_SEC}) s\."
+    rf"initwatch: (?:.{{0,80}}?: )?(?:initialization (?:has not |(?P<ready>))completed after"
+    rf"|(?P<stage>running|exiting) (?:for|after)) (?P<elapsed>{_SEC}) s[.,]"
     rf"(?:.*?{_VERDICT})?"
 )
 IDLE = re.compile(r"initwatch: (?:[^:]{0,80}\. )?IDLE: (?P<summary>.*)")
 DETAIL = re.compile(
-    r" *(?P<label>culprit|process|cause|waiting|next|evidence|also|ready|note|status|missing) +(?P<text>.+)"
+    r" *(?P<label>culprit|working|last|process|cause|waiting|next|evidence|also|ready|note|status|missing) +(?P<text>.+)"
 )
 _RANKS = re.compile(r"(?:^|; )ranks? (\d[\d,-]*)")
 _CULPRIT = re.compile(
@@ -103,6 +104,7 @@ class Record(Struct):
     details: list[tuple[str, str]] = []
     repeated: bool = False  # The details are those of an earlier record.
     resumed: bool = False
+    stage: str = "startup"
 
     @staticmethod
     def of(match: re.Match[str], earlier: Record | None) -> Record:
@@ -111,6 +113,7 @@ class Record(Struct):
         phase = tuple(found["phase"].split(" > ")) if found.get("phase") else ()
         record = Record(state, float(found["elapsed"]), float(found.get("quiet") or 0), phase)
         record.summary, record.provisional = found["summary"] or "", bool(found["provisional"])
+        record.stage = found.get("stage") or "startup"
         # An unchanged report shrinks to its first line, in which only rates and ages differ.
         if earlier is not None and not earlier.resumed and earlier._gist() == record._gist():
             record.details, record.repeated = earlier.details, True
@@ -136,7 +139,7 @@ class Record(Struct):
         if first:
             self.details, self.repeated = [], False
         if len(self.details) < _MOST_FINDINGS * _MOST_EVIDENCE:
-            self.details.append((label, text))
+            self.details.append(("culprit" if label == "working" else label, text))
 
     def said(self, label: str) -> list[str]:
         return [text for each, text in self.details if each == label]
@@ -173,7 +176,7 @@ class Record(Struct):
                 last.waiting, last.waiting_in = ranks_in(text), text.split("; ")
             elif label == "next":
                 last.next_step = text
-            elif label == "evidence":
+            elif label in ("evidence", "last"):
                 last.evidence.append(text)
         return [_completed(each) for each in found]
 

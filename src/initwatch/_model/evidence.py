@@ -64,6 +64,9 @@ class Thread(Struct, omit_defaults=True, gc=False):
     call: str = ""  # From a log: the native call that it is in, such as `Barrier`.
     is_periodic: bool = False  # Its loop sleeps between turns and has no end in sight, as telemetry does.
     may_loop_unseen: bool = False  # If it went round its loop, nothing that is read of it would change.
+    is_in_loop: bool = False  # Its line, or that of one of its two nearest callers, lies in a loop.
+    awaits_requests: bool = False  # It waits for a client, or for an engine's next piece of work.
+    request_sec: float | None = None  # How long ago it took the request that it has yet to finish.
     # Only of a thread that has been in one native call for long:
     native: Annotated[tuple[NativeFrame, ...], _BOUNDED] = ()  # Below its Python frames, the outermost first.
     spins: bool = False  # Samples of its registers show a loop that does no work.

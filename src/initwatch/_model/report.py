@@ -13,6 +13,7 @@ FORMAT = 1
 _MOST_HELPERS = 1024
 INFERRED = " (inferred)"  # Ends the summary of such a finding.
 State = Literal["starting", "progressing", "stalled", "ready", "failed"]
+JobStage = Literal["startup", "running", "exiting"]
 
 Cause = Literal[
     "died", "failed", "never_started", "unreachable", "stopped", "gil_held", "rendezvous", "lock_held", "stale_lock",
@@ -97,6 +98,9 @@ class Report(Struct):
     snapshots: list[Snapshot]  # The whole roster in rank order, then any second claims.
     notes: list[str] = []  # What holds for the whole report, such as that initwatch is disabled.
     processes: list[Snapshot] = []  # The watched processes that are not ranks. Each has a `role`.
+    stage: str = "startup"  # A `JobStage`. A report that is read back may have another.
+    unix_time: float | None = None  # When it was made.
+    ready_sec: float | None = None  # When the job became ready, if it was watched on after that.
 
     @property
     def waits_with_nobody_missing(self) -> bool:
@@ -108,6 +112,7 @@ class Report(Struct):
         report = {
             "format": FORMAT,
             "state": self.state,
+            "stage": self.stage,
             "elapsed_sec": round(self.elapsed_sec, 3),
             "world_size": self.world_size,
             "findings": [finding_dict(finding) for finding in self.findings],

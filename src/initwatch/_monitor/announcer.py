@@ -1,7 +1,8 @@
 """When the monitor logs, and how much. Pure.
 
-A record is logged once a period, and at once when the job fails, stalls or recovers. A report that says
-nothing new is cut to its first line. Readiness is logged only if something was logged before it.
+A record is logged once a period, and at once when the job fails, stalls or recovers. A provisional stall is logged
+once. A report that says nothing new is cut to its first line. Readiness is logged only if something was logged
+before it. Under `initwatch run` the log is the job's own, so there the records are brief and repeats thin out.
 """
 
 from __future__ import annotations
@@ -9,9 +10,13 @@ from __future__ import annotations
 from .._model.evidence import Snapshot
 from .._model.report import Report
 from .._render import text
-from .._render.overview import finding_state
+from .._render.overview import apparent_state, finding_state
+from .._render.stacks import group_by_stack
 
 _LONG_PHASE_SEC = 30.0
+_LONGEST_GAP_SEC = 3600.0  # Between the repeats that thin out.
+_NEVER = float("inf")
+_CLEARED = "initwatch: the stall has cleared."
 
 
 def verdict_of(report: Report) -> tuple[object, ...]:
@@ -25,7 +30,7 @@ def verdict_of(report: Report) -> tuple[object, ...]:
 def _content(report: Report) -> object:
     """A key that differs when a report is worth logging in full again."""
     by_rank = {snapshot.rank: snapshot for snapshot in report.snapshots}
-    key: list[object] = [report.state]
+    key: list[object] = [report.state, _is_overdue_work(report)]
     for finding in report.findings:
         culprits = [by_rank[rank] for rank in finding.culprits[:8] if rank in by_rank]
         key += (
@@ -37,8 +42,17 @@ def _content(report: Report) -> object:
             [culprit.phase for culprit in culprits],
         )
         if finding_state(finding, report) != "progressing":  # The stack of a working rank always changes.
-            key += (group.thread.frames for group in text.group_by_stack(culprits, finding.focus))
+            key += (group.thread.frames for group in group_by_stack(culprits, finding.focus))
     return key
+
+
+def _is_provisional(report: Report) -> bool:
+    return bool(report.findings) and report.findings[0].provisional
+
+
+def _is_overdue_work(report: Report) -> bool:
+    """Whether ranks have waited a period for one that only computes. It may be in an endless loop."""
+    return any(finding.cause == "busy" and finding.is_overdue for finding in report.findings)
 
 
 def _is_still_starting(snapshot: Snapshot) -> bool:
@@ -59,12 +73,12 @@ def _is_still_starting(snapshot: Snapshot) -> bool:
 
 def _matters_after_startup(report: Report) -> bool:
     """Whether to log for a job that may never say ready. An idle server or a long training run is normal."""
-    if report.state == "failed" or any(map(_is_still_starting, report.snapshots)):
+    if report.state == "failed" or report.ready_sec is not None or _is_overdue_work(report):
+        return True
+    if any(map(_is_still_starting, report.snapshots)):
         return True
     have_left = any(snapshot.exit is not None for snapshot in report.snapshots)
     for finding in report.findings:
-        if finding.cause == "busy" and finding.is_overdue:  # It may be an endless loop.
-            return True
         # An idle server looks like a straggler or a network wait, but no other rank waits for it or has finished.
         could_be_idle = finding.cause in ("straggler", "network") and not (finding.waiting or have_left)
         is_real = finding.in_collective or finding.processes or (finding.culprits and not could_be_idle)
@@ -74,10 +88,12 @@ def _matters_after_startup(report: Report) -> bool:
 
 
 class Announcer:
-    def __init__(self, period: float, *, may_never_be_ready: bool = False) -> None:
-        self._period = period
+    def __init__(self, period: float, *, may_never_be_ready: bool = False, is_brief: bool = False) -> None:
+        self._period, self._is_brief = period, is_brief
+        self._gap = period  # From one repeat to the next, where they thin out.
+        self._was_stalled = False  # By the last record, if only provisionally.
         self._may_never_be_ready = may_never_be_ready
-        self.due = period or float("inf")  # The elapsed time at which the next periodic record is due.
+        self.due = period or _NEVER  # The elapsed time at which the next periodic record is due.
         self._verdict: tuple[object, ...] | None = None  # As last logged.
         self._content: object = None
 
@@ -100,26 +116,59 @@ class Announcer:
     def consider(self, report: Report, world: str = "") -> str | None:
         """The record to log now, if any. `world` names the world, where a job has several."""
         verdict, logged = verdict_of(report), self._verdict
-        was_stalled = logged is not None and logged[0] == "stalled"
-        cleared = was_stalled and report.state in ("progressing", "ready")
-        news = "The stall has cleared." if cleared else ""
-        if report.state == "ready":
-            self._verdict, self.due = None, float("inf")
-            return None if logged is None else text.headline(report, news, world=world)
-        is_due = report.elapsed_sec >= self.due and report.state != "failed"
-        periodic = is_due and not self._is_about_to_stall(report)
-        if periodic:
-            self.due = (report.elapsed_sec // self._period + 1) * self._period
-        if self._may_never_be_ready and not _matters_after_startup(report):
-            self._verdict = self._content = None
-            return text.with_world("initwatch: the stall has cleared.", world) if was_stalled else None
-        urgent = report.state == "failed" or (self._period and (report.state == "stalled" or cleared))
+        is_stalled = apparent_state(report) == "stalled"
+        cleared = self._was_stalled and not is_stalled and report.state != "failed"
+        if report.state == "ready" and not is_stalled:
+            self._verdict, self._was_stalled, self.due = None, False, _NEVER
+            if logged is None or (report.ready_sec or report.elapsed_sec) < report.elapsed_sec:
+                return text.with_world(_CLEARED, world) if cleared else None
+            return text.headline(report, "The stall has cleared." if cleared else "", world=world)
+        periodic = self._is_due(report)
+        is_silent = (
+            self._may_never_be_ready and not _matters_after_startup(report) and not _is_provisional(report)
+        )
+        if is_silent or (cleared and report.state == "starting"):
+            self._verdict, self._was_stalled = None, False
+            self._content = self._content if report.state == "starting" else None
+            return text.with_world(_CLEARED, world) if cleared else None
+        urgent = report.state == "failed" or (self._period and (is_stalled or cleared))
         if not periodic and not (urgent and verdict != logged):
             return None
-        if self._period and self.due - report.elapsed_sec < self._period / 4:
-            self.due += self._period  # Skip a periodic record that would closely follow this one.
+        record = self._record(report, "The stall has cleared." if cleared else "", world)
+        self._verdict, self._was_stalled = verdict, is_stalled
+        if self._period and not _is_provisional(report):
+            self._put_off_the_next(report.elapsed_sec)
+        return record
+
+    def on_stop(self, report: Report, world: str = "") -> str | None:
+        """The last record, for a job that has been told to stop."""
+        news, is_stalled = "It was told to stop.", apparent_state(report) == "stalled"
+        if not report.findings or (
+            self._may_never_be_ready and not (is_stalled and _matters_after_startup(report))
+        ):
+            return None
+        return self._record(report, news, world) if is_stalled else text.headline(report, news, world=world)
+
+    def _is_due(self, report: Report) -> bool:
+        if report.elapsed_sec < self.due or report.state == "failed" or self._is_about_to_stall(report):
+            return False
+        self.due = (report.elapsed_sec // self._period + 1) * self._period
+        return True
+
+    def _put_off_the_next(self, elapsed: float) -> None:
+        if self.due == _NEVER or self._gap > self._period:
+            self.due = elapsed + self._gap
+        else:
+            self.due = min(self.due, (elapsed // self._period + 1) * self._period)
+            if self.due - elapsed < self._period / 4:
+                self.due += self._period  # Skip a periodic record that would closely follow this one.
+
+    def _record(self, report: Report, news: str, world: str) -> str:
         content = _content(report)
-        unchanged, self._verdict, self._content = content == self._content, verdict, content
-        if unchanged:
-            return text.headline(report, world=world)
-        return text.render(report, news=news, world=world)
+        unchanged, self._content = content == self._content, content
+        thins_out = unchanged and self._is_brief
+        self._gap = max(min(2 * self._gap, _LONGEST_GAP_SEC), self._period) if thins_out else self._period
+        is_healthy = apparent_state(report) == "progressing" and not _is_overdue_work(report)
+        if unchanged or (self._is_brief and is_healthy):
+            return text.headline(report, news, world=world)
+        return (text.render_briefly if self._is_brief else text.render)(report, news=news, world=world)

@@ -11,6 +11,7 @@ from .._base.safe_log import SafeLog
 from .._diagnosis.describe.failures import clean_exits, ended
 from .._model.evidence import Exit, Snapshot
 from .._model.report import Finding, Report
+from .._render.overview import apparent_state
 from .._store.job_folder import JobFolder
 from .outcome import ReadyBy
 from .world import World
@@ -46,7 +47,6 @@ class Attempt(World):
         self.attempts: dict[str, int] = {}  # By host, since each host's torchrun counts restarts for itself.
         self.second_claims: dict[int, Snapshot] = {}  # By rank: another process that says it is that rank.
         self.is_one_of_several = False
-        self.superseded = False  # A later world has replaced it.
         self.sealed = False  # It admits no more ranks.
         self.has_outside = False  # Some rank in it is, or was, watched from outside.
         self.ended_at: float | None = None
@@ -67,6 +67,9 @@ class Attempt(World):
             ready_by=ready_by,
             notes=(_NO_RANK,) if expects_no_rank else (),
             is_blind=expects_no_rank,
+            is_brief=True,
+            keep_watching=job.keep_watching,
+            listener=job.listener,
         )
 
     @property
@@ -74,6 +77,10 @@ class Attempt(World):
         world = f"world {self.number}" if self.is_one_of_several else ""
         attempt = f"attempt {self.origin.attempt + 1}" if self.origin.attempt else ""
         return ", ".join(filter(None, (world, attempt)))
+
+    @property
+    def is_repeated(self) -> bool:
+        return self._job.is_told_by_another(self)
 
     def _other_processes(self, now: float) -> list[Snapshot]:
         return self._job.other_processes(self, now)
@@ -86,11 +93,11 @@ class Attempt(World):
 
     def _say(self, record: str, fields: dict[str, object] | None = None) -> None:
         # If a stall was not logged, its clearing is not either.
-        clears_muted_stall = self._has_muted_a_stall and self.report.state in ("progressing", "ready")
-        is_muted = self._job.is_told_by_another(self)
-        self._has_muted_a_stall = is_muted and self.report.state == "stalled"
+        state, is_muted = apparent_state(self.report), self.is_repeated
+        clears_muted_stall = self._has_muted_a_stall and state not in ("stalled", "failed")
+        self._has_muted_a_stall = is_muted and state == "stalled"
         if not (is_muted or clears_muted_stall or self._is_silenced or self._was_shut_down()):
-            self.logged_state = self.report.state
+            self.logged_state = state
             super()._say(record, fields)
 
     def become_ready_silently(self, now: float) -> None:
@@ -153,8 +160,7 @@ class Attempt(World):
 
     def forget(self, rank: int) -> None:
         self._sessions.discard(self.roster.remove(rank).session)
-        self._thread_witnessed.discard(rank)
-        self._vanished.discard(rank)
+        self._thread_witnessed.forget(rank)
 
     def evict(self, meeting: str) -> list[Snapshot]:
         """Removes and returns the ranks that name this rendezvous address."""

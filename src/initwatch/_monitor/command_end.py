@@ -1,7 +1,8 @@
 """What the end of the command means for the worlds that it has started.
 
 If it was told to stop, each keeps its verdict. If it exited cleanly and no URL was awaited, those whose ranks
-have all finished become ready. Otherwise those that were not ready have failed.
+have all finished become ready. Otherwise those that were not ready have failed, and after a bad end so have those
+that were watched on.
 """
 
 from __future__ import annotations
@@ -68,11 +69,13 @@ def _fail(worlds: Sequence[Attempt], end: Exit, now: float, url: str, url_is_ano
     # Log one failure at most. With neither a rank nor a URL log none, since the exit status says it all.
     silently = any(world.report.state == "failed" or not (url or world.number) for world in worlds)
     for world in worlds:
-        if world.report.state == "ready" and not url_is_anothers:
+        if world.report.state == "ready" and not url_is_anothers and (end.is_clean or not world.is_serving):
             if not end.is_clean:
                 world.end_with_note(f"Later the command {ended(end)}.", now)
         elif world.report.state == "failed":
-            world.end_with_note(f"The command {ended(end)}{before}.", now)
+            world.end_with_note(f"The command {ended(end)}{'' if world.is_serving else before}.", now)
         else:
-            world.command_failed(end, before, now, silently=silently)
+            world.command_failed(
+                end, "" if world.is_serving and not url_is_anothers else before, now, silently=silently
+            )
             silently = True

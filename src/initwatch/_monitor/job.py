@@ -6,7 +6,7 @@ may simply have a wrong port. If a rank number is then claimed twice with differ
 worlds after all, and are split. A rank that belongs to no world, such as a launcher, is dismissed: its later
 messages are ignored.
 
-Whoever calls this holds the poller's lock.
+Whoever calls this holds the poller's lock, but for `expect_endings`.
 """
 
 from __future__ import annotations
@@ -24,13 +24,13 @@ from .._diagnosis.endings import has_gone_wrong
 from .._model.evidence import Exit, Snapshot
 from .._model.report import Report
 from .._render.completion import completion
-from .._render.overview import has_culprit, severity
-from .._render.text import is_idle_job
+from .._render.overview import apparent_state, has_culprit, is_idle_job, severity
 from .._store.job_folder import JobFolder
 from .attempt import Attempt, exited_cleanly
 from .command_end import CommandEnd
 from .outcome import ReadyBy
 from .processes import ProcessTable
+from .world import Listener
 
 MOST_WORLDS = 512  # That are starting at one time.
 _MOST_ENDED = 16
@@ -54,7 +54,10 @@ class Job:
         report_dir: str | None = None,
         ready_by: ReadyBy = "ranks",
         clock: Callable[[], float] = monotonic,
+        keep_watching: bool = False,
+        listener: Listener | None = None,
     ) -> None:
+        self.keep_watching, self.listener = keep_watching, listener
         self._size, self._period, self._log, self._clock = world_size, period, log, clock
         self._ready_by = ready_by
         self._folder = None if report_dir is None else JobFolder(report_dir, log)
@@ -108,7 +111,8 @@ class Job:
             world.report,
             [each for each in self._worlds if each is not world and not each.superseded],
         )
-        if report.state not in ("stalled", "progressing") or not report.findings or not rest:
+        state = apparent_state(report)
+        if state not in ("stalled", "progressing") or not report.findings or not rest:
             return False
         first = report.findings[0]
         # Replicas share their server, and the oldest speaks of it.
@@ -119,7 +123,7 @@ class Job:
             return any(found and found[0].processes == first.processes for found in older)
         # A lone process that stalls beside a larger world, as a proxy does while its workers hang.
         is_a_proxy = report.world_size == 1 and any(each.report.world_size > 1 for each in rest)
-        return is_idle_job(report) or (is_a_proxy and report.state == "stalled" and not has_culprit(report))
+        return is_idle_job(report) or (is_a_proxy and state == "stalled" and not has_culprit(report))
 
     def take_processes(self, message: Processes, now: float) -> None:
         if not self._command_end.is_expected(now):
@@ -136,12 +140,12 @@ class Job:
         return self._placeholder is None
 
     @property
-    def is_starting(self) -> bool:
+    def is_watching(self) -> bool:
         return any(not world.over for world in self.all())
 
     @property
     def is_unsettled(self) -> bool:
-        return any(not world.over or world.is_undecided for world in self.all())
+        return any(world.is_starting or world.is_undecided for world in self.all())
 
     def all(self) -> list[Attempt]:
         """The current worlds, the most severe first. One that has ended is current until another begins.
@@ -169,7 +173,7 @@ class Job:
 
     def host_says_ready(self) -> None:
         """A server with several worlds completes once, so one record stands for them all."""
-        worlds = [world for world in self.all() if not world.over or world.is_undecided]
+        worlds = [world for world in self.all() if world.is_starting or world.is_undecided]
         logged = {world.logged_state for world in worlds} - {""}
         for world in worlds:
             world.become_ready_silently(self._clock())
@@ -179,6 +183,11 @@ class Job:
 
     def expect_endings(self, by_the_command: bool = False) -> None:
         self._command_end.told_to_stop(self._clock(), by_itself=by_the_command)
+
+    def tell_of_stop(self) -> None:
+        if self._command_end.is_expected(now := self._clock()):
+            for world in self.all():
+                world.tell_of_stop(now)
 
     def note_status(self, end: Exit) -> None:
         """Gives the command's status to worlds whose failure is still open. A rank's SIGKILL shows as 9 or 137."""
@@ -369,7 +378,8 @@ class Job:
         began = armed_at if self.has_ranks else self._began
         world = self._make(size, Origin.parse(first.world), began)
         self._worlds.append(world)
-        self._placeholder = None
+        if self._placeholder is not None:
+            self._placeholder.superseded, self._placeholder = True, None
         for snapshot in members:
             self._admit(world, snapshot, Origin.parse(snapshot.world))
             world.take(snapshot, now)

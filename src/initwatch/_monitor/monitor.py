@@ -32,10 +32,11 @@ from .._render import text
 from .._store.writer import FolderWriter
 from .poller import OneWorld, Poller
 from .workers import Workers
-from .world import World
+from .world import Listener, World
 
 _CHECK_SEC = 0.025
 _FLUSH_SEC = 0.3
+_FOLLOW_SEC = 0.25
 
 
 class StartupFailed(RuntimeError):
@@ -59,6 +60,7 @@ class Monitor:
 
     `listen="tcp://HOST:PORT"` opens it to other hosts. `error_check()` may return an exception and
     `ready_check()` true; both are the host's own channels, and are called on the thread that polls.
+    With `keep_watching`, it goes on after readiness until it is closed or the ranks have gone.
     """
 
     def __init__(
@@ -71,8 +73,10 @@ class Monitor:
         error_check: Callable[[], BaseException | None] | None = None,
         ready_check: Callable[[], object] | None = None,
         logger: object = None,
+        keep_watching: bool = False,
     ) -> None:
         settings = Settings()
+        self._keep_watching = bool(keep_watching)
         if (size := whole_number(world_size, "world_size", 1)) > MOST_RANKS:
             raise ValueError(f"world_size={size} is above the limit of {MOST_RANKS}")
         for name, check in (("error_check", error_check), ("ready_check", ready_check)):
@@ -114,7 +118,14 @@ class Monitor:
                 why = f"no rank can be heard ({error.strerror or error})"
         with closing_on_error(relay):
             self._folder = None if folder is None else FolderWriter(folder, self._log)
-            self._world = World(size, self._period, self._log, self._folder, monotonic())
+            self._world = World(
+                size,
+                self._period,
+                self._log,
+                self._folder,
+                monotonic(),
+                keep_watching=self._keep_watching and relay is not None,
+            )
         if relay is not None:
             try:
                 self._poller = Poller(OneWorld(self._world), relay, self._token, self._log, folder)
@@ -157,15 +168,15 @@ class Monitor:
                 "this Monitor belongs to the process that made it, and cannot be polled after fork"
             )
         world = self._world
-        while not world.over and not self._closed:
+        while world.is_starting and not self._closed:
             self._run_checks()
             with self._lock:
                 if self._poller is None:
                     world.tick(monotonic())
                 # Past the timeout too, wait out a failure's short grace, so that the caller gets its real cause.
-                if not world.over and not world.is_ending and gives_up():
+                if world.is_starting and not world.is_ending and gives_up():
                     return structs.replace(world.report, elapsed_sec=monotonic() - world.roster.began)
-            if not world.over:
+            if world.is_starting:
                 time.sleep(_CHECK_SEC)  # The job's own sleep, so that under gevent its other greenlets run.
         with self._lock:  # The poller's thread may be in the middle of the last turn.
             report = world.report
@@ -173,6 +184,17 @@ class Monitor:
             self._flushed = True
             self._flush(_FLUSH_SEC)
         return report
+
+    def _listen(self, listener: Listener) -> None:
+        """This and the next are for `initwatch monitor`."""
+        with self._lock:
+            self._world.listener = listener
+            listener(self._world)
+
+    def _wait_until_over(self) -> Report:
+        while not self._world.over:
+            time.sleep(_FOLLOW_SEC)
+        return self.poll()
 
     def _flush(self, timeout: float) -> None:
         if self._folder is not None:
@@ -187,7 +209,7 @@ class Monitor:
         report = self._poll_until(lambda: self._world.is_blind and not waits_on_host)
         if report.state == "failed":
             raise StartupFailed(report) from self._error
-        if report.state != "ready" and self._closed:
+        if report.state != "ready" and self._closed and not self._world.is_serving:
             raise RuntimeError("this Monitor was closed before the startup had ended")
         return report
 

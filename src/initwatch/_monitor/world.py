@@ -6,14 +6,16 @@ are looked for only once a period has passed. Two kinds of verdict are not final
 - A new stall must hold for one round of snapshots, since the ranks report at different moments.
 - A failure stays open for a short grace, since its real cause may be reported a moment later.
 
+With `keep_watching` a world does not end at readiness: `serving` then finds its stalls.
+
 A world has no thread of its own. Whoever calls it holds the poller's lock.
 """
 
 from __future__ import annotations
 
-import os
 import time
 from collections import deque
+from collections.abc import Callable
 
 from msgspec import structs
 
@@ -21,22 +23,25 @@ from .._base.formatting import clean
 from .._base.safe_log import SafeLog
 from .._base.settings import look_interval
 from .._channel.messages import Receipt
-from .._diagnosis import endings
+from .._diagnosis import endings, stage
 from .._diagnosis.summary import may_be_a_cause
 from .._diagnosis.verdict import diagnose, failure_of_process, state_of
-from .._model.evidence import Exit, Snapshot
+from .._model.evidence import Snapshot
 from .._model.report import Finding, Report, watched_processes
-from .._probes import procfs
 from .._render import text
+from .._render.overview import apparent_state
 from .._store import layout
 from .._store.job_folder import WorldWriter
 from .._store.writer import FolderWriter
-from . import outcome
+from . import outcome, overdue
 from .announcer import Announcer, verdict_of
 from .outcome import ReadyBy
 from .processes import adopt_workers
 from .roster import Roster
+from .serving import Serving
+from .thread_witnessed import ThreadWitnessed
 
+_SHUTDOWN_SEC = 60.0
 _SETTLE_SEC = 0.5  # The longest that a new stall must hold before it is adopted.
 # When somebody asks, this long without progress already counts as a provisional stall.
 _PROVISIONAL_SEC = 1.0
@@ -47,6 +52,7 @@ _EARLY_EVALUATIONS = 3  # For news of a stall, this many may be made ahead of th
 # A larger world's snapshots come a heartbeat apart, so a second evaluation at once would see the same.
 _LARGE_WORLD = 4000
 _MOST_UNSAVED_EVENTS = 50_000
+UNWATCHED = "nothing is watched now: the watching ends at readiness, unless --keep-watching is given"
 
 
 def _rank_to_ask_ras(report: Report) -> int | None:
@@ -56,6 +62,9 @@ def _rank_to_ask_ras(report: Report) -> int | None:
     return next(
         (each.rank for each in report.snapshots if each.ras_address and each.liveness == "alive"), None
     )
+
+
+Listener = Callable[["World"], None]  # Called when a report is new. It must not block.
 
 
 class World:
@@ -71,6 +80,9 @@ class World:
         ready_by: ReadyBy = "ranks",
         notes: tuple[str, ...] = (),
         is_blind: bool = False,
+        is_brief: bool = False,
+        keep_watching: bool = False,
+        listener: Listener | None = None,
     ) -> None:
         self.roster = Roster(world_size, period, now)
         self.period = period
@@ -82,7 +94,12 @@ class World:
         # Every witness is to sample now, or hear that it is over. The poller clears it.
         self.must_broadcast = False
         self._ready_by, self._log, self._folder, self._notes = ready_by, log, folder, list(notes)
-        self._announcer = Announcer(period, may_never_be_ready=may_never_be_ready)
+        self._announcer = Announcer(period, may_never_be_ready=may_never_be_ready, is_brief=is_brief)
+        self._keep_watching, self.listener = keep_watching, listener
+        self._serving: Serving | None = None
+        self._is_running = False  # It has been seen past its startup, though it has not said ready.
+        self._stopped_at: float | None = None  # When it was last told to stop.
+        self.superseded = False  # A later world has replaced it.
         began = time.time() - (time.monotonic() - now)  # A job's world begins when its first rank armed.
         start = layout.start_event(began, period, world_size, awaits_url=ready_by == "host")
         self._events = deque([start], maxlen=_MOST_UNSAVED_EVENTS)
@@ -99,9 +116,7 @@ class World:
         self._candidate: tuple[object, float] | None = None  # A new stall, and when it was first found.
         self._written: object = None
         self._ask_ras: int | None = None  # As in a receipt.
-        # Ranks whose witness is a thread, which cannot report a death.
-        self._thread_witnessed: set[int] = set()
-        self._vanished: set[int] = set()  # Those of them whose process has been found gone.
+        self._thread_witnessed = ThreadWitnessed(self.roster)
         self.report = Report("starting", 0.0, self.roster.size, [], [], self._notes)
         self.tick(now)
 
@@ -110,6 +125,8 @@ class World:
             self.heard_from.add(snapshot.rank)
         if self.over:
             return
+        if self._serving is not None:
+            self._serving.take(snapshot, is_stalled=self.report.state == "stalled")
         outcome.classify_exit(snapshot, self._ready_by, is_stalled=self.report.state == "stalled")
         events = self.roster.take(snapshot, now)
         self._events += events
@@ -120,17 +137,20 @@ class World:
         if snapshot.process:
             self._thread_witnessed.add(snapshot.rank)
         if snapshot.stage == "starting":
-            if 0 < snapshot.period <= snapshot.quiet_sec:
-                self._lapsed = True
-                # This rank has a much shorter period than the others, which may not have been sampled yet.
-                if 2 * snapshot.period < self.period and now >= self._next_broadcast:
-                    self.must_broadcast, self._next_broadcast = True, now + look_interval(self.period)
-                self._note_suspect(snapshot)
-            if snapshot.threads:
-                self._sample_ready_until = now + 3 * look_interval(self.period)
+            self._note_quiet(snapshot, now)
         self._note_timeout(snapshot)
         if endings.has_gone_wrong(snapshot) or (events and self.roster.all_done):
             self._next_evaluation = now  # A launcher may end this process within milliseconds.
+
+    def _note_quiet(self, snapshot: Snapshot, now: float) -> None:
+        if 0 < snapshot.period <= snapshot.quiet_sec:
+            self._lapsed = True
+            # This rank has a much shorter period than the others, which may not have been sampled yet.
+            if 2 * snapshot.period < self.period and now >= self._next_broadcast:
+                self.must_broadcast, self._next_broadcast = True, now + look_interval(self.period)
+            self._note_suspect(snapshot)
+        if snapshot.threads:
+            self._sample_ready_until = now + 3 * look_interval(self.period)
 
     def _note_timeout(self, snapshot: Snapshot) -> None:
         """Has all ranks looked at before the launcher ends them, to see whom this one was waiting for."""
@@ -143,6 +163,19 @@ class World:
             return
         if all(progress.age >= snapshot.period for progress in snapshot.progress):
             self._has_new_suspect = may_be_a_cause(snapshot)
+
+    @property
+    def is_serving(self) -> bool:
+        return self._serving is not None
+
+    @property
+    def is_starting(self) -> bool:
+        return not self.over and self._serving is None
+
+    @property
+    def is_repeated(self) -> bool:
+        """Whether another world of the job tells of the same stall."""
+        return False
 
     @property
     def is_final(self) -> bool:
@@ -165,9 +198,16 @@ class World:
     def receipt(self, serial: int, now: float) -> Receipt:
         """The answer to a witness's message. The first few name the folder, in case it must amend that."""
         folder = clean(self._folder.path) if self._folder is not None and serial < 4 else ""
-        curious = now < self._sample_ready_until
+        curious = now < self._sample_ready_until or self.is_serving
         return Receipt(
-            serial, self.period, self.pace, folder, curious=curious, over=self.over, ask_ras=self._ask_ras
+            serial,
+            self.period,
+            self.pace,
+            folder,
+            curious=curious,
+            over=self.over,
+            ask_ras=self._ask_ras,
+            keep_watching=self.is_serving,
         )
 
     @property
@@ -186,19 +226,25 @@ class World:
     def _first_process_to_raise(self, now: float) -> Snapshot | None:
         return None
 
-    def _diagnose(self, report: Report, provisional_after: float | None = None) -> None:
-        """Gives `report` its findings, and the helpers that they may name."""
+    def _findings(self, report: Report, now: float, provisional_after: float | None = None) -> list[Finding]:
+        if self._serving is not None:
+            return self._serving.stalls(report, now, provisional_after)
         others = [each for each in report.processes if each.rank < 0]
         expects_ranks = (
             self.roster.entries or self.roster.given_size or not others
         ) and not self.is_undecided
-        report.findings = diagnose(
+        return diagnose(
             [*(report.snapshots if expects_ranks else ()), *others],
             self.roster.given_size if provisional_after else self.roster.size,
             provisional_after=provisional_after,
             awaits_readiness=self._ready_by == "host",
         )
-        report.processes = watched_processes(others, report.snapshots, report.findings)
+
+    @staticmethod
+    def _give(report: Report, findings: list[Finding]) -> None:
+        """Gives `report` its findings, and the helpers that they may name."""
+        others = [each for each in report.processes if each.rank < 0]
+        report.findings, report.processes = findings, watched_processes(others, report.snapshots, findings)
 
     def _say(self, record: str, fields: dict[str, object] | None = None) -> None:
         self._log.say(record, fields)
@@ -215,7 +261,7 @@ class World:
         self.report = structs.replace(self.report, notes=list(self._notes))
 
     def host_says_ready(self, now: float) -> None:
-        self._host_is_ready = True
+        self._host_is_ready = self._serving is None
         self._evaluate_now(now)
 
     def host_says_failed(self, finding: Finding, now: float) -> None:
@@ -233,10 +279,13 @@ class World:
         stale = now - self._evaluated_at >= min(look_interval(self.period), 0.25)
         is_needed = self._changed or due or stale or self._failed_at or self._candidate
         is_early = self._has_new_suspect and now >= self._next_early_evaluation
+        if self._is_keeping_its_verdict(now) or (self.over and self._stopped_at and not self.is_ending):
+            return
         if self.is_final or not is_needed or (now < self._next_evaluation and not is_early):
             return
         began = time.thread_time()
-        self._check_thread_witnessed(now)
+        for snapshot in self._thread_witnessed.news(now, of_ready_ranks_too=self.is_serving):
+            self.take(snapshot, now)
         self._adopt(self._evaluate(now), now)
         self._changed, self._has_new_suspect, self._evaluated_at = False, False, now
         spacing = max(0.02, (time.thread_time() - began) / _CPU_SHARE)
@@ -247,16 +296,18 @@ class World:
 
     def ask(self, now: float) -> Report:
         """The report for somebody who asks now. Before the period has passed, its findings are provisional."""
+        if self.over and self.report.state == "ready" and not self._keep_watching:
+            return structs.replace(self.report, notes=[*self.report.notes, UNWATCHED])
         if self.over or self._failed_at is not None:
             return self.report
         report = self._evaluate(now)
         if report.state == "starting" and not self.roster.all_done:
-            self._diagnose(report, _PROVISIONAL_SEC)
+            self._give(report, self._findings(report, now, _PROVISIONAL_SEC))
         return report
 
     def _is_ready(self) -> bool:
         said_so = self._host_is_ready or (self.roster.all_ready and self._ready_by != "host")
-        return said_so and self._failed_at is None and self._host_error is None
+        return said_so and self._serving is None and self._failed_at is None and self._host_error is None
 
     def _evaluate(self, now: float) -> Report:
         roster = self.roster
@@ -266,30 +317,60 @@ class World:
         others = adopt_workers(snapshots, self._other_processes(now))
         report = Report("starting", elapsed, roster.size, [], snapshots, list(self._notes), others)
         self._lapsed |= 0 < self.period <= elapsed
-        has_failed = any(map(endings.has_gone_wrong, snapshots[: roster.size]))
-        if is_ready:
-            report.state = "ready"
-            for snapshot in snapshots:
-                # A rank that was never heard is ready too, unless nothing says that there is any rank.
-                if snapshot.liveness == "unseen" and (roster.entries or roster.given_size):
-                    snapshot.stage = "ready"
-        elif has_failed or self._host_error is not None:
-            report.state, report.findings = "failed", self._failures(snapshots, has_failed)
+        unfinished = snapshots if self._serving is None else self._serving.unfinished(snapshots, now)
+        has_failed = any(map(endings.has_gone_wrong, unfinished[: roster.size]))
+        if not is_ready and (has_failed or self._host_error is not None):
+            report.state, report.findings = "failed", self._failures(unfinished, has_failed)
             if not report.findings[0].culprits and (process := self._first_process_to_raise(now)):
                 report.findings = [failure_of_process(process, report.findings[0])]
                 report.processes = [process, *(each for each in others if each.pid != process.pid)]
+        elif is_ready or self._serving is not None:
+            self._make_ready(report, now)
         elif roster.all_done:
             report.notes.append(outcome.still_awaited(self._ready_by, len(roster.ready), len(roster.exited)))
-            self._look_past_the_ranks(report)
-        elif self._lapsed and (others or not self.is_blind):
-            self._diagnose(report)
-            report.state = state_of(report.findings)
+            self._look_past_the_ranks(report, now)
+        elif others or not self.is_blind:
+            self._look_for_stalls(report, now)
+        report.stage, report.unix_time = self._stage(report), time.time()
+        report.ready_sec = None if self._serving is None else self._serving.ready_sec
         return report
 
-    def _look_past_the_ranks(self, report: Report) -> None:
+    def _make_ready(self, report: Report, now: float) -> None:
+        report.state = "ready"
+        for snapshot in report.snapshots:
+            # A rank that was never heard is ready too, unless nothing says that there is any rank.
+            if snapshot.liveness == "unseen" and (self.roster.entries or self.roster.given_size):
+                snapshot.stage = "ready"
+        if self._serving is not None and self.period and not self._have_all_exited(report):
+            self._look_for_stalls(report, now)
+
+    def _look_for_stalls(self, report: Report, now: float) -> None:
+        if self._lapsed or self._serving is not None:
+            self._give(report, self._findings(report, now))
+            report.state = state_of(report.findings) if report.findings or not self._serving else "ready"
+        if report.state != "stalled" and (
+            found := overdue.findings(report, self.period, lambda after: self._findings(report, now, after))
+        ):
+            self._give(report, found)
+
+    def _stage(self, report: Report) -> str:
+        ranks = report.snapshots[: report.world_size]
+        if self._serving is not None or report.state == "ready":
+            self._is_running = True
+        elif self._ready_by == "host" or not all(each.automatic or each.stage == "ready" for each in ranks):
+            return "startup"  # It has a way to say ready, and has not.
+        self._is_running = self._is_running or stage.is_running(ranks, report.processes)
+        if report.state != "failed" and stage.is_exiting(ranks):
+            return "exiting"
+        return "running" if self._is_running else "startup"
+
+    def _have_all_exited(self, report: Report) -> bool:
+        return self.roster.all_done and all(snapshot.exit is not None for snapshot in report.snapshots)
+
+    def _look_past_the_ranks(self, report: Report, now: float) -> None:
         """Once all ranks have exited, the command's next step may stick, unless that is another world."""
         if self.is_undecided and report.processes and not any(each.is_shared for each in report.processes):
-            self._diagnose(report)
+            self._give(report, self._findings(report, now))
             if state_of(report.findings) == "stalled" and report.findings[0].processes:
                 report.state = "stalled"
             else:
@@ -321,9 +402,11 @@ class World:
         is_new = verdict != verdict_of(self.report)
         if self.report.state == "stalled":  # If the job now fails, somebody may have killed it for hanging.
             self._earlier_stall = f"before that the job was stalled: {self.report.findings[0].summary}"
-        if report.state == "progressing" and all(snapshot.ending_sec is None for snapshot in snapshots):
+        if report.state in ("progressing", "ready") and all(
+            snapshot.ending_sec is None for snapshot in snapshots
+        ):
             self._earlier_stall = ""
-        all_exited = self.roster.all_done and all(snapshot.exit is not None for snapshot in snapshots)
+        all_exited = self._have_all_exited(report)
         self.is_undecided = report.state in ("starting", "stalled") and all_exited
         if report.state == "failed":
             self._failed_at = self._failed_at or now
@@ -340,19 +423,34 @@ class World:
             self.over = True
             may_log = self._ready_by == "host" or "stalled" in (report.state, self.report.state)
         self._candidate, self.report = None, report
-        self.over |= report.state == "ready"
+        if report.state == "ready" and self._keep_watching and not all_exited:
+            self._begin_serving(now)
+        else:
+            self.over |= report.state == "ready"
         asked, self._ask_ras = self._ask_ras, _rank_to_ask_ras(report)
         self.must_broadcast |= self.is_final or self._ask_ras not in (None, asked)
         if is_new:
             self._events.append(layout.verdict_event(report))
-        if may_log and (record := self._announcer.consider(report, self.label)) is not None:
-            culprits = list(report.findings[0].culprits) if report.findings else []
-            self._say(record, {"state": report.state, "culprits": culprits})
+        self._announce(self._announcer.consider(report, self.label) if may_log else None)
         self._save(now)
+
+    def _begin_serving(self, now: float) -> None:
+        if self._serving is None:
+            self._serving, self._host_is_ready, self.must_broadcast = Serving(self.report, now), False, True
+
+    def _announce(self, record: str | None) -> None:
+        report, first = self.report, next(iter(self.report.findings), None)
+        if record is not None:
+            cause, culprits = (first.cause, list(first.culprits)) if first else (None, [])
+            self._say(
+                record, {"state": report.state, "stage": report.stage, "cause": cause, "culprits": culprits}
+            )
 
     def _save(self, now: float) -> None:
         report, events = self.report, list(self._events)
         self._events.clear()
+        if self.listener is not None:
+            self.listener(self)
         if self._folder is None:
             return
         content = (
@@ -369,28 +467,30 @@ class World:
             self._written, self._written_at = content, now
             self._folder.write(report, list(map(layout.json_line, events)))
 
-    def _check_thread_witnessed(self, now: float) -> None:
-        """A witness that is a thread dies or stops with its rank. For ranks on this host, look in /proc instead."""
-        try:
-            # A fingerprint without its start time names the boot and the pid namespace.
-            here = procfs.fingerprint(os.getpid()).rpartition(" ")[0] if self._thread_witnessed else ""
-        except OSError:
+    def tell_of_stop(self, now: float) -> None:
+        """The job has been told to stop. Its verdict becomes what the evidence at hand shows, and is logged."""
+        if self.is_ending or self._is_keeping_its_verdict(now) or self.report.state == "failed":
             return
-        for rank in list(self._thread_witnessed):
-            entry = self.roster.entries[rank]
-            snapshot, silence = entry.snapshot, now - entry.heard_at
-            is_starting = snapshot.stage == "starting" and snapshot.exit is None
-            if not is_starting or not snapshot.process.startswith(f"{here} "):
-                self._thread_witnessed.discard(rank)
-            elif not procfs.is_alive(snapshot.pid):
-                if rank in self._vanished:  # Only at the second look, since a last message may be under way.
-                    dead = structs.replace(snapshot, liveness="dead", exit=Exit(), ending_sec=0.0)
-                    self.take(structs.replace(dead, elapsed_sec=snapshot.elapsed_sec + silence), now)
-                self._vanished.add(rank)
-            elif procfs.is_stopped(snapshot.pid):
-                timers = "elapsed_sec", "quiet_sec", "looked_sec", "stacks_age"
-                ages = {name: getattr(snapshot, name) + silence for name in timers}
-                self.take(structs.replace(snapshot, liveness="stopped", progress=(), **ages), now)
+        if self.roster.all_done and self.report.state != "stalled" and (self.over or not self.is_serving):
+            return
+        report = self._evaluate(now)
+        if report.state == "failed" or (report.state == "ready" and (self.over or not self.is_serving)):
+            return
+        if not (report.findings and apparent_state(report) == "stalled") and (
+            report.processes or not self.is_blind
+        ):
+            # Under load any rank stands still for a moment. A job that serves must do so for longer.
+            self._give(report, self._findings(report, now, _PROVISIONAL_SEC * (5 if self.is_serving else 1)))
+        if verdict_of(report) != verdict_of(self.report):
+            self._events.append(layout.verdict_event(report))
+        self.report, self._stopped_at, self._written = report, now, None
+        self._announce(self._announcer.on_stop(report, self.label))
+        self._save(now)
+
+    def _is_keeping_its_verdict(self, now: float) -> bool:
+        """The ranks' shutdown would hide the verdict. A job that ignores the signal is evaluated again later."""
+        is_recent = self._stopped_at is not None and now < self._stopped_at + min(self.period, _SHUTDOWN_SEC)
+        return is_recent and not self.is_ending
 
     def close(self, now: float) -> None:
         self._evaluate_now(now)

@@ -75,6 +75,7 @@ ToRank = (
     | tuple[Literal["say"], str]  # Log this warning that the monitor is out of reach.
     | tuple[Literal["period"]]  # The period in force has changed.
     | tuple[Literal["heard"]]  # The monitor knows of this rank.
+    | tuple[Literal["alone"], bool]  # Whether no monitor answers, so that the rank must report for itself.
     | tuple[Literal["spoke"], float]  # The witness reported for the frozen rank, at this checkpoint time.
     | tuple[Literal["delivered"], bool]  # The monitor has the outcome. True: a lost peer may have caused it.
     | tuple[Literal["over"]]  # The monitor needs nothing more.

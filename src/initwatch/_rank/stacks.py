@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 from .._base import native
-from .._base.formatting import clean, frame_line
+from .._base.formatting import frame_line, thread_title
 from .._base.masking import without_tokens
 from .._base.raw_stacks import MOST_THREADS, raw_thread, shortened
 from .._base.threads import is_own_thread, kernel_has_thread
@@ -164,10 +164,14 @@ def _walk(frame: FrameType | None) -> tuple[RawFrames, dict[str, str]]:
 
 
 def as_lines(threads: list[RawThread]) -> list[str]:
-    lines = []
+    """Threads with equal stacks are shown once."""
+    names: dict[tuple[tuple[str, int, str], ...], list[str]] = {}
     for thread in threads:
-        lines.append(f'  Thread "{clean(thread["name"])}" (most recent call last):')
-        lines.extend(f"    {frame_line(*frame)}" for frame in thread["frames"])
+        names.setdefault(tuple(thread["frames"]), []).append(thread["name"])
+    lines = []
+    for frames, alike in names.items():
+        lines.append(f"  Thread {thread_title(alike[0], len(alike))} (most recent call last):")
+        lines.extend(f"    {frame_line(*frame)}" for frame in frames)
     return lines
 
 

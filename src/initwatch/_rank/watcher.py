@@ -60,6 +60,7 @@ class Watcher:
         self._monitored = config["monitor"] is not None
         self._tried_a_thread = False  # To deliver the outcome.
         self._warned_of_monitor = False
+        self._is_alone = True
 
     def start(self) -> None:
         main_thread.prepare()
@@ -164,13 +165,19 @@ class Watcher:
         """Logs a stall, or the end of one. Returns how long the watcher may sleep."""
         period = self._state.period(self._config["period"])
         event = self._deadline.look(now, period, self._state.cells[STAMP])
-        if event == LAPSED and (not self._config["automatic"] or self._state.open_phases()):
+        if event == LAPSED and self._reports_for_itself():
             self._report(now, period)
         elif event == RESUMED and self._logged is not None:
             self._logged = None
             self._log_news(f"is making progress again after {seconds(self._deadline.last_silence)}")
         tick = _RESTING_TICK_SEC if self._witness_sends_periods and period > _RESTING_TICK_SEC else TICK_SEC
         return max(min(tick, self._deadline.due - monotonic()), 0.0)
+
+    def _reports_for_itself(self) -> bool:
+        """A rank that a hook armed may be past its startup, and its one line would only hide a monitor's answer."""
+        if not self._config["automatic"]:
+            return True
+        return bool(self._state.open_phases()) and (self._is_alone or not self._config["first_line_only"])
 
     def _ensure_delivery(self) -> None:
         """Resumes a stopped witness. If it is gone for good, tries once to have a thread deliver the outcome."""
@@ -191,6 +198,8 @@ class Watcher:
             self._witness.send(("stacks", stacks.capture(), group_settings(), recorder.mark()))
         elif message[0] == "ask_details":
             self._witness.send(("details", recorder.read() if message[1] else None, *tasks.read()))
+        elif message[0] == "alone":
+            self._is_alone = message[1]
         else:
             self._take_news(message)
 
@@ -232,7 +241,7 @@ class Watcher:
             self._witness.move_inside()
             self._witness.warn_if_missing()
         else:
-            self._finding, self._witness_sends_periods = [], False
+            self._finding, self._witness_sends_periods, self._is_alone = [], False, True
             replaced = self._witness.replace()
             outcome = ", and started another" if replaced else " for good; only its own reports remain"
             self._log.fault(f"rank {self._config['rank']} lost its witness{outcome}")

@@ -21,6 +21,10 @@ def apparent_state(report: Report) -> State:
     )
 
 
+def is_idle_job(report: Report) -> bool:
+    return bool(report.findings) and report.findings[0].cause == "idle"
+
+
 def has_culprit(report: Report) -> bool:
     return any(finding.culprits or finding.processes for finding in report.findings)
 

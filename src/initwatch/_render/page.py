@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from importlib import resources
 from pathlib import PureWindowsPath
 
-from .._base.formatting import frame_line, phase_path, rank_list
+from .._base.formatting import frame_line, phase_path, plural, rank_list
 from .._model.evidence import NativeFrame, Snapshot, Stack, Thread
 from .._model.report import Finding, Report
 from .._waits.rules import is_idle
@@ -16,7 +16,8 @@ from . import timeline
 from .chart import Chart, dim, escaped
 from .cold_start import cold_start
 from .overview import Overview, finding_state
-from .text import StackGroup, finding_fields, group_by_stack, native_line, plural
+from .stacks import StackGroup, group_by_stack, native_line
+from .text import finding_fields
 from .timeline import PhaseCost, Timeline, duration
 
 # The page may run no script and fetch nothing, even if a name in the report should get past the escaping.

@@ -20,6 +20,7 @@ from .._model.evidence import Snapshot
 from .._model.report import Report
 from . import text
 from .overview import Overview, apparent_state, finding_state
+from .stacks import stack_lines
 
 _STYLES = {"failed": "bold red", "stalled": "bold red", "progressing": "bold yellow", "ready": "bold green"}
 _VERBS = {"read": "reads", "mapped": "maps", "written": "writes", "received": "receives"}
@@ -158,4 +159,4 @@ class LiveView:
         for other in others[:3] if self._fit else others:
             yield Text(text.headline(other), no_wrap=self._fit, overflow="ellipsis")
         if self._with_stacks:
-            yield Text("\n".join(["", *text.stack_lines(Overview(report))]))
+            yield Text("\n".join(["", *stack_lines(Overview(report))]))

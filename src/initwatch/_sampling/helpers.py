@@ -14,6 +14,7 @@ from collections import Counter
 from msgspec import structs
 
 from .._base.pids import ancestors
+from .._base.settings import details_after
 from .._diagnosis.summary import idle_sec
 from .._model.claims import DELEGATING_KINDS, IDLE_KINDS
 from .._model.evidence import Snapshot, Thread
@@ -70,8 +71,12 @@ class Helpers:
     def look(self, evidence: Snapshot, period: float) -> tuple[Snapshot, ...]:
         """`evidence` is the rank's latest sample."""
         now = time.monotonic()
-        idle = idle_sec(evidence, now - self._began, period)
-        if idle < period / 3 or not any(map(_may_wait_for_a_helper, evidence.threads)):
+        # If only its descendants' CPU time moves, one of them may be in an endless loop.
+        own = tuple(each for each in evidence.progress if each.kind != "child")
+        idle = idle_sec(structs.replace(evidence, progress=own), now - self._began, period)
+        if idle < min(period / 3, details_after(period)) or not any(
+            map(_may_wait_for_a_helper, evidence.threads)
+        ):
             self._read_at = 0.0
             return ()
         note_awaited(evidence, self._pid, self._limit)

@@ -29,6 +29,7 @@ from .loops import Loop
 from .native_watch import NativeWatch
 from .process import Process
 from .readings import Role
+from .requests import RequestWatch
 from .returns import Returns
 from .source_context import SourceContext, around
 from .stack_history import StackHistory
@@ -59,6 +60,7 @@ class Sampler:
         self._native_limit = Limiter(_NATIVE_SEC)
         self._pid = pid
         self._contexts: dict[tuple[str, int], SourceContext] = {}
+        self._requests = RequestWatch()
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -140,6 +142,7 @@ class Sampler:
                 for (thread, loop), wait in zip(pairs, waits, strict=True)
             }
             process.measure(roles, ours)
+        reading_clients = self._blocked_on_clients(threads)
         for thread, wait in zip(threads, waits, strict=True):
             thread.wakes = thread.tid in process.meter.ran or (not self.looks and bool(process.tasks))
             blocked_one = self._through_child(thread) if wait.kind == "child" else process
@@ -164,7 +167,7 @@ class Sampler:
         connections = list(process.sockets.values())
         listening = [f"*:{each.local.rpartition(':')[2]}" for each in connections if each.listening]
         established = [each for each in connections if not each.listening and not each.connecting]
-        return Snapshot(
+        snapshot = Snapshot(
             rank=0,
             liveness="stopped" if process.tasks and process.state in "Tt" else "alive",
             threads=tuple(threads),
@@ -180,6 +183,20 @@ class Sampler:
             missing=tuple(dict.fromkeys(process.missing))[:8],
             native_error=self._native.error,
         )
+        self._requests.mark(snapshot, reading_clients, now)
+        return snapshot
+
+    def _blocked_on_clients(self, threads: list[Thread]) -> set[int]:
+        """Those of Python's socket calls that are on a connection which this process has accepted."""
+        sockets = self._process.sockets
+        ports = {each.local.rpartition(":")[2] for each in sockets.values() if each.listening}
+        return {
+            thread.tid
+            for thread in threads
+            if thread.target in sockets
+            and sockets[thread.target].local.rpartition(":")[2] in ports
+            and wait_of(thread).kind == "socket"
+        }
 
     def _note_ledger(self, mark: int | None, threads: list[Thread], waits: list[Wait], now: float) -> None:
         """The recorder does not say which thread has moved it, so it is the likeliest of those that have run."""
@@ -216,6 +233,7 @@ class Sampler:
             holds=tuple(name for context in contexts for name in context.holds),
             communicator=contexts[0].communicator if contexts else "unknown",
             loop="probes_ranks" if loop.probes_ranks else "endless" if loop.is_endless else "",
+            is_in_loop=bool(loop.header),
             may_loop_unseen=_may_loop_unseen(raw, loop),
         )
         thread.blocked, thread.target = process.blocked_in(thread.tid, thread.name)

@@ -22,10 +22,10 @@ from msgspec import Struct, structs
 
 from .._base.decoding import encoding_of
 from .._base.errors import UsageError
+from .._base.formatting import plural
 from .._base.settings import MOST_RANKS
 from .._model.evidence import Exit, Liveness, Snapshot, Span
 from .._model.report import FORMAT, Finding, ProcessName, Report, State
-from .._render.text import plural
 from .layout import DETAILS, EVENTS, OLDER_EVENTS, REPORT, Details
 
 LARGEST_FILE = 1 << 29
@@ -89,6 +89,7 @@ class _PublicReport(Struct):
     ranks: list[_PublicRank]
     notes: list[str] = []
     processes: list[ProcessName] = []
+    stage: str = "startup"
 
 
 class _Event(Struct):
@@ -108,6 +109,7 @@ class _Event(Struct):
     awaits_url: bool = False
     world_size: int | None = None
     state: State = "starting"
+    stage: str = "startup"
     findings: list[_PublicFinding] = []
 
 
@@ -124,7 +126,7 @@ def _check_format(number: int, path: Path) -> None:
 
 def _is_plausible(report: Report) -> bool:
     """False for values of the right type that would still crash a renderer, or make it run for ever."""
-    times = [report.elapsed_sec]
+    times = [report.elapsed_sec, report.unix_time or 0.0, report.ready_sec or 0.0]
     for snapshot in (*report.snapshots, *report.processes):
         times += (snapshot.armed_sec, snapshot.elapsed_sec)
         times += filter(None, (snapshot.ready_sec, snapshot.ending_sec))
@@ -169,7 +171,14 @@ def _from_report(path: Path) -> Report:
         for each in public.processes
     ]
     return Report(
-        public.state, public.elapsed_sec, public.world_size, findings, snapshots, public.notes, others
+        public.state,
+        public.elapsed_sec,
+        public.world_size,
+        findings,
+        snapshots,
+        public.notes,
+        others,
+        public.stage,
     )
 
 
@@ -230,7 +239,7 @@ class _Replay:
         for finding in findings:
             for rank in self._ranks.keys() & finding.culprits:
                 self._ranks[rank].liveness = _LIVENESS_BY_CAUSE.get(finding.cause, self._ranks[rank].liveness)
-        report = Report(verdict.state, self._last, size, findings, snapshots)
+        report = Report(verdict.state, self._last, size, findings, snapshots, stage=verdict.stage)
         # The monitor may have been killed between the last `ready` event and its verdict.
         all_ready = all(snapshot.stage == "ready" for snapshot in snapshots)
         if self._size and verdict.state == "starting" and all_ready and not self._awaits_url:
@@ -291,6 +300,8 @@ def _with_details(report: Report, details: Report) -> Report:
         report,
         snapshots=[updated.get(id(own), own) for own in report.snapshots],
         processes=[others.get(ProcessName.of(own), own) for own in report.processes],
+        unix_time=details.unix_time and details.unix_time + age,
+        ready_sec=details.ready_sec,
     )
 
 

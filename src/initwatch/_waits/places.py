@@ -45,6 +45,17 @@ def users_index(frames: Sequence[Frame]) -> int:
     return next(found, innermost_index(frames))
 
 
+def is_own(frame: Frame) -> bool:
+    """Whether it is the job's own code. A package's start script, such as bin/vllm, is not."""
+    return frame.file.endswith(".py") and not is_installed(frame.file)
+
+
+def own_caller(frames: Stack) -> Frame | None:
+    """The job's innermost own frame, where `users_index` gives one of an installed package, such as a trainer."""
+    own = next(filter(is_own, reversed(frames)), None)
+    return None if own is None or own is frames[users_index(frames)] else own
+
+
 def place(frame: Frame) -> str:
     """`engine.py:88`"""
     return f"{frame.file.replace(chr(92), '/').rpartition('/')[2]}:{frame.line}"

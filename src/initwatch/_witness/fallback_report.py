@@ -22,6 +22,7 @@ from .._diagnosis.verdict import diagnose
 from .._model.evidence import Snapshot
 from .._model.report import Report
 from .._render import text
+from .._render.stacks import all_threads
 from .._store.amend import amend_folder
 
 _CAVEAT = (
@@ -67,7 +68,7 @@ class FallbackReport:
 
     def _write(self, record: str) -> None:
         if self._stderr is None:
-            write_stderr(record)
+            write_stderr(record, on_a_new_line=True)
             return
         with self._closing:
             if not self._is_open:
@@ -75,7 +76,7 @@ class FallbackReport:
             # The write may outlast the original, whose number is then used again.
             copy = os.dup(self._stderr)
         try:
-            write_line(copy, record, lambda: self._is_open)
+            write_line(copy, record, lambda: self._is_open, on_a_new_line=True)
         finally:
             os.close(copy)
 
@@ -90,7 +91,7 @@ class FallbackReport:
         elapsed, quiet = snapshot.elapsed_sec, snapshot.quiet_sec
         first = stall_line(snapshot.rank, snapshot.host, snapshot.pid, elapsed, snapshot.phase, quiet)
         first += f". {finding[0]}" if finding else f". It {state}, so its witness reports for it"
-        stacks = text.all_threads(snapshot)
+        stacks = all_threads(snapshot)
         missing = [] if finding else [f"  missing  {what}" for what in snapshot.missing]
         in_full = stacks != self._stacks or not self._stacks
         rest = [*finding[1:], *missing, *stacks] if in_full and not self._first_line_only else []

@@ -11,7 +11,7 @@ from msgspec import structs
 from .._base.formatting import clean
 from .._base.masking import mask
 from .._base.pids import ancestors
-from .._base.settings import look_interval
+from .._base.settings import first_look
 from .._diagnosis.endings import REQUESTS_TO_END
 from .._model.evidence import MOST_ANCESTORS, Exit, Failure, Snapshot, Span, Stage
 from .._probes import procfs
@@ -53,7 +53,7 @@ class SnapshotBuilder:
         self.status: tuple[str, ...] = ()
         self.exit: Exit | None = None
         self.died_at = 0.0
-        self.was_seen_alive = False
+        self.was_seen_alive = self.keeps_watching = False
         self.left_at = 0.0  # When the rank was found to live on without its watcher, as after exec().
 
     @property
@@ -101,6 +101,13 @@ class SnapshotBuilder:
             and 0 <= (self.exit_began or self.died_at) - signalled_at < shared.ENDED_WITHIN_SEC
         )
 
+    def _reported_exit(self) -> Exit | None:
+        """If a ready rank crashes in its own teardown, the startup has not failed. A job that is watched on has."""
+        if self.exit is None or not self.exit_began:
+            return self.exit
+        is_good = self.exit.is_clean if self.keeps_watching else self.stage == "ready"
+        return Exit(status=0) if is_good else self.exit
+
     def finished_phases(self) -> list[Span]:
         """Those that have finished since the last call."""
         self._serial, finished = self._state.finished_after(self._serial)
@@ -116,9 +123,9 @@ class SnapshotBuilder:
         stamp = cells[shared.STAMP]
         evidence = Snapshot(rank=0)
         if sample is not None and sample.stamp == stamp:
-            # The first sample is due half an interval after the checkpoint. That much time before it
+            # The first sample is due a little after the checkpoint. That much time before it
             # counts as watched, and no more if the sample came late.
-            watched = sample.time - max(sample.first - look_interval(period) / 2, stamp)
+            watched = sample.time - max(sample.first - first_look(period), stamp)
             looked = watched if sample.number > 1 else 0.0
             evidence = structs.replace(sample.evidence, looked_sec=looked, sample_age=now - sample.time)
         # A rank that a hook armed never says that it is ready, so its exit may be a normal end. If it is
@@ -164,8 +171,7 @@ class SnapshotBuilder:
             silent_sec=now - self.left_at if self.left_at else 0.0,
             failure=self.failure,
             ended_by=self._ended_by(),
-            # If a ready rank crashes in its own teardown, the startup has not failed.
-            exit=Exit(status=0) if self.exit and stage == "ready" and self.exit_began else self.exit,
+            exit=self._reported_exit(),
             process=self._fingerprint,
             ancestors=self._ancestors,
         )

@@ -15,7 +15,7 @@ from msgspec import structs
 
 from .._base import identify
 from .._base.formatting import clean
-from .._base.settings import DEFAULT_PERIOD, details_after, look_interval
+from .._base.settings import DEFAULT_PERIOD, details_after, look_after, look_interval
 from .._base.threads import wait_until
 from .._channel.messages import Processes, Receipt
 from .._model.evidence import Snapshot, Span
@@ -138,7 +138,7 @@ class TreeWitness:
         self._ranks: set[int] = set()  # The living processes that are ranks, or have been.
         self._receipt = Receipt()
         self._began, self._burst_until = monotonic(), 0.0
-        self._listed_at, self._looked_at = 0.0, monotonic() - self._interval / 2
+        self._listed_at, self._looked_at = 0.0, self._began - look_after(period, 0.0) / 2
         self._searched_at = self._began  # The last listing in which no process might yet prove to be a rank.
         self._sent: object = None  # The members' marks, as last sent.
         self._sent_at = 0.0
@@ -168,8 +168,10 @@ class TreeWitness:
             self._input.close()
 
     def _next_look_at(self) -> float:
-        in_burst = monotonic() < self._burst_until
-        return self._looked_at + (min(self._interval, BURST_INTERVAL_SEC) if in_burst else self._interval)
+        interval = look_after(self._period, self._looked_at - self._began)
+        return self._looked_at + (
+            min(interval, BURST_INTERVAL_SEC) if monotonic() < self._burst_until else interval
+        )
 
     def _is_in_a_phase(self) -> bool:
         return any(member.state and member.state.open_phases() for member in self._members.values())

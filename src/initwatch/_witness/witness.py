@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from .._base.masking import conceal
 from .._base.message_socket import MessageSocket
-from .._base.settings import look_interval
+from .._base.settings import first_look, look_after, look_interval
 from .._diagnosis.endings import may_be_second_hand
 from .._model.evidence import Exit, Snapshot, Stage
 from .._probes import blocked, procfs
@@ -67,6 +67,7 @@ class Witness:
         self._claim: socket.socket | None = None  # From `claim_first_death`.
         self._sent: set[str] = set()  # Tags of messages that have gone to the rank.
         self._socket_ended_at: float | None = None
+        self._was_alone = True  # As last told to the rank.
         # As last read from the shared state, to notice a change.
         self._phases: object = None
         self._marks: object = None
@@ -195,6 +196,7 @@ class Witness:
         for receipt in self._client.collect(now) if self._client else ():
             self._send_once(("heard",))
             self._sampler.details.is_ras_wanted = receipt.ask_ras == self._config["rank"]
+            self._builder.keeps_watching = receipt.keep_watching
             if receipt.look:
                 self._burst_until = now + _BURST_SEC
 
@@ -259,10 +261,9 @@ class Witness:
         return _NEVER
 
     def _next_sample_at(self, last: Sample | None, period: float, stamp: float) -> float:
-        interval = look_interval(period)
         if last is None or last.stamp != stamp:  # The first sample since the checkpoint.
-            return stamp + interval / 2
-        due = self._ordered_at + interval
+            return stamp + first_look(period)
+        due = self._ordered_at + look_after(period, self._ordered_at - stamp)
         # Sample again just as a whole period without progress is complete, so that the verdict is not late.
         snapshot = self._snapshot()
         idle = min([snapshot.looked_sec, *(progress.age for progress in snapshot.progress)])
@@ -278,11 +279,14 @@ class Witness:
         snapshot, client = self._snapshot(), self._client
         if client is not None:
             client.note_sample(snapshot, was_asked=now < self._burst_until + 1)
+        alone = client is None or not client.is_heard(now)
+        if snapshot.automatic and alone != self._was_alone:
+            self._was_alone = alone
+            self._socket.send(("alone", alone))
         if snapshot.stage != "starting" or snapshot.automatic or not snapshot.period:
             return
         # A diagnosis of this rank alone could contradict the monitor's, which sees all ranks. So make one
         # only while no monitor answers.
-        alone = client is None or not client.is_heard(now)
         finding = own_finding(snapshot) if alone and snapshot.looked_sec else []
         if snapshot.liveness == "alive" and (finding or "finding" in self._sent):
             self._sent.add("finding")

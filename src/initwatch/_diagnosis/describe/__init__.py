@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ..._model.claims import PEER_KINDS
 from ..._model.report import INFERRED, Finding, ProcessName
 from ..model import Diagnosis, JobState, Reason, ranks_of
-from . import collectives, failures, groups, locks, no_culprit, own
+from . import ahead, collectives, failures, groups, locks, no_culprit, own
 from .phrases import Words, by_wait, unobserved, who
 
 WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
@@ -42,6 +42,7 @@ WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
     "elsewhere": own.elsewhere,
     "went_on": own.went_on,
     "late": own.late,
+    "endless_step": own.endless_step,
     "odd_one_out": groups.odd_one_out,
     "unknown": no_culprit.unknown,
     "arriving": own.arriving,
@@ -79,6 +80,9 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
     if inferred := any(each.inferred for each in parts):
         summary += INFERRED
         evidence.insert(1, _WHY_INFERRED)
+    if line := ahead.evidence(diagnosis):
+        evidence.append(line)
+        next_step = ahead.NEXT_STEP
     children = (state.thread.facts["child"] for state in culprits[:3] if "child" in state.thread.facts)
     evidence += [f"it is its child, {child}, that waits" for child in children]
     if diagnosis.reason not in ("skipped", "absent", "diverged", "other_step"):

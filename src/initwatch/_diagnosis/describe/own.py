@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from ..._base.formatting import rank_list, seconds
 from ..._model.claims import LOCK_KINDS, PEER_KINDS
 from ..._model.report import INFERRED
@@ -9,13 +11,36 @@ from ..causes import thread_cycle
 from ..model import Diagnosis, Group, JobState, ProcessState, ranks_of
 from . import threads
 from .failures import ended
-from .phrases import LOOK_AGAIN, Words, activity, hosts_of, in_phase, lately, line_of, name_of, names, who
+from .phrases import (
+    LOOK_AGAIN,
+    Words,
+    activity,
+    hosts_of,
+    in_phase,
+    lately,
+    line_of,
+    name_of,
+    names,
+    place_of,
+    who,
+)
+
+_PROMPTS = re.compile(r"(?<![\w.])(input|breakpoint|getpass)\(|\.(getpass|set_trace)\(")
+
+
+def _is_at_a_prompt(state: ProcessState) -> bool:
+    if state.wait.kind == "pipe" and state.wait.target.startswith(("/dev/pts/", "/dev/tty")):
+        return True
+    # Under a launcher, the terminal is behind a pipe.
+    frames = state.thread.frames
+    is_reading = state.thread.blocked in ("pipe_read", "poll", "socket")
+    return is_reading and any(each.function == "cmdloop" or _PROMPTS.search(each.code) for each in frames)
 
 
 def _shared_place(group: Group) -> str:
     """Where they are, without putting one rank at another's line."""
-    where = group[0].wait.where
-    is_shared = all(state.wait.where == where for state in group)
+    where = place_of(group[0])
+    is_shared = all(state.wait.where == group[0].wait.where for state in group)
     return where if is_shared or not where else f"{where} for {names(group[:1])}"
 
 
@@ -57,7 +82,7 @@ def stopped(found: Diagnosis, job: JobState) -> Words:
 
 def gil_held(found: Diagnosis, job: JobState) -> Words:
     first = found.subjects[0]
-    where = first.wait.where or "no stack"
+    where = place_of(first) or "no stack"
     summary = f"{who(found.subjects, 'is', 'are')} stuck in native code that holds the GIL ({where})"
     step = f"see the native frames with `py-spy dump --native --pid {first.snapshot.pid}`, which pauses it briefly"
     evidence = [
@@ -122,11 +147,15 @@ def stuck(found: Diagnosis, job: JobState) -> Words:
     if is_exiting and not first.thread.lead and any(state.liveness == "dead" for state in job.ranks.values()):
         summary = f'{names(found.subjects)} cannot exit: its thread "{first.thread.name}" does not end ({wait.where})'
         return Words(summary, evidence, "stop that thread when the work is done, or make it a daemon")
+    if _is_at_a_prompt(first):
+        summary = f"{who(found.subjects, 'is', 'are')} stuck at a prompt that nobody sees ({place_of(first)})"
+        step = "it reads from the terminal or stdin: give the answer as an option, or take the prompt or breakpoint out"
+        return Words(summary, evidence, step)
     if snapshot.rereading:
         evidence.append(f"it reads {snapshot.rereading} over and over, which is no progress")
     for child in snapshot.children[:2] if wait.kind in ("child", "pipe") else ():
         evidence.append(f"its child, pid {child.pid} {child.command}, is {child.state} and makes no progress")
-    at, after = f" at {wait.where}" if wait.where else "", threads.lost_feeder(first, found.waiting)
+    at, after = f" at {place_of(first)}" if wait.where else "", threads.lost_feeder(first, found.waiting)
     summary = f"{who(found.subjects, 'is', 'are')} stuck{at}{in_phase(snapshot)}{after}"
     step = "read its stack below, and find what that line waits for"
     step = "fix that error, and pass such errors on to whoever waits" if after else step
@@ -219,7 +248,19 @@ def busy(found: Diagnosis, job: JobState) -> Words:
         f"{who(group, 'is', 'are')} computing ({_shared_place(group)}); an endless loop would look the same"
     )
     step = "wait, and call initwatch.checkpoint() in that loop to be sure"
+    if any(state.is_stuck for state in found.waiting):
+        step = (
+            "others have waited a whole period for it: read its stack below, and check that the loop can end"
+        )
     return Words(summary, [f"it is {activity(first.progress)}{how}, in {line_of(first)}"], step)
+
+
+def endless_step(found: Diagnosis, job: JobState) -> Words:
+    first = found.subjects[0]
+    assert first.progress is not None
+    summary = f"{who(found.subjects, 'is', 'are')} stuck computing at {_shared_place(found.subjects)}, and no step ends"
+    step = "read its stack below, and check that the loop can end; if steps rightly take this long, raise the period"
+    return Words(summary, [f"it is {activity(first.progress)}, in {line_of(first)}"], step)
 
 
 def quoted(found: Diagnosis, job: JobState) -> Words:

@@ -13,7 +13,7 @@ from ..._base.rank_sets import RankSet
 from ..._base.settings import MOST_RANKS
 from ..._model.claims import LOCK_KINDS, Kind, Wait
 from ..._model.evidence import Progress, Snapshot
-from ..._waits.places import users_index
+from ..._waits.places import own_caller, place, users_index
 from ..model import Group, JobState, ProcessState, ranks_of
 
 LOOK_AGAIN = "`initwatch attach PID` on its host"
@@ -72,6 +72,12 @@ def in_phase(snapshot: Snapshot) -> str:
     return f" in phase {phase_path(snapshot.phase)}" if snapshot.phase else ""
 
 
+def place_of(state: ProcessState) -> str:
+    """`engine.py:88`, or for a line of an installed package `train.py:12 > trainer.py:2500`."""
+    caller, where = own_caller(state.thread.frames), state.wait.where
+    return f"{place(caller)} > {where}" if caller and where and place(caller) != where else where
+
+
 def line_of(state: ProcessState) -> str:
     """`load (engine.py:88): time.sleep(60)`"""
     frames = state.thread.frames
@@ -128,6 +134,15 @@ def by_wait(group: Group, most: int = 4) -> list[str]:
     return [*lines, f"{names(rest)} elsewhere"] if rest else lines
 
 
+def _spans_hosts(job: JobState) -> bool:
+    """Whether ranks report from several hosts, or one is connected to an address that is not its host's."""
+    seen = [state.snapshot for state in job.ranks.values() if state.snapshot.pid]
+    here = {end.rpartition(":")[0] for each in seen for end in each.endpoints}
+    peers = {peer.rpartition(":")[0] for each in seen for peer in each.peers} - here
+    is_remote = any(not peer.startswith(("127.", "[::1]")) for peer in peers)
+    return is_remote or len({each.host for each in seen}) > 1
+
+
 def unobserved(job: JobState) -> tuple[str, str]:
     """Which ranks were not observed, and how to observe them."""
     ranks = [snapshot.rank for snapshot in job.unobserved]
@@ -137,6 +152,12 @@ def unobserved(job: JobState) -> tuple[str, str]:
     if all(snapshot.pid for snapshot in job.unobserved):
         step = f"look at {rank_list(ranks)} first, with py-spy or a debugger"
         return f"the stack of {rank_list(ranks)} could not be read", step
+    if job.coverage.arrivals and not _spans_hosts(job):
+        step = f"find the process of {rank_list(ranks)}, and read it with `initwatch attach PID`"
+        return (
+            f"{rank_list(ranks)} joined the group but cannot be seen: it may not be under this command",
+            step,
+        )
     if job.coverage.arrivals:
         step = "give `initwatch run` --listen on one host and --connect on the others"
         return f"{rank_list(ranks)} joined the group but cannot be seen: {step}", step

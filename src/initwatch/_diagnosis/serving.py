@@ -1,0 +1,64 @@
+"""Whether a job that has said ready is idle.
+
+An idle server is as still as a stuck one, and its ranks may even wait for each other: the others stand in a
+broadcast until the leader has a request to hand out. So it is idle unless some process has a request in flight,
+waits for what a server with nothing to do would not wait for, or is awaited while it waits for no input.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Literal
+
+from .._model.claims import FILE_KINDS, IDLE_KINDS, LOCK_KINDS, PEER_KINDS, Kinds
+from .._waits.from_engines import role_of
+from .model import JobState, ProcessState
+
+_HANDS_OUT = re.compile(r"broadcast|bcast|recv|(?<!reduce_)scatter|probe", re.IGNORECASE)
+_FOR_INPUT: Kinds = IDLE_KINDS | {
+    "accept",
+    "event_loop",
+    "queue",
+    "event",
+    "pipe",
+    "process",
+    "socket",
+    "polling",
+}
+_NEVER_IDLE: Kinds = PEER_KINDS | LOCK_KINDS | FILE_KINDS | {"thread_lock", "mutex"}
+_Doing = Literal["working", "following", "awaiting input", "nothing known"]
+
+
+def has_a_request(state: ProcessState) -> bool:
+    return any(thread.request_sec is not None for thread in state.snapshot.threads)
+
+
+def _doing(state: ProcessState, leader_awaits_clients: bool) -> _Doing:
+    wait, threads = state.wait, state.snapshot.threads
+    if state.liveness == "dead" or not threads:
+        return "working" if state.liveness in ("stopped", "unreachable") else "nothing known"
+    if state.liveness != "alive" or has_a_request(state):
+        return "working"
+    if wait.kind in IDLE_KINDS or state.thread.awaits_requests:
+        return "awaiting input"
+    is_handed_work = _HANDS_OUT.search(wait.call) or (
+        leader_awaits_clients and "barrier" in wait.call.lower()
+    )
+    if wait.kind == "probing" or (wait.kind in PEER_KINDS and is_handed_work):
+        return "following"
+    if wait.kind in _NEVER_IDLE or role_of(threads[0].frames):  # An engine's waits for work are all known.
+        return "working"
+    selects = wait.kind == "unknown" and state.thread.blocked == "poll"
+    return "awaiting input" if selects or wait.kind in _FOR_INPUT else "nothing known"
+
+
+def is_idle(job: JobState) -> bool:
+    if any(has_a_request(state) or state.liveness == "stopped" for state in job.others if state.rank < 0):
+        return False
+    awaits_clients = any(
+        each.awaits_requests for state in job.ranks.values() for each in state.snapshot.threads
+    )
+    doing = {_doing(state, awaits_clients) for state in job.ranks.values()}
+    if "working" in doing:
+        return False
+    return "following" not in doing or doing == {"following", "awaiting input"}

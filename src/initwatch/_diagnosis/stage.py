@@ -1,0 +1,89 @@
+"""Whether a job that never says ready is past its startup.
+
+It is running once a rank is seen in a step of training, or an engine's ranks have finished their last step of
+startup. It is exiting when its ranks leave and none of them is still awaited. With no such sign it is starting.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from .._engines import ENGINES
+from .._model.claims import PEER_KINDS
+from .._model.evidence import LIVE, Snapshot, Stack
+from .model import ProcessState
+from .summary import summarise
+
+_MOST_READ = 8  # Ranks.
+_REPEATS = 3  # A startup may well broadcast in a loop, but it seldom reduces the same tensor this often.
+_TRAINING = re.compile("|".join(pattern for engine in ENGINES for pattern in engine.training))
+_LEAVING = re.compile(
+    r"/threading\.py:_shutdown$|/multiprocessing/util\.py:_exit_function$|:destroy_process_group$"
+)
+_LAST_PHASES = {
+    each.phase
+    for engine in ENGINES
+    for steps in engine.steps.values()
+    for step in steps
+    for each in (step, *(part for parts in step.parts.values() for part in parts))
+    if each.is_last
+}
+
+
+def _runs(frames: Stack, pattern: re.Pattern[str]) -> bool:
+    return any(pattern.search(f"{frame.file}:{frame.function}") for frame in frames)
+
+
+def _state(snapshot: Snapshot) -> ProcessState:
+    return summarise(snapshot, LIVE, snapshot.period or float("inf"), None)
+
+
+def _trains(snapshot: Snapshot) -> bool:
+    stacks = [thread.frames for thread in snapshot.threads if thread.lead]
+    if any(
+        _runs(frames, _TRAINING) for frames in (*stacks, snapshot.failure.frames if snapshot.failure else ())
+    ):
+        return True
+    steps = snapshot.ledger.steps if snapshot.ledger else ()
+    reductions = Counter(
+        (each.operation.name, each.operation.size) for each in steps if "reduce" in each.operation.name
+    )
+    if max(reductions.values(), default=0) > _REPEATS:
+        return True
+    state = _state(snapshot)
+    return state.is_looping and "reduce" in state.wait.call.lower()
+
+
+def _is_in_a_step(snapshot: Snapshot) -> bool:
+    """An import may come at any time, and so says nothing."""
+    return any(not name.startswith("import ") for name in snapshot.phase)
+
+
+def is_training(ranks: Sequence[Snapshot]) -> bool:
+    return any(map(_trains, ranks[:_MOST_READ]))
+
+
+def is_running(ranks: Sequence[Snapshot], others: Sequence[Snapshot]) -> bool:
+    if not all(each.automatic and each.pid for each in ranks) or any(map(_is_in_a_step, (*ranks, *others))):
+        return False
+    return all(not _LAST_PHASES.isdisjoint(each.passed) for each in ranks) or is_training(ranks)
+
+
+def _is_leaving(snapshot: Snapshot) -> bool:
+    if snapshot.exit is not None:
+        return snapshot.exit.is_clean
+    has_begun_to_exit = snapshot.ending_sec is not None and snapshot.failure is None
+    return has_begun_to_exit or any(_runs(each.frames, _LEAVING) for each in snapshot.threads if each.lead)
+
+
+def is_exiting(ranks: Sequence[Snapshot]) -> bool:
+    """A rank that leaves while another waits for it, or is still starting, has left too early."""
+    if not any(map(_is_leaving, (*ranks[:_MOST_READ], *ranks[-_MOST_READ:]))):
+        return False
+    staying = [each for each in ranks if not _is_leaving(each)]
+    return all(
+        each.pid and each.exit is None and not each.phase and _state(each).wait.kind not in PEER_KINDS
+        for each in staying
+    )

@@ -38,7 +38,8 @@ MONITOR = re.compile(
 )
 IDLE = re.compile(r"initwatch: (?:[^:]{0,80}\. )?IDLE: (?P<summary>.*)")
 DETAIL = re.compile(
-    r" *(?P<label>culprit|working|last|process|cause|waiting|next|evidence|also|ready|note|status|missing) +(?P<text>.+)"
+    r" *(?P<label>culprit|working|last|process|cause|waiting|next|evidence|also|ready|note|status|missing)"
+    r" +(?P<text>.+)"
 )
 _RANKS = re.compile(r"(?:^|; )ranks? (\d[\d,-]*)")
 _CULPRIT = re.compile(

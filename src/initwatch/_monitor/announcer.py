@@ -156,7 +156,7 @@ class Announcer:
         return True
 
     def _put_off_the_next(self, elapsed: float) -> None:
-        if self.due == _NEVER or self._gap > self._period:
+        if self.due == _NEVER or self._is_brief:
             self.due = elapsed + self._gap
         else:
             self.due = min(self.due, (elapsed // self._period + 1) * self._period)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .._base.formatting import clean, frame_line, labelled, plural, rank_list, seconds, thread_title
 from .._model.evidence import Failure, NativeFrame, Snapshot, Stack, Thread
 from .._model.report import Finding
-from .._waits.from_native import most_telling
+from .._waits.from_native import matching_rule, most_telling
 from .._waits.places import is_own, users_index
 from .._waits.rules import is_idle
 from .overview import Overview, finding_state, is_idle_job
@@ -29,7 +29,7 @@ class Detail(NamedTuple):
 EVERYTHING = Detail(None, None, 12, None, None)
 USUAL = Detail(3, None, 12, 3, 4)
 # Each shorter than the one before, for a record that has to fit.
-SHORTER = (Detail(3, 12, 2, 2, 3), Detail(3, 8, 1, 1, 2), Detail(2, 5, 0, 1, 1), Detail(1, 3, 0, 0, 1))
+SHORTER = (Detail(3, 10, 2, 2, 3), Detail(3, 6, 1, 1, 2), Detail(2, 5, 0, 1, 1), Detail(1, 3, 0, 0, 1))
 
 _WORKING_FRAMES = 4
 _MOST_OWN_FRAMES = 8
@@ -66,8 +66,7 @@ def _kept(frames: Stack, most: int) -> set[int]:
     """The job's own frames and the line that runs, and then as many of the innermost as there is room for."""
     own = [at for at, frame in enumerate(frames) if is_own(frame)]
     kept = {*own[-min(max(most, 3), _MOST_OWN_FRAMES) :], users_index(frames) % len(frames), len(frames) - 1}
-    # A decorator's frame says the least.
-    rest = (at for at in reversed(range(len(frames))) if at not in kept and frames[at].function != "wrapper")
+    rest = (at for at in reversed(range(len(frames))) if at not in kept)
     return kept.union(list(rest)[: max(most - len(kept), 0)])
 
 
@@ -75,6 +74,11 @@ def _frame_lines(frames: Stack, most: int | None = None, *, with_code: bool = Tr
     telling = (
         tuple(each for each in frames if not _MACHINERY.search(f"{each.file} {each.function}")) or frames
     )
+    if most is not None:  # A library's decorator says nothing.
+        telling = (
+            *(each for each in telling[:-1] if each.function != "wrapper" or is_own(each)),
+            *telling[-1:],
+        )
     kept = range(len(telling)) if most is None or len(telling) <= most else _kept(telling, most)
     for is_kept, group in groupby(enumerate(telling), lambda item: item[0] in kept):
         run = [frame for _, frame in group]
@@ -103,8 +107,12 @@ def _thread_lines(
         who = f"{clean(snapshot.role, 80)} (pid {snapshot.pid}), thread"
     title = f"  {who} {thread_title(thread.name, len(alike))}{age} (most recent call last):"
     is_roomy = most is None or most > _WORKING_FRAMES
-    native = thread.native[-(most or 0) :] if is_roomy else most_telling(thread.native)
-    frames = _frame_lines(thread.frames, most, with_code=most is None)
+    native = thread.native if most is None else most_telling(thread.native)
+    if (
+        most and is_roomy and matching_rule(thread.native) is None
+    ):  # In code that we do not know, more are needed.
+        native = (*native, *thread.native[1:][-3:])
+    frames = _frame_lines(thread.frames, most, with_code=is_roomy)
     return [title, *frames, *(f"    {native_line(frame)}" for frame in native)]
 
 

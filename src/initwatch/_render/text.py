@@ -16,7 +16,7 @@ from .stacks import EVERYTHING, SHORTER, USUAL, stack_lines
 
 Field = tuple[str, str]  # A label and its text, not yet escaped.
 
-BRIEF_LINES = 24
+BRIEF_LINES = 25
 _MOST_EVIDENCE = 7
 
 

@@ -87,6 +87,8 @@ def line_of(state: ProcessState) -> str:
     text = f"{frame.function} ({state.wait.where or frame.line})"
     if state.thread.name != "MainThread" and len(state.snapshot.threads) > 1:
         text += f' on thread "{state.thread.name}"'
+    if caller := own_caller(frames):
+        text = f"{caller.function} ({place(caller)}) > {text}"
     return f"{text}: {frame.code}" if frame.code else text
 
 

@@ -38,8 +38,13 @@ class Score:
 _RANKS = r"(?P<ranks>\d+(?:(?:-|, ?)\d+)*)"
 
 # Each tool's ways of saying that something is wrong. One without `ranks` accuses the rank that printed it.
+_INITWATCH = (
+    rf"(?:STALLED|FAILED)\b.*(?:\n  culprit  ranks? {_RANKS})?",
+    rf"(?:STALLED|FAILED)[^:]*: (?:(?:the threads of )?ranks? {_RANKS})?",
+)
 ALARMS = {
-    "initwatch": (rf"(?:STALLED|FAILED)\b.*(?:\n  culprit  ranks? {_RANKS})?",),
+    "initwatch-run": _INITWATCH,
+    "initwatch": _INITWATCH,
     "nvrx-launcher": (
         rf":{_RANKS}\] Section '\w+' has been open",
         rf":{_RANKS}\] FT timeout elapsed",

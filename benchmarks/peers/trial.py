@@ -40,6 +40,18 @@ class _Log(list[str]):
 def _command(tool: str, row: Row, period: float, job: HangRun) -> list[str]:
     described = json.dumps({**dataclasses.asdict(job), "folder": str(job.folder)})
     script = [str(Path(__file__).with_name("rank.py")), tool, row.name, str(period), described]
+    if tool == "initwatch-run":
+        plain = [str(BIN / "mpiexec"), "-n", str(SIZE)] if row.group == "mpi" else []
+        return [
+            str(BIN / "initwatch"),
+            "run",
+            "--stall-warn-sec",
+            str(period),
+            "--",
+            *plain,
+            sys.executable,
+            *script,
+        ]
     if row.group == "mpi":
         return [str(BIN / "mpiexec"), "-n", str(SIZE), sys.executable, *script]
     if tool != "nvrx-launcher":

@@ -188,6 +188,7 @@ class Tool:
 
 
 TOOLS = {
+    "initwatch-run": Tool(Startup.__call__, "initwatch", "initwatch"),
     "initwatch": Tool(with_initwatch, "initwatch", "initwatch"),
     "nvrx-launcher": Tool(
         with_rank_monitor, "nvidia_resiliency_ext.fault_tolerance", "nvidia-resiliency-ext", needs_gloo=True

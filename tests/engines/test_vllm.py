@@ -41,8 +41,8 @@ def host(jobs):
         jobs.reap()
 
 
-def serve(jobs, host, *arguments, period=None, awaits_url=True, **env):
-    watch = [VENV / "bin/initwatch", "run", "--stall-warn-sec", period, "--report-dir", "report"]
+def serve(jobs, host, *arguments, period=None, awaits_url=True, options=(), **env):
+    watch = [VENV / "bin/initwatch", "run", "--stall-warn-sec", period, "--report-dir", "report", *options]
     watch = [*watch, *["--ready-url", f"{URL}/health"] * awaits_url, "--"] if period else []
     return jobs.start(*host.prefix, *watch, SERVE, VENV, *arguments, env={"FAULT_FOLDER": jobs.folder, **env})
 
@@ -177,6 +177,34 @@ def test_the_server_and_the_core_are_named_and_a_served_engine_is_idle(jobs, hos
     assert [each["pid"] for each in attached["ranks"]] == [each["pid"] for each in report(jobs)["ranks"]]
     assert (attached["ranks"][1]["pid"], at_fault(attached["findings"][0])) == (pid, ([1], []))
     assert "fabric" not in server.output
+
+
+@pytest.mark.parametrize("size", [2, 1])
+def test_with_keep_watching_an_idle_server_is_silent_and_a_stuck_request_and_a_death_are_named(
+    jobs, host, size
+):
+    arguments = ["--worker-cls", "faulty_worker.RequestWorker", "--tensor-parallel-size", size]
+    server = serve(jobs, host, *arguments, period=4, options=["--keep-watching"])
+    assert completion(jobs, host, server)
+    mark, since = server.expect("initialization completed.*").end(), report(jobs)["elapsed_sec"]
+    until(lambda: report(jobs)["elapsed_sec"] > since + 10, "two more periods")
+    assert completion(jobs, host, server)
+    assert "initwatch:" not in server.output[mark:] and report(jobs)["state"] == "ready"
+
+    (jobs.folder / "stick in a request").touch()
+    jobs.start(*host.prefix, sys.executable, jobs.script(ASK))
+    pid, last = int(server.expect(r"holding request (\d+)")[1]), size - 1
+    idle = server.expect(
+        rf"running for .* STALLED: rank {last} is stuck at holding.py.*\n.*no progress for ([\d.]+)"
+    )[1]
+    health = (
+        f"import urllib.request as r; print(r.build_opener(r.ProxyHandler({{}})).open('{URL}/health').status)"
+    )
+    assert float(idle) < 8 and jobs.start(*host.prefix, sys.executable, "-c", health).finish() == "200\n"
+    assert (report(jobs)["state"], report(jobs)["stage"]) == ("stalled", "running")
+
+    os.kill(pid, signal.SIGKILL)
+    server.expect(f"running for .* FAILED: rank {last} died: killed by SIGKILL")
 
 
 def test_an_offline_llm_that_is_not_asked_is_idle(jobs, host):

@@ -65,6 +65,7 @@ class Thread(Struct, omit_defaults=True, gc=False):
     is_periodic: bool = False  # Its loop sleeps between turns and has no end in sight, as telemetry does.
     may_loop_unseen: bool = False  # If it went round its loop, nothing that is read of it would change.
     is_in_loop: bool = False  # Its line, or that of one of its two nearest callers, lies in a loop.
+    is_unconditional: bool = False  # No branch lies around the job's own line in its function.
     awaits_requests: bool = False  # It waits for a client, or for an engine's next piece of work.
     request_sec: float | None = None  # How long ago it took the request that it has yet to finish.
     # Only of a thread that has been in one native call for long:

@@ -233,6 +233,7 @@ class Sampler:
             holds=tuple(name for context in contexts for name in context.holds),
             communicator=contexts[0].communicator if contexts else "unknown",
             loop="probes_ranks" if loop.probes_ranks else "endless" if loop.is_endless else "",
+            is_unconditional=bool(contexts) and contexts[-1].is_unconditional,
             is_in_loop=bool(loop.header),
             may_loop_unseen=_may_loop_unseen(raw, loop),
         )

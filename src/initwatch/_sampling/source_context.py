@@ -25,6 +25,7 @@ class SourceContext(Struct, frozen=True):
     holds: tuple[str, ...] = ()  # The subjects of the `with` blocks around it.
     loop: Loop | None = None  # The innermost loop around it.
     communicator: Communicator = "unknown"  # Of an MPI call on that line.
+    is_unconditional: bool = False  # Only loops and `with` blocks lie around it in its function.
 
 
 _MOST_KNOWN = 4096
@@ -109,4 +110,13 @@ def _around(source: str, number: int) -> SourceContext:
     found = loop_of(loop, uses_mpi) if loop else None
     if found is None and enclosing and is_comprehension(enclosing[0]):
         found = Loop(code, is_finite=True, counts_turns=True, goes_through_work=True)
-    return SourceContext(code, tuple(holds[:8]), found, communicator)
+    outer = (
+        node
+        for node in enclosing[1:]
+        if not (isinstance(node, ast.If) and "__name__" in ast.unparse(node.test))
+    )
+    is_plain = bool(enclosing) and all(isinstance(node, ast.For | ast.While | ast.With) for node in outer)
+    is_plain &= not any(
+        isinstance(node, ast.BoolOp | ast.IfExp) for each in enclosing[:1] for node in ast.walk(each)
+    )
+    return SourceContext(code, tuple(holds[:8]), found, communicator, is_plain)

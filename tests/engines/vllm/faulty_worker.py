@@ -54,6 +54,6 @@ class ReplicaWorker(cpu_worker.Worker):
 
 class RequestWorker(cpu_worker.Worker):
     def execute_model(self, *arguments, **options):
-        if self.rank == 1 and (FOLDER / "stick in a request").exists():
+        if self.rank == self.parallel_config.world_size - 1 and (FOLDER / "stick in a request").exists():
             hold("request")
         return super().execute_model(*arguments, **options)

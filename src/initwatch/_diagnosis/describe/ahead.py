@@ -14,7 +14,7 @@ _CALLERS_READ = 2  # As in `Thread.is_in_loop`.
 
 
 def _passed_line(culprit: ProcessState, waiter: ProcessState) -> str:
-    """The waiter's line in a function that both are in, if the culprit is at a later one and no loop leads back."""
+    """The waiter's line in a function that both are in, if the culprit is at a later one and is not a turn behind."""
     ours, theirs = culprit.thread.frames, waiter.thread.frames
     pairs = enumerate(zip(ours, theirs, strict=False))
     at = next((at for at, (one, other) in pairs if (one.file, one.line) != (other.file, other.line)), None)
@@ -23,8 +23,12 @@ def _passed_line(culprit: ProcessState, waiter: ProcessState) -> str:
     # A loop further out than was read, or a library's, may call the function again.
     outside_loops = (each.thread for each in (culprit, waiter) if not each.thread.is_in_loop)
     is_run_once = any(users_index(each.frames) <= _CALLERS_READ for each in outside_loops)
+    # In a loop it may be a turn behind, but not in a collective that every rank must come to.
+    is_for_all = (
+        culprit.wait.kind == "collective" and culprit.thread.is_unconditional and at == users_index(ours)
+    )
     is_later = ours[at].line > theirs[at].line and not is_installed(ours[at].file)
-    return place(theirs[at]) if is_later and is_run_once else ""
+    return place(theirs[at]) if is_later and (is_run_once or is_for_all) else ""
 
 
 def evidence(found: Diagnosis) -> str:

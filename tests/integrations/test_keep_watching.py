@@ -1,0 +1,124 @@
+"""`--keep-watching`, with servers that initwatch knows nothing of."""
+
+import os
+import signal
+import socket
+
+import pytest
+
+import initwatch
+from tests.integrations.watched import HOLD, PYTHON, free_port, release, report, run, verdict
+from tests.jobs import until
+
+# Rank 0 serves, and hands each request to rank 1. Either sticks when a request names it.
+MPI_SERVER = f"""{HOLD}
+import socketserver, sys
+from mpi4py import MPI
+comm = MPI.COMM_WORLD
+def step(request):
+    if request == str(comm.rank):
+        hold()
+    if request == "spin" and comm.rank == 1:
+        while True:
+            pass
+    comm.allreduce(1)
+class Handler(socketserver.StreamRequestHandler):
+    def handle(self):
+        for line in self.rfile:
+            step(comm.bcast(line.decode().strip()))
+            self.wfile.write(b"done")
+if comm.rank == 0:
+    socketserver.ThreadingTCPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
+while True:
+    step(comm.bcast(None))
+"""
+LONE_SERVER = f"""{HOLD}
+import socket, sys
+server = socket.create_server(("127.0.0.1", int(sys.argv[1])))
+while True:
+    with server.accept()[0] as client:
+        if client.recv(1):
+            hold()
+"""
+
+
+def serve(jobs, *command, options=("--keep-watching",)):
+    port = free_port()
+    job = run(jobs, *command, port, options=[*options, "--ready-url", f"tcp://127.0.0.1:{port}"], period=1.5)
+    until(lambda: report(jobs)["state"] == "ready")
+    return job, port
+
+
+def stays_silent(jobs, job):
+    since, mark = (
+        until(lambda: report(jobs)["state"] == "ready" and report(jobs))["elapsed_sec"],
+        len(job.output),
+    )
+    until(lambda: report(jobs)["elapsed_sec"] > since + 3)
+    assert report(jobs)["state"] == "ready" and "STALLED" not in job.output[mark:]
+
+
+@pytest.mark.mpi
+def test_an_idle_server_is_silent_and_a_request_that_sticks_is_a_stall(jobs):
+    job, port = serve(jobs, "mpiexec", "-n", 2, PYTHON, jobs.script(MPI_SERVER))
+    with socket.create_connection(("127.0.0.1", port)) as client:
+        stays_silent(jobs, job)
+        for rank in (1, 0):
+            job.output = ""
+            client.sendall(b"%d\n" % rank)
+            stalled = verdict(jobs, "straggler", [rank], [1 - rank])
+            assert (stalled["state"], stalled["stage"]) == ("stalled", "running")
+            idle = job.expect(
+                rf"^initwatch: running for .* STALLED: rank {rank} .*\n.*no progress for ([\d.]+) s"
+            )[1]
+            assert float(idle) < 3 and "initialization has not" not in job.output
+            release(job)
+            assert client.recv(4) == b"done"
+            job.expect("the stall has cleared")
+        client.sendall(b"spin\n")
+        job.expect("STALLED: rank 1 is stuck computing at .*, and no step ends")
+
+
+def test_a_lone_server_stalls_in_a_request_and_its_death_is_a_failure(jobs):
+    job, port = serve(jobs, PYTHON, jobs.script(LONE_SERVER), options=["--keep-watching", "--world-size", 1])
+    stays_silent(jobs, job)
+    with socket.create_connection(("127.0.0.1", port)) as client:
+        client.sendall(b"x")
+        verdict(jobs, "straggler", [0])
+    release(job)
+    job.expect("the stall has cleared")
+    os.kill(report(jobs)["ranks"][0]["pid"], signal.SIGKILL)
+    assert "FAILED: rank 0 died: killed by SIGKILL" in job.finish(-signal.SIGKILL)
+    assert (report(jobs)["state"], report(jobs)["stage"]) == ("failed", "running")
+
+
+@pytest.mark.parametrize("flag", [[], ["--keep-watching"]])
+def test_status_says_whether_a_ready_server_is_watched_and_stopping_it_is_no_failure(jobs, flag):
+    job, _ = serve(jobs, PYTHON, jobs.script(LONE_SERVER), options=[*flag, "--world-size", 1])
+    said = jobs.start("initwatch", "status", "--check", "report").finish()
+    assert ("nothing is watched" in said) == (not flag)
+    job.popen.terminate()
+    assert "FAILED" not in job.finish(-signal.SIGTERM) and report(jobs)["state"] == "ready"
+
+
+@pytest.mark.parametrize(("ending", "state"), [("sys.exit(0)", "ready"), ("sys.exit(3)", "failed")])
+def test_a_monitor_watches_ranks_that_have_disarmed(jobs, log, ending, state):
+    source = f"""
+        import filelock, initwatch, sys
+        with initwatch.arm():
+            pass
+        input()
+        with filelock.FileLock("lock"):
+            {ending}
+    """
+    with initwatch.Monitor(1, stall_warn_sec=0.5, logger=log, keep_watching=True) as monitor:
+        (rank,) = jobs.ranks(source, 1, env=monitor.env())
+        assert monitor.wait().state == "ready"
+        holder = jobs.python("import filelock\nwith filelock.FileLock('lock'):\n    input('held\\n')")
+        holder.expect("held")
+        rank.tell()
+        log.expect(f"^initwatch: running for .* STALLED: rank 0 waits for the lock .* pid {holder.pid}")
+        assert monitor.poll().to_dict()["ranks"][0]["ready"]
+        holder.tell()
+        until(lambda: monitor.poll().to_dict()["ranks"][0]["liveness"] == "dead")
+        assert monitor.poll().state == state

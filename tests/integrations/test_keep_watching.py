@@ -81,10 +81,13 @@ def test_an_idle_server_is_silent_and_a_request_that_sticks_is_a_stall(jobs):
 
 def test_a_lone_server_stalls_in_a_request_and_its_death_is_a_failure(jobs):
     job, port = serve(jobs, PYTHON, jobs.script(LONE_SERVER), options=["--keep-watching", "--world-size", 1])
+    table = jobs.start("initwatch", "status", "--watch", "report")
     stays_silent(jobs, job)
+    table.expect("initialization completed")
     with socket.create_connection(("127.0.0.1", port)) as client:
         client.sendall(b"x")
         verdict(jobs, "straggler", [0])
+        table.expect("STALLED")
     release(job)
     job.expect("the stall has cleared")
     os.kill(report(jobs)["ranks"][0]["pid"], signal.SIGKILL)

@@ -88,7 +88,8 @@ def test_a_loader_worker_that_spins_in_training_is_shown_with_the_time_and_the_l
     """
     torchrun = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     job = run(jobs, *torchrun, jobs.script(source), period=2)
-    first = r"^initwatch: running for [\d.]+ s, at \d{4}-\d\d-\d\d \d\d:\d\d:\d\d \S+\. PROGRESSING: rank 1's DataLoader"
+    clock = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d \S+"
+    first = rf"^initwatch: running for [\d.]+ s, at {clock}\. PROGRESSING: rank 1's DataLoader"
     job.expect(rf"{first}(.|\n)*last finished collective was all_reduce, number 8 (.|\n)*in __iter__")
     until(lambda: report(jobs)["stage"] == "running")
     (jobs.folder / "log").write_text(job.output)

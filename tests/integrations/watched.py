@@ -13,9 +13,10 @@ PYTHON = sys.executable
 # A stall that the test ends with release(), and so needs no timing.
 HOLD = """
 import os, signal, time
+woken = []
+signal.signal(signal.SIGUSR1, lambda *_: woken.append(True))
 def hold():
-    woken = []
-    signal.signal(signal.SIGUSR1, lambda *_: woken.append(True))
+    woken.clear()
     os.write(1, b"holding %d\\n" % os.getpid())
     while not woken:
         time.sleep(0.1)

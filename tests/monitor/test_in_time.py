@@ -111,7 +111,7 @@ def test_a_deep_stack_and_many_threads_fit_a_brief_record_with_the_jobs_own_fram
     stuck = structs.replace(sleeping(), frames=frames)
     others = [sleeping(tid=tid, line=tid % 7, name=f"t{tid}", daemon=True) for tid in range(2, 500)]
     clock = Clocked(10.0, is_brief=True)
-    for now in (11.0, 12.0):
+    for now in (11.0, 12.0, 13.0):
         clock.world.take(rank(0, collective()), now)
         clock.world.take(rank(1, stuck, *others), now)
         clock.world.tick(now)

@@ -27,11 +27,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_form_arguments(parser)
     parser.add_argument(
-        "--watch", action="store_true", help="show a live table until the startup ends, or Ctrl-C"
+        "--watch", action="store_true", help="show a live table until the watching ends, or Ctrl-C"
     )
     parser.add_argument(
         "--check", action="store_true", help="exit with 1 if the job is stalled or has failed"
     )
+
+
+def _is_over(report: Report, source: object) -> bool:
+    is_watched_on = report.ready_sec is not None and isinstance(source, sources.StatusClient)
+    return report.state == "failed" or (report.state == "ready" and not is_watched_on)
 
 
 def _readings(target: str | None, watch: bool) -> Iterator[list[Report]]:
@@ -45,7 +50,7 @@ def _readings(target: str | None, watch: bool) -> Iterator[list[Report]]:
                 answered = True
             while True:
                 yield (reports := source.read())
-                if not watch or all(report.state in ("ready", "failed") for report in reports):
+                if not watch or all(_is_over(report, source) for report in reports):
                     return
                 time.sleep(_PAUSE_SEC + sum(report.world_size for report in reports) / _RANKS_A_SECOND)
     except sources.NoAnswer as no_answer:

@@ -18,7 +18,11 @@ _NEED_A_WAITER = ("straggler", "network", "never_started", "unreachable", "unkno
 def _is_waited_for(finding: Finding) -> bool:
     if finding.cause not in _NEED_A_WAITER:
         return True
-    return finding.is_overdue or (bool(finding.waiting_in) and not finding.in_collective)
+    # Ranks that all stand still in some wait that is not known wait for nobody in particular.
+    is_awaited_otherwise = (
+        bool(finding.waiting_in) and not finding.in_collective and finding.cause != "unknown"
+    )
+    return finding.is_overdue or is_awaited_otherwise
 
 
 def findings(report: Report, period: float, diagnose: Callable[[float], list[Finding]]) -> list[Finding]:

@@ -14,7 +14,6 @@ A world has no thread of its own. Whoever calls it holds the poller's lock.
 from __future__ import annotations
 
 import time
-from collections import deque
 from collections.abc import Callable
 
 from msgspec import structs
@@ -37,6 +36,7 @@ from . import outcome, overdue
 from .announcer import Announcer, verdict_of
 from .outcome import ReadyBy
 from .processes import adopt_workers
+from .recording import Recording
 from .roster import Roster
 from .serving import Serving
 from .thread_witnessed import ThreadWitnessed
@@ -51,7 +51,6 @@ _CPU_SHARE = 0.05  # Evaluations are spaced so that they take no more than this 
 _EARLY_EVALUATIONS = 3  # For news of a stall, this many may be made ahead of that spacing.
 # A larger world's snapshots come a heartbeat apart, so a second evaluation at once would see the same.
 _LARGE_WORLD = 4000
-_MOST_UNSAVED_EVENTS = 50_000
 UNWATCHED = "nothing is watched now: the watching ends at readiness, unless --keep-watching is given"
 
 
@@ -93,7 +92,7 @@ class World:
         self.heard_from: set[int] = set()  # Ranks, including those first heard after it was over.
         # Every witness is to sample now, or hear that it is over. The poller clears it.
         self.must_broadcast = False
-        self._ready_by, self._log, self._folder, self._notes = ready_by, log, folder, list(notes)
+        self._ready_by, self._log, self._notes = ready_by, log, list(notes)
         self._announcer = Announcer(period, may_never_be_ready=may_never_be_ready, is_brief=is_brief)
         self._keep_watching, self.listener = keep_watching, listener
         self._serving: Serving | None = None
@@ -102,7 +101,8 @@ class World:
         self.superseded = False  # A later world has replaced it.
         began = time.time() - (time.monotonic() - now)  # A job's world begins when its first rank armed.
         start = layout.start_event(began, period, world_size, awaits_url=ready_by == "host")
-        self._events = deque([start], maxlen=_MOST_UNSAVED_EVENTS)
+        self._recording = Recording(folder, period, now)
+        self._recording.add([start])
         self._lapsed = False  # The monitor's period, or some rank's, has passed.
         self._earlier_stall = ""  # Evidence for a failure that follows a stall.
         self._host_is_ready = self._has_looked_after_timeout = False
@@ -110,11 +110,10 @@ class World:
         self._failed_at: float | None = None
         self._sample_ready_until = 0.0  # While some rank is quiet, ready ranks are sampled too.
         self._changed = True
-        self._next_broadcast = self._next_evaluation = self._evaluated_at = self._written_at = now
+        self._next_broadcast = self._next_evaluation = self._evaluated_at = now
         self._next_early_evaluation = now
         self._has_new_suspect = False  # Since the last evaluation.
         self._candidate: tuple[object, float] | None = None  # A new stall, and when it was first found.
-        self._written: object = None
         self._ask_ras: int | None = None  # As in a receipt.
         self._thread_witnessed = ThreadWitnessed(self.roster)
         self.report = Report("starting", 0.0, self.roster.size, [], [], self._notes)
@@ -129,7 +128,7 @@ class World:
             self._serving.take(snapshot, is_stalled=self.report.state == "stalled")
         outcome.classify_exit(snapshot, self._ready_by, is_stalled=self.report.state == "stalled")
         events = self.roster.take(snapshot, now)
-        self._events += events
+        self._recording.add(events)
         self._changed = True
         entry = self.roster.entries.get(snapshot.rank)
         if entry is None or entry.snapshot is not snapshot:
@@ -197,7 +196,7 @@ class World:
 
     def receipt(self, serial: int, now: float) -> Receipt:
         """The answer to a witness's message. The first few name the folder, in case it must amend that."""
-        folder = clean(self._folder.path) if self._folder is not None and serial < 4 else ""
+        folder = self._recording.path if serial < 4 else ""
         curious = now < self._sample_ready_until or self.is_serving
         return Receipt(
             serial,
@@ -312,7 +311,7 @@ class World:
     def _evaluate(self, now: float) -> Report:
         roster = self.roster
         if is_ready := self._is_ready():
-            self._events += roster.declare_ready(now, exited_too=self._ready_by != "host")
+            self._recording.add(roster.declare_ready(now, exited_too=self._ready_by != "host"))
         elapsed, snapshots = now - roster.began, roster.snapshots(now, self._unsearched_sec(now))
         others = adopt_workers(snapshots, self._other_processes(now))
         report = Report("starting", elapsed, roster.size, [], snapshots, list(self._notes), others)
@@ -430,7 +429,7 @@ class World:
         asked, self._ask_ras = self._ask_ras, _rank_to_ask_ras(report)
         self.must_broadcast |= self.is_final or self._ask_ras not in (None, asked)
         if is_new:
-            self._events.append(layout.verdict_event(report))
+            self._recording.add([layout.verdict_event(report)])
         self._announce(self._announcer.consider(report, self.label) if may_log else None)
         self._save(now)
 
@@ -447,25 +446,9 @@ class World:
             )
 
     def _save(self, now: float) -> None:
-        report, events = self.report, list(self._events)
-        self._events.clear()
         if self.listener is not None:
             self.listener(self)
-        if self._folder is None:
-            return
-        content = (
-            [
-                (finding.cause, finding.culprits, finding.processes, finding.waiting)
-                for finding in report.findings
-            ],
-            [(process.pid, process.role) for process in report.processes],
-            [(snapshot.liveness, snapshot.phase, snapshot.stage) for snapshot in report.snapshots],
-            report.notes,
-        )
-        is_stale = now - self._written_at >= max(look_interval(self.period), 1.0)
-        if events or content != self._written or self.is_final or is_stale:
-            self._written, self._written_at = content, now
-            self._folder.write(report, list(map(layout.json_line, events)))
+        self._recording.save(self.report, now, even_if_unchanged=self.is_final or self._stopped_at == now)
 
     def tell_of_stop(self, now: float) -> None:
         """The job has been told to stop. Its verdict becomes what the evidence at hand shows, and is logged."""
@@ -482,8 +465,8 @@ class World:
             # Under load any rank stands still for a moment. A job that serves must do so for longer.
             self._give(report, self._findings(report, now, _PROVISIONAL_SEC * (5 if self.is_serving else 1)))
         if verdict_of(report) != verdict_of(self.report):
-            self._events.append(layout.verdict_event(report))
-        self.report, self._stopped_at, self._written = report, now, None
+            self._recording.add([layout.verdict_event(report)])
+        self.report, self._stopped_at = report, now
         self._announce(self._announcer.on_stop(report, self.label))
         self._save(now)
 

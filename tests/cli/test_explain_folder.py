@@ -23,6 +23,11 @@ def report_of(capsys, *arguments):
     return json.loads(explain(capsys, *arguments, "--json"))
 
 
+def as_saved(folder):
+    """With the key that the first release lacked."""
+    return {"stage": "startup", **json.loads((folder / "report.json").read_text())}
+
+
 def gist(report):
     return (
         report["state"],
@@ -41,7 +46,7 @@ STALLED = "stalled", 4, [("lock_held", [2])]
 
 
 def test_a_folder_in_format_1_stays_readable(capsys, folder):
-    assert report_of(capsys, folder) == json.loads((folder / "report.json").read_text())
+    assert report_of(capsys, folder) == as_saved(folder)
     shown = explain(capsys, folder)
     assert "STALLED: rank 2 waits for the lock" in shown.splitlines()[0] and "in compile_kernels" in shown
     assert phases(capsys, folder, 2) == ["import", "load_weights", "warmup", "jit"]
@@ -117,7 +122,7 @@ def test_files_of_an_earlier_run_are_not_mixed_in(capsys, folder):
     report = json.loads((folder / "report.json").read_text())
     report.update(state="starting", findings=[], ranks=[{**each, "pid": 7} for each in report["ranks"]])
     (folder / "report.json").write_text(json.dumps(report))
-    assert report_of(capsys, folder) == report
+    assert report_of(capsys, folder) == as_saved(folder)
     assert "compile_kernels" not in explain(capsys, folder) and not phases(capsys, folder, 2)
 
 
@@ -143,7 +148,7 @@ def test_a_report_is_known_under_any_name_and_as_an_editor_saves_it(capsys, fold
     (folder.parent / "attached.txt").write_text(
         f"```json\n{json.dumps(report, indent=2)}\n```", encoding, newline="\r\n"
     )
-    assert report_of(capsys, folder.parent / "attached.txt") == report
+    assert report_of(capsys, folder.parent / "attached.txt") == {"stage": "startup", **report}
 
 
 def test_a_folders_files_and_its_parent_lead_to_it(capsys, folder):
@@ -175,7 +180,7 @@ def test_the_folder_of_a_real_healthy_startup(jobs, tmp_path, capsys):
     until(
         lambda: '"ready"' in (folder / "details.json").read_text().partition("elapsed_sec")[0], "the details"
     )
-    assert report_of(capsys, folder) == json.loads((folder / "report.json").read_text())
+    assert report_of(capsys, folder) == as_saved(folder)
     shown = explain(capsys, folder, "--html", tmp_path / "page.html")
     assert "completed after" in shown and "in load: " in shown
     assert phases(capsys, folder, 1) == ["load", "shard <1>"]

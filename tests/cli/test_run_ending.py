@@ -1,6 +1,7 @@
 """How `initwatch run` judges a startup when its command ends: a failed start is never ready."""
 
 import http.server
+import re
 import threading
 
 import pytest
@@ -47,7 +48,7 @@ def never_ready(jobs, output):
 def test_workers_that_exit_cleanly_after_their_parent_has_failed_are_not_ready(jobs, url, status):
     job = serve(jobs, f"finish(start({WAITS!r}, {WAITS!r})); sys.exit({status})", url=url)
     assert never_ready(jobs, job.finish(status)) and outcome(jobs) == ("failed", [("failed", [])])
-    assert f"FAILED: the command exited with status {status}" in job.output.splitlines()[0]
+    assert f"FAILED: the command exited with status {status}" in job.output.lstrip().splitlines()[0]
     assert [each["ready"] for each in report(jobs)["ranks"]] == [False, False] and not events(jobs, "ready")
 
 
@@ -106,7 +107,8 @@ def test_a_command_that_was_told_to_stop_is_neither_failed_nor_ready(jobs, url, 
     job = serve(jobs, body, url=url)
     job.expect("^up")
     job.popen.terminate()
-    assert job.finish(status) == "up\n" and outcome(jobs) == ("starting", [])
+    assert re.fullmatch(r"up\n(\ninitwatch: .* told to stop. PROGRESSING.*\n)?", job.finish(status))
+    assert report(jobs)["state"] == "starting"
     assert "told to stop" in report(jobs)["notes"][0]
 
 

@@ -20,6 +20,8 @@ def case(row, **options):
     marks = [pytest.mark.system] * row.system + {"gloo": [pytest.mark.torch], "mpi": [pytest.mark.mpi]}.get(
         row.group, []
     )
+    if row.group in ("gloo", "mpi") and not row.system and (options or not row.seen_in_the_field):
+        marks.append(pytest.mark.variations)
     return pytest.param(row, options, marks=marks, id="-".join([row.name, *options]))
 
 
@@ -86,7 +88,7 @@ def test_a_host_that_drops_off_is_unreachable_and_recovers(jobs):
             jobs.start(*host.prefix, sys.executable, script, rank, env=environ)
             for rank, host in enumerate((hosts.a, hosts.b))
         ]
-        monitor.expect("ranks 0-1 are slow: within its period")
+        monitor.expect("ranks 0-1 are slow: within the period")
         hosts.b.link("down")
         monitor.expect(r"STALLED: rank 1 is unreachable\n  culprit  rank 1 .*\n  cause    unreachable")
         hosts.b.link("up")

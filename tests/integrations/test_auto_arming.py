@@ -107,15 +107,15 @@ def test_a_task_may_run_one_python_program_after_another(jobs):
     assert report(jobs)["state"] == "ready"
 
 
-def test_a_long_import_is_a_phase_and_the_rank_logs_one_line(jobs):
+def test_a_long_import_is_a_phase_and_only_the_monitor_logs(jobs):
     (jobs.folder / "engine.py").write_text("import colorsys, kernels")
     (jobs.folder / "kernels.py").write_text(f"{HOLD}\nif os.environ['RANK'] == '1': hold()")
     job = two_ranks(jobs, "import engine")
     assert verdict(jobs, "straggler", [1])["ranks"][1]["phase"] == ["import engine", "import kernels"]
-    job.expect(r"rank 1 .*has not finished initialization.*import engine > import kernels.*\n(?!  Thread)")
+    job.expect("STALLED: rank 1 .* in phase import engine > import kernels")
     job.expect(r'kernels.py", line \d+, in hold')
     release(job)
-    job.finish()
+    assert "has not finished" not in job.finish()
     phases = {event["name"] for event in events(jobs, "phase") if event["rank"] == 1}
     assert {"import engine", "import kernels"} <= phases
 

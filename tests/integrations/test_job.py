@@ -236,7 +236,7 @@ def test_deaths_that_were_asked_for_are_no_news():
     ranks = [bench.arm(0), bench.arm(1)]
     bench.job.expect_endings()
     bench.end(*ranks, signal="SIGINT")
-    assert (bench.states(), bench.job.is_starting, bench.records) == (["starting"], False, [])
+    assert (bench.states(), bench.job.is_watching, bench.records) == (["starting"], False, [])
 
 
 @pytest.mark.parametrize(

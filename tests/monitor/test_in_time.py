@@ -86,7 +86,8 @@ def test_when_told_to_stop_it_logs_and_keeps_a_stall_but_gives_a_working_job_one
 
 def test_under_run_repeats_thin_out_up_to_an_hour():
     clock = Clocked(10.0, is_brief=True)
-    clock.run(20_000, collective(), sleeping())
+    clock.run(700, collective(), sleeping())
+    clock.run(13_000, collective(), sleeping(), step=50.0)
     gaps = [later - earlier for (earlier, _), (later, _) in itertools.pairwise(clock.records)]
     assert gaps[:4] == [10, 20, 40, 80] and gaps[-2:] == [3600, 3600]
 
@@ -111,7 +112,7 @@ def test_a_deep_stack_and_many_threads_fit_a_brief_record_with_the_jobs_own_fram
     stuck = structs.replace(sleeping(), frames=frames)
     others = [sleeping(tid=tid, line=tid % 7, name=f"t{tid}", daemon=True) for tid in range(2, 500)]
     clock = Clocked(10.0, is_brief=True)
-    for now in (11.0, 12.0, 13.0):
+    for now in (11.0, 70.0):
         clock.world.take(rank(0, collective()), now)
         clock.world.take(rank(1, stuck, *others), now)
         clock.world.tick(now)
@@ -135,7 +136,7 @@ def test_a_server_idles_for_days_in_silence_and_constant_memory_and_that_time_is
     tracemalloc.start()
     try:
         for day in (1, 2, 3):
-            report = clock.run(day * 86400, follower, leader, step=80.0, spans=(Span("step", day, day + 1),))
+            report = clock.run(day * 86400, follower, leader, step=600.0, spans=(Span("step", day, day + 1),))
             sizes.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()

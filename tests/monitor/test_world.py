@@ -132,7 +132,11 @@ def test_a_month_of_phases_and_stacks_does_not_grow_it():
         clock.run(until, step)
         roster = clock.world.roster
         sizes.append(
-            (len(roster.entries[0].snapshot.spans), len(roster._stacks) <= 1100, len(clock.world._events))
+            (
+                len(roster.entries[0].snapshot.spans),
+                len(roster._stacks) <= 1100,
+                len(clock.world._recording._events),
+            )
         )
     assert sizes == [(512, True, 0)] * 2
 

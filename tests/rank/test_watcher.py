@@ -63,7 +63,7 @@ def test_further_periods_shrink_to_one_line_until_the_stack_changes(jobs):
             with initwatch.pause():
                 input()
     """)
-    job.expect(rf"in first\n(initwatch: .*{STALL}.*\n){{2}}")
+    job.expect(rf"in first\n(\ninitwatch: .*{STALL}.*\n){{2}}")
     job.tell()
     job.expect("in second$")
     job.tell()

@@ -216,10 +216,10 @@ def _sign_of_life(state: ProcessState) -> str:
     if has_lapsed:
         return f"not yet watched for a whole period{where}"
     if state.has_checkpoint:
-        return f"within its period{where}, with a checkpoint {seconds(snapshot.quiet_sec)} ago"
+        return f"within the period{where}, with a checkpoint {seconds(snapshot.quiet_sec)} ago"
     if snapshot.role or snapshot.outside:
-        return f"within its period{where}, with no progress seen yet"
-    return f"within its period{where}, armed {seconds(snapshot.elapsed_sec)} ago with no progress seen yet"
+        return f"within the period{where}, with no progress seen yet"
+    return f"within the period{where}, armed {seconds(snapshot.elapsed_sec)} ago with no progress seen yet"
 
 
 def slow(found: Diagnosis, job: JobState) -> Words:

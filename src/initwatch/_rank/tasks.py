@@ -65,7 +65,10 @@ def _all_tasks() -> list[Any]:
 
 
 def _awaits(coroutine: Any) -> RawFrames:
+    """Empty for a task that runs, such as the one that forked this process. A thread's stack shows that."""
     frames: RawFrames = []
+    if getattr(coroutine, "cr_running", False):
+        return frames
     while len(frames) < _DEEPEST and (frame := getattr(coroutine, "cr_frame", None)) is not None:
         frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
         coroutine = coroutine.cr_await

@@ -102,6 +102,20 @@ def test_a_stalled_event_loop_shows_its_tasks_and_retrieves_no_exception(jobs):
     assert "Task exception was never retrieved" in job.finish()
 
 
+def test_a_task_that_blocks_the_event_loop_is_not_said_to_await(jobs):
+    job = jobs.python("""
+        import asyncio, initwatch, time
+        async def main():
+            idle = asyncio.create_task(asyncio.Event().wait(), name="idle")
+            await asyncio.sleep(0)
+            time.sleep(600)
+        with initwatch.arm(0, stall_warn_sec=1):
+            asyncio.run(main())
+    """)
+    job.expect('task "idle" awaits(.|\n)*most recent call last')
+    assert job.output.count('task "') == 1
+
+
 @pytest.mark.torch
 def test_noting_messages_changes_nothing_for_the_job(jobs):
     source = """

@@ -309,6 +309,8 @@ def _at_exit() -> None:
     error = getattr(sys, "last_value", None)
     if isinstance(error, BaseException) and not hasattr(sys, "ps1") and _reached_the_top(error):
         _finish(error)  # Somebody replaced our excepthook.
+        if _latest is not None:
+            _latest.watcher.fail_after_readiness(error)
     if _current is not None and _current.config["automatic"] and os.getpid() == 1:
         # A container's first process takes its witness along, which then cannot report the exit.
         _finish(None)

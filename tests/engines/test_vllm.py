@@ -187,8 +187,9 @@ def test_with_keep_watching_an_idle_server_is_silent_and_a_stuck_request_and_a_d
     server = serve(jobs, host, *arguments, period=4, options=["--keep-watching"])
     assert completion(jobs, host, server)
     mark, since = server.expect("initialization completed.*").end(), report(jobs)["elapsed_sec"]
-    until(lambda: report(jobs)["elapsed_sec"] > since + 10, "two more periods")
-    assert completion(jobs, host, server)
+    until(lambda: report(jobs)["elapsed_sec"] > since + 6, "more than a period")
+    load = f"import time\nend = time.time() + 10\nwhile time.time() < end:{ASK}"
+    jobs.start(*host.prefix, sys.executable, jobs.script(load)).finish()
     assert "initwatch:" not in server.output[mark:] and report(jobs)["state"] == "ready"
 
     (jobs.folder / "stick in a request").touch()

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 
 import pytest
 
@@ -18,6 +19,8 @@ comm = MPI.COMM_WORLD
 def step(request):
     if request == str(comm.rank):
         hold()
+    if request == "leave" and comm.rank == 1:
+        os._exit(0)
     if request == "spin" and comm.rank == 1:
         while True:
             pass
@@ -25,7 +28,7 @@ def step(request):
 class Handler(socketserver.StreamRequestHandler):
     def handle(self):
         for line in self.rfile:
-            step(comm.bcast(line.decode().strip()))
+            sum(range(10**6)) if line == b"cached\\n" else step(comm.bcast(line.decode().strip()))
             self.wfile.write(b"done")
 if comm.rank == 0:
     socketserver.ThreadingTCPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
@@ -40,6 +43,30 @@ while True:
         if client.recv(1):
             hold()
 """
+# An event loop hands each request to a worker: a thread on a queue, a pool's thread, or a process.
+FRONT_END = f"""{HOLD}
+import asyncio, multiprocessing, queue, sys, threading
+def step(request):
+    hold() if request == b"stick" else time.sleep(0.1)
+def work():
+    while True:
+        results.put(step(requests.get()))
+def delegate(request):
+    requests.put(request)
+    results.get()
+kind = sys.argv[1]
+Queue, Worker = (queue.Queue, threading.Thread) if kind == "queue" else (multiprocessing.Queue, multiprocessing.Process)
+requests, results = Queue(), Queue()
+if kind != "pool":
+    Worker(target=work, daemon=True).start()
+async def handle(reader, writer):
+    while request := await reader.read(99):
+        await asyncio.to_thread(step if kind == "pool" else delegate, request)
+        writer.write(b"done")
+async def main():
+    await (await asyncio.start_server(handle, "127.0.0.1", int(sys.argv[2]))).serve_forever()
+asyncio.run(main())
+"""
 
 
 def serve(jobs, *command, options=("--keep-watching",)):
@@ -49,11 +76,15 @@ def serve(jobs, *command, options=("--keep-watching",)):
     return job, port
 
 
-def stays_silent(jobs, job):
+def stays_silent(jobs, job, client=None, request=b""):
+    """With a `client`, under one request after another."""
     since, mark = (
         until(lambda: report(jobs)["state"] == "ready" and report(jobs))["elapsed_sec"],
         len(job.output),
     )
+    while client and report(jobs)["elapsed_sec"] < since + 3:
+        client.sendall(request)
+        assert client.recv(4) == b"done"
     until(lambda: report(jobs)["elapsed_sec"] > since + 3)
     assert report(jobs)["state"] == "ready" and "STALLED" not in job.output[mark:]
 
@@ -63,6 +94,7 @@ def test_an_idle_server_is_silent_and_a_request_that_sticks_is_a_stall(jobs):
     job, port = serve(jobs, "mpiexec", "-n", 2, PYTHON, jobs.script(MPI_SERVER))
     with socket.create_connection(("127.0.0.1", port)) as client:
         stays_silent(jobs, job)
+        stays_silent(jobs, job, client, b"cached\n")
         for rank in (1, 0):
             job.output = ""
             client.sendall(b"%d\n" % rank)
@@ -79,6 +111,49 @@ def test_an_idle_server_is_silent_and_a_request_that_sticks_is_a_stall(jobs):
         job.expect("STALLED: rank 1 is stuck computing at .*, and no step ends")
 
 
+@pytest.mark.parametrize("kind", ["queue", "pool", "process"])
+def test_a_saturated_server_is_silent_and_its_worker_that_sticks_is_shown(jobs, kind):
+    job, port = serve(jobs, PYTHON, jobs.script(FRONT_END), kind)
+    with socket.create_connection(("127.0.0.1", port)) as client:
+        stays_silent(jobs, job, client, b"work")
+        client.sendall(b"stick")
+        pid = job.expect(r"holding (\d+)")[1]
+        job.expect(rf"STALLED: .*\(pid {pid}\)(.|\n)*in hold")
+    assert "No rank has started" not in job.output
+
+
+@pytest.mark.mpi
+def test_a_rank_that_exits_with_0_is_named_and_not_those_that_mpiexec_then_kills(jobs):
+    job, port = serve(jobs, "mpiexec", "-n", 2, PYTHON, jobs.script(MPI_SERVER))
+    with socket.create_connection(("127.0.0.1", port)) as client:
+        client.sendall(b"leave\n")
+        assert "FAILED: rank 1 died: exited with status 0" in job.finish(None)
+
+
+@pytest.mark.parametrize(
+    ("rank_0", "state"), [("while True: server.accept()", "failed"), ("busy()", "ready")]
+)
+def test_a_clean_exit_is_a_failure_only_if_another_rank_serves_on(jobs, log, rank_0, state):
+    source = f"""
+        import initwatch, os, socket, time
+        def busy():
+            end = time.monotonic() + 2
+            while time.monotonic() < end: pass
+        with initwatch.arm():
+            server = socket.create_server(("127.0.0.1", 0))
+        input()
+        if os.environ["RANK"] == "0":
+            {rank_0}
+    """
+    with initwatch.Monitor(2, stall_warn_sec=0.5, logger=log, keep_watching=True) as monitor:
+        ranks = jobs.ranks(source, 2, env=monitor.env())
+        monitor.wait()
+        for rank in ranks:
+            rank.tell()
+        report = monitor._wait_until_over()
+    assert (report.state, [each.culprits for each in report.findings]) == (state, [[1]] * (state == "failed"))
+
+
 def test_a_lone_server_stalls_in_a_request_and_its_death_is_a_failure(jobs):
     job, port = serve(jobs, PYTHON, jobs.script(LONE_SERVER), options=["--keep-watching", "--world-size", 1])
     table = jobs.start("initwatch", "status", "--watch", "report")
@@ -88,6 +163,8 @@ def test_a_lone_server_stalls_in_a_request_and_its_death_is_a_failure(jobs):
         client.sendall(b"x")
         verdict(jobs, "straggler", [0])
         table.expect("STALLED")
+        closed_pipe = f"set -o pipefail; {sys.executable} -m initwatch status --check report | true"
+        jobs.start("bash", "-c", closed_pipe).finish(1)
     release(job)
     job.expect("the stall has cleared")
     os.kill(report(jobs)["ranks"][0]["pid"], signal.SIGKILL)
@@ -104,7 +181,9 @@ def test_status_says_whether_a_ready_server_is_watched_and_stopping_it_is_no_fai
     assert "FAILED" not in job.finish(-signal.SIGTERM) and report(jobs)["state"] == "ready"
 
 
-@pytest.mark.parametrize(("ending", "state"), [("sys.exit(0)", "ready"), ("sys.exit(3)", "failed")])
+@pytest.mark.parametrize(
+    ("ending", "state"), [("sys.exit(0)", "ready"), ("sys.exit(3)", "failed"), ("{}[7]", "failed")]
+)
 def test_a_monitor_watches_ranks_that_have_disarmed(jobs, log, ending, state):
     source = f"""
         import filelock, initwatch, sys
@@ -125,3 +204,5 @@ def test_a_monitor_watches_ranks_that_have_disarmed(jobs, log, ending, state):
         holder.tell()
         until(lambda: monitor.poll().to_dict()["ranks"][0]["liveness"] == "dead")
         assert monitor.poll().state == state
+        if "7" in ending:
+            log.expect("FAILED: rank 0 raised KeyError: 7")

@@ -45,8 +45,9 @@ def main(argv: list[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     arguments = _parser(argv[0] if argv and argv[0] in COMMANDS else None).parse_args(argv)
+    status = 0
     try:
-        status: int = arguments.main(arguments)
+        status = arguments.main(arguments)
         if sys.stdout is not None:
             sys.stdout.flush()
     except UsageError as error:
@@ -56,5 +57,4 @@ def main(argv: list[str] | None = None) -> int:
         return 130
     except BrokenPipeError:  # As under `| head`. The redirect keeps Python's flush at exit from failing too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        return 0
     return status

@@ -18,6 +18,7 @@ from .._base.safe_log import SafeLog
 from .._base.settings import Settings, parse_address, parse_period
 from .._base.streams import write_stderr
 from .._fleet.outputs import Outputs
+from .._monitor.announcer import log_fields
 from .._monitor.monitor import Monitor
 from .._relay.handle import check_descriptors
 from .._render import text
@@ -142,6 +143,6 @@ def main(arguments: argparse.Namespace) -> int:
         )
         monitor._listen(outputs.take)
         if (report := monitor.poll(None)).state == "ready" and not handler.logged_ready:
-            write_stderr(text.headline(report), fields={"state": "ready"})
+            write_stderr(text.headline(report), fields=log_fields(report))
         report = monitor._wait_until_over()
     return int(report.state != "ready")

@@ -99,7 +99,8 @@ def main(arguments: argparse.Namespace) -> int:
     readings = _readings(arguments.target, arguments.watch)
     if not arguments.watch:
         reports = list(readings)[-1]
-        print_reports(reports, arguments)
+        with contextlib.suppress(BrokenPipeError):  # The status counts under `| head` too.
+            print_reports(reports, arguments)
         return int(arguments.check and any(report.state in ("stalled", "failed") for report in reports))
     with contextlib.suppress(KeyboardInterrupt):  # The usual way to stop watching.
         if arguments.json:

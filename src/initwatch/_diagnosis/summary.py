@@ -42,7 +42,7 @@ def is_ready_for_input(wait: Wait, snapshot: Snapshot, thread: Thread) -> bool:
 
 def _only_a_request_can_wake(wait: Wait, snapshot: Snapshot, thread: Thread) -> bool:
     """The thread waits for an event, and all the others that could set it are servers that wait for clients."""
-    if wait.kind != "event":
+    if wait.kind != "event" or thread.request_sec is not None:
         return False
     others = [(wait_of(each), each) for each in snapshot.threads if each is not thread]
     serve = [

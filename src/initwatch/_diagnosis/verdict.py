@@ -63,16 +63,19 @@ def diagnose_server(
     _add_processes(job, snapshots, unseen, {}, provisional_after)
     if serving.is_idle(job):
         return None
+    for state in job.processes:
+        if state.thread.served_sec is not None:
+            state.idle = min(state.idle, state.thread.served_sec)
     found = _stalls_of_the_whole_job(
         job, awaits_readiness=not job.ranks or any(map(serving.has_a_request, job.others))
     )
     for each in found:  # A startup may compute for an hour. A step that others wait for may not.
-        if each.reason == "busy" and any(state.is_stuck for state in each.waiting):
+        if each.reason == "busy" and serving.is_an_endless_step(each):
             each.reason = "endless_step"
     return [
         structs.replace(describe(each, job), provisional=provisional_after is not None)
         for each in found
-        if not each.advances
+        if not (each.advances or serving.keeps_delivering(each))
     ]
 
 

@@ -27,6 +27,12 @@ def verdict_of(report: Report) -> tuple[object, ...]:
     )
 
 
+def log_fields(report: Report) -> dict[str, object]:
+    first = next(iter(report.findings), None)
+    cause, culprits = (first.cause, list(first.culprits)) if first else (None, [])
+    return {"state": report.state, "stage": report.stage, "cause": cause, "culprits": culprits}
+
+
 def _content(report: Report) -> object:
     """A key that differs when a report is worth logging in full again."""
     by_rank = {snapshot.rank: snapshot for snapshot in report.snapshots}

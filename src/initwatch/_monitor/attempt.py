@@ -82,6 +82,10 @@ class Attempt(World):
     def is_repeated(self) -> bool:
         return self._job.is_told_by_another(self)
 
+    def _begin_serving(self, now: float) -> None:
+        super()._begin_serving(now)
+        self._notes = [note for note in self._notes if note != _NO_RANK]  # A server need not have any.
+
     def _other_processes(self, now: float) -> list[Snapshot]:
         return self._job.other_processes(self, now)
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from .._base.settings import OVERDUE_SEC
 from .._model.report import CAUSES, Finding, Report
 
-AFTER_SEC = 60.0
 # With nobody waiting, any of these may be a healthy job that has nothing to do.
 _NEED_A_WAITER = ("straggler", "network", "never_started", "unreachable", "unknown")
 
@@ -28,9 +28,9 @@ def _is_waited_for(finding: Finding) -> bool:
 def findings(report: Report, period: float, diagnose: Callable[[float], list[Finding]]) -> list[Finding]:
     """The provisional findings, if they are worth a record. `diagnose` takes the time that counts as a stall."""
     everyone = (*report.snapshots, *report.processes)
-    if period <= AFTER_SEC or all(max(each.looked_sec, each.silent_sec) < AFTER_SEC for each in everyone):
+    if period <= OVERDUE_SEC or all(max(each.looked_sec, each.silent_sec) < OVERDUE_SEC for each in everyone):
         return []
-    found = diagnose(AFTER_SEC)
+    found = diagnose(OVERDUE_SEC)
     if not found or CAUSES[found[0].cause] != "stalled" or not _is_waited_for(found[0]):
         return []
     # A phase with a longer period of its own is one that the job expects to be long.

@@ -6,14 +6,16 @@ and that have been watched only since the job was last idle.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from msgspec import structs
 
 from .._diagnosis.verdict import diagnose_server
-from .._model.evidence import Snapshot
+from .._model.evidence import Snapshot, Stage
 from .._model.report import Finding, Report
 from . import outcome
+
+_SHUTDOWN_SEC = 30.0  # A server that shuts down may let its workers go first.
 
 
 class Serving:
@@ -21,29 +23,47 @@ class Serving:
         self.ready_sec = ready.elapsed_sec
         self._idle_at = now
         self._left = {each.rank for each in ready.snapshots if each.exit is not None}  # In good order.
+        self._left_at: dict[
+            int, float
+        ] = {}  # Those that have exited cleanly since, and that nobody had told to.
         self._ready_secs = {each.rank: each.ready_sec for each in ready.snapshots}
 
-    def take(self, snapshot: Snapshot, *, is_stalled: bool) -> None:
+    def take(self, snapshot: Snapshot, now: float, *, is_stalled: bool) -> None:
         """Marks a rank's new snapshot as ready. One that a hook armed never says so itself."""
         if snapshot.stage == "failed":
             return
         if snapshot.exit is not None and (snapshot.ended_by or snapshot.exit.status is not None):
             ended = structs.replace(snapshot, stage="starting", automatic=True)
             outcome.classify_exit(ended, "command", is_stalled=is_stalled)
-            self._left |= {snapshot.rank} if ended.stage == "exited" else set()
+            if ended.stage == "exited" and snapshot.rank not in self._left:
+                self._left.add(snapshot.rank)
+                self._left_at |= {} if snapshot.ended_by else {snapshot.rank: now}
         snapshot.stage, snapshot.ready_sec = "ready", self._ready_secs.get(snapshot.rank)
 
-    def unfinished(self, snapshots: Iterable[Snapshot], now: float) -> list[Snapshot]:
+    def _missed(self, snapshots: Sequence[Snapshot], now: float) -> set[int]:
+        """Ranks that have exited with status 0 while another goes on serving. In training, one may finish first."""
+        staying = (
+            [each for each in snapshots if each.exit is None and each.ending_sec is None]
+            if self._left_at
+            else []
+        )
+        threads = (thread for each in staying for thread in each.threads)
+        if not any((each.lead and each.awaits_requests) or each.request_sec for each in threads):
+            return set()
+        grace = min(staying[0].period or _SHUTDOWN_SEC, _SHUTDOWN_SEC)
+        return {rank for rank, left_at in self._left_at.items() if now >= left_at + grace}
+
+    def unfinished(self, snapshots: Sequence[Snapshot], now: float) -> list[Snapshot]:
+        finished = self._left - self._missed(snapshots, now)
+
+        def stage(snapshot: Snapshot) -> Stage:
+            if snapshot.stage == "failed":
+                return "failed"
+            return "exited" if snapshot.rank in finished else "starting"
+
         return [
             structs.replace(
-                each,
-                stage="failed"
-                if each.stage == "failed"
-                else "exited"
-                if each.rank in self._left
-                else "starting",
-                automatic=True,
-                looked_sec=min(each.looked_sec, now - self._idle_at),
+                each, stage=stage(each), automatic=True, looked_sec=min(each.looked_sec, now - self._idle_at)
             )
             for each in snapshots
         ]

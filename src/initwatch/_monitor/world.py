@@ -33,7 +33,7 @@ from .._store import layout
 from .._store.job_folder import WorldWriter
 from .._store.writer import FolderWriter
 from . import outcome, overdue
-from .announcer import Announcer, verdict_of
+from .announcer import Announcer, log_fields, verdict_of
 from .outcome import ReadyBy
 from .processes import adopt_workers
 from .recording import Recording
@@ -125,7 +125,7 @@ class World:
         if self.over:
             return
         if self._serving is not None:
-            self._serving.take(snapshot, is_stalled=self.report.state == "stalled")
+            self._serving.take(snapshot, now, is_stalled=self.report.state == "stalled")
         outcome.classify_exit(snapshot, self._ready_by, is_stalled=self.report.state == "stalled")
         events = self.roster.take(snapshot, now)
         self._recording.add(events)
@@ -438,12 +438,8 @@ class World:
             self._serving, self._host_is_ready, self.must_broadcast = Serving(self.report, now), False, True
 
     def _announce(self, record: str | None) -> None:
-        report, first = self.report, next(iter(self.report.findings), None)
         if record is not None:
-            cause, culprits = (first.cause, list(first.culprits)) if first else (None, [])
-            self._say(
-                record, {"state": report.state, "stage": report.stage, "cause": cause, "culprits": culprits}
-            )
+            self._say(record, log_fields(self.report))
 
     def _save(self, now: float) -> None:
         if self.listener is not None:

@@ -21,7 +21,8 @@ from . import procfs
 _SOCK_DIAG, _BY_FAMILY, _REQUEST, _REQUEST_DUMP, _ERROR, _DONE, _INFO = 4, 20, 1, 0x301, 2, 3, 2
 _ESTABLISHED, _SYN_SENT, _CLOSE_WAIT, _LISTEN = 1, 2, 8, 10
 _STATES = sum(1 << state for state in (_ESTABLISHED, _SYN_SENT, _CLOSE_WAIT, _LISTEN))
-_COUNTS = struct.Struct("=120xQQ16xI")  # In struct tcp_info: bytes_acked, bytes_received and data_segs_in.
+# In struct tcp_info: last_data_sent and last_data_recv, in milliseconds ago; bytes_acked, bytes_received, data_segs_in.
+_COUNTS = struct.Struct("=44xI4xI64xQQ16xI")
 
 
 class Socket(Struct, frozen=True):
@@ -31,6 +32,7 @@ class Socket(Struct, frozen=True):
     sent: int = 0
     received: int = 0
     segments: int = 0
+    unanswered_sec: float | None = None  # How long ago data came, if none has been sent since.
 
     @property
     def listening(self) -> bool:
@@ -87,8 +89,11 @@ def ask_kernel(request: bytes, *, dump: bool) -> Iterator[bytes]:
 def _socket_from(family: int, message: bytes) -> Socket:
     """From a struct inet_diag_msg and its attributes. An old kernel's tcp_info is shorter, and gives zeros."""
     state, local_port, peer_port, local, peer = struct.unpack_from("!xB2xHH16s16s", message)
-    counts = _COUNTS.unpack_from(attributes(message[72:]).get(_INFO, b"").ljust(160, b"\0"))
-    return Socket(_endpoint(family, local, local_port), _endpoint(family, peer, peer_port), state, *counts)
+    info = attributes(message[72:]).get(_INFO, b"").ljust(160, b"\0")
+    sent_ms, received_ms, sent, received, segments = _COUNTS.unpack_from(info)
+    is_unanswered = segments and (received_ms < sent_ms or not sent)
+    ends = _endpoint(family, local, local_port), _endpoint(family, peer, peer_port)
+    return Socket(*ends, state, sent, received, segments, received_ms / 1000 if is_unanswered else None)
 
 
 def _listed(family: int, wanted: set[str]) -> Iterator[tuple[str, Socket]]:

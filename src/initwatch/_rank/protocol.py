@@ -78,6 +78,7 @@ ToRank = (
     | tuple[Literal["alone"], bool]  # Whether no monitor answers, so that the rank must report for itself.
     | tuple[Literal["spoke"], float]  # The witness reported for the frozen rank, at this checkpoint time.
     | tuple[Literal["delivered"], bool]  # The monitor has the outcome. True: a lost peer may have caused it.
+    | tuple[Literal["keep_watching"]]  # The monitor watches on after readiness.
     | tuple[Literal["over"]]  # The monitor needs nothing more.
     | tuple[Literal["move_inside"]]  # The rank has adopted the witness and waits for it, so use a thread.
     | tuple[Literal["lost"]]  # Never sent: `WitnessHandle.receive` adds it when the socket ends.

@@ -60,7 +60,7 @@ class Watcher:
         self._monitored = config["monitor"] is not None
         self._tried_a_thread = False  # To deliver the outcome.
         self._warned_of_monitor = False
-        self._is_alone = True
+        self._is_alone, self._is_watched_on = True, False
 
     def start(self) -> None:
         main_thread.prepare()
@@ -86,6 +86,10 @@ class Watcher:
         if not self._monitored:  # Also if the monitor has said meanwhile that it needs nothing more.
             self.stop(give_up - monotonic())
         self._log.flush(give_up + 0.1 - monotonic())
+
+    def fail_after_readiness(self, error: BaseException) -> None:
+        if self._is_watched_on and self._failure is None and not isinstance(error, KeyboardInterrupt):
+            self.finish(error)
 
     def _send_outcome(self, give_up: float) -> None:
         self._witness.send(("finished", self._failure))
@@ -200,6 +204,8 @@ class Watcher:
             self._witness.send(("details", recorder.read() if message[1] else None, *tasks.read()))
         elif message[0] == "alone":
             self._is_alone = message[1]
+        elif message[0] == "keep_watching":
+            self._is_watched_on = True
         else:
             self._take_news(message)
 

@@ -30,12 +30,15 @@ _BETWEEN_LOOKS_SEC = 0.05
 _BUDGET_SEC = 3.0  # For all helpers together. The rank's own sample waits for them.
 
 
+def _does_the_work(thread: Thread) -> bool:
+    return thread.lead or not thread.daemon or thread.request_sec is not None
+
+
 def note_awaited(evidence: Snapshot, pid: int, limit: Limiter) -> None:
     """Fills in `awaits` of the threads that may be waiting for a descendant, the parent or a sibling."""
-    threads = [thread for thread in evidence.threads if thread.lead or not thread.daemon]
-    threads = [each for each in threads if each.blocked in _ON_A_PROCESS or "child" in each.facts][
-        :_MOST_THREADS
-    ]
+    working = filter(_does_the_work, evidence.threads)
+    threads = [each for each in working if each.blocked in _ON_A_PROCESS or "child" in each.facts]
+    del threads[_MOST_THREADS:]
     if not threads:
         return
     parent = ancestors(pid)[:1]
@@ -54,9 +57,7 @@ def note_awaited(evidence: Snapshot, pid: int, limit: Limiter) -> None:
 
 
 def _may_wait_for_a_helper(thread: Thread) -> bool:
-    return (thread.lead or not thread.daemon) and (
-        wait_of(thread).kind in DELEGATING_KINDS or "child" in thread.facts
-    )
+    return _does_the_work(thread) and (wait_of(thread).kind in DELEGATING_KINDS or "child" in thread.facts)
 
 
 class Helpers:

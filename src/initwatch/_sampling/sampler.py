@@ -142,7 +142,7 @@ class Sampler:
                 for (thread, loop), wait in zip(pairs, waits, strict=True)
             }
             process.measure(roles, ours)
-        reading_clients = self._blocked_on_clients(threads)
+        self._requests.look_at_clients(process.sockets, threads)
         for thread, wait in zip(threads, waits, strict=True):
             thread.wakes = thread.tid in process.meter.ran or (not self.looks and bool(process.tasks))
             blocked_one = self._through_child(thread) if wait.kind == "child" else process
@@ -183,20 +183,9 @@ class Sampler:
             missing=tuple(dict.fromkeys(process.missing))[:8],
             native_error=self._native.error,
         )
-        self._requests.mark(snapshot, reading_clients, now)
+        returned = {each.tid for each in threads if self._returns.has_just_returned(each.tid, now)}
+        self._requests.mark(snapshot, returned, now)
         return snapshot
-
-    def _blocked_on_clients(self, threads: list[Thread]) -> set[int]:
-        """Those of Python's socket calls that are on a connection which this process has accepted."""
-        sockets = self._process.sockets
-        ports = {each.local.rpartition(":")[2] for each in sockets.values() if each.listening}
-        return {
-            thread.tid
-            for thread in threads
-            if thread.target in sockets
-            and sockets[thread.target].local.rpartition(":")[2] in ports
-            and wait_of(thread).kind == "socket"
-        }
 
     def _note_ledger(self, mark: int | None, threads: list[Thread], waits: list[Wait], now: float) -> None:
         """The recorder does not say which thread has moved it, so it is the likeliest of those that have run."""

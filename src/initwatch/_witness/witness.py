@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from .._base.masking import conceal
 from .._base.message_socket import MessageSocket
-from .._base.settings import first_look, look_after, look_interval
+from .._base.settings import OVERDUE_SEC, first_look, look_after, look_interval
 from .._diagnosis.endings import may_be_second_hand
 from .._model.evidence import Exit, Snapshot, Stage
 from .._probes import blocked, procfs
@@ -197,6 +197,8 @@ class Witness:
             self._send_once(("heard",))
             self._sampler.details.is_ras_wanted = receipt.ask_ras == self._config["rank"]
             self._builder.keeps_watching = receipt.keep_watching
+            if receipt.keep_watching:
+                self._send_once(("keep_watching",))
             if receipt.look:
                 self._burst_until = now + _BURST_SEC
 
@@ -264,11 +266,12 @@ class Witness:
         if last is None or last.stamp != stamp:  # The first sample since the checkpoint.
             return stamp + first_look(period)
         due = self._ordered_at + look_after(period, self._ordered_at - stamp)
-        # Sample again just as a whole period without progress is complete, so that the verdict is not late.
+        # Sample again just as a minute or a period without progress is complete, so that the verdict is not late.
         snapshot = self._snapshot()
         idle = min([snapshot.looked_sec, *(progress.age for progress in snapshot.progress)])
         if 0 < idle < period:
-            due = min(due, last.time + period - idle + 0.005)
+            limit = min(period, OVERDUE_SEC) if idle < OVERDUE_SEC else period
+            due = min(due, last.time + limit - idle + 0.005)
         if last.time < stamp + period:  # Sample at the deadline too, in case the rank has just frozen.
             return min(due, stamp + period)
         if last.number == 1:  # The deadline has passed, and it takes two samples to measure progress.

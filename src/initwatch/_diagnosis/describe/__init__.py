@@ -96,6 +96,7 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
     evidence += [f"missing: native frames could not be read: {error}" for error in errors if error][:1]
     if job.unobserved and diagnosis.reason != "unknown":
         evidence.append(f"missing: {unobserved(job)[0]}")
+    still = waiters if diagnosis.reason == "endless_step" else culprits
     return Finding(
         diagnosis.cause,
         ranks,
@@ -107,7 +108,7 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
         processes=[ProcessName.of(state.snapshot) for state in processes],
         process_focus=[state.index for state in processes],
         waiting_in=by_wait(waiters),
-        idle_sec=min((min(state.idle, state.snapshot.quiet_sec) for state in culprits), default=0.0),
+        idle_sec=min((min(state.idle, state.snapshot.quiet_sec) for state in still), default=0.0),
         is_overdue=any(state.is_stuck and state.wait.kind in PEER_KINDS for state in waiters),
         in_collective=any(state.wait.kind in PEER_KINDS for state in (*culprits, *waiters)),
         quotes_ras=bool(ras),

@@ -99,14 +99,16 @@ def _suspects(ranks: list[Snapshot], gone: list[Snapshot]) -> list[Snapshot]:
 
 
 def _left_mpi(ranks: list[Snapshot], gone: list[Snapshot]) -> list[Snapshot]:
-    """mpiexec kills the rest at once if a rank exits without MPI_Finalize, even with status 0."""
+    """mpiexec kills the rest at once if a rank exits without MPI_Finalize, even with status 0.
+
+    The deaths are milliseconds apart, and may be seen in either order.
+    """
     uses_mpi = any("mpi4py" in each.settings or "MPI_Init" in each.passed for each in ranks)
     if not uses_mpi or not all(map(was_killed, gone)):
         return []
     first = max(map(ago, gone))
-    exited = [each for each in ranks if each.exit == Exit(status=0) and not has_gone_wrong(each)]
-    early = [each for each in exited if 0 <= ago(each) - first < DEATH_SHOWS_SEC and not each.ended_by]
-    return early if 2 * len(exited) <= len(ranks) else []
+    early = [each for each in ranks if each.left_abruptly and abs(ago(each) - first) < DEATH_SHOWS_SEC]
+    return [each for each in early if not each.ended_by] if 2 * len(early) <= len(ranks) else []
 
 
 def _origin(snapshot: Snapshot) -> object:
@@ -164,8 +166,8 @@ def first_to_go(job: JobState) -> list[Diagnosis]:
     ranks = [state.snapshot for state in job.ranks.values()]
     if not (gone := list(filter(has_gone_wrong, ranks))):
         return []
-    gone = sorted(gone + (_suspects(ranks, gone) or _left_mpi(ranks, gone)), key=ago, reverse=True)
-    gone = _killed_last(gone)
+    gone = sorted(gone + _suspects(ranks, gone), key=ago, reverse=True)
+    gone = _left_mpi(ranks, gone) + _killed_last(gone)
     first_hand = list(filter(_is_first_hand, gone))
     if first_hand[:1] != gone[:1]:
         first_hand = [

@@ -268,6 +268,7 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     native_error: str = ""  # Why native frames could not be read.
     failure: Failure | None = None
     exit: Exit | None = None
+    left_abruptly: bool = False  # It exited with status 0 and ran no exit hook, as by os._exit().
     ended_by: str = ""  # The ancestor that had signalled it to end, before it raised or died.
     # Set by the monitor: the command has ended, and its status does not say that a rank got SIGKILL.
     kill_unreported: bool = False

@@ -32,7 +32,8 @@ class Socket(Struct, frozen=True):
     sent: int = 0
     received: int = 0
     segments: int = 0
-    unanswered_sec: float | None = None  # How long ago data came, if none has been sent since.
+    unanswered_sec: float | None = None  # How long ago data came, if none has been sent later.
+    is_tied: bool = False  # Data was also sent in that tick of the kernel's clock, perhaps as the answer.
 
     @property
     def listening(self) -> bool:
@@ -91,9 +92,10 @@ def _socket_from(family: int, message: bytes) -> Socket:
     state, local_port, peer_port, local, peer = struct.unpack_from("!xB2xHH16s16s", message)
     info = attributes(message[72:]).get(_INFO, b"").ljust(160, b"\0")
     sent_ms, received_ms, sent, received, segments = _COUNTS.unpack_from(info)
-    is_unanswered = segments and (received_ms < sent_ms or not sent)
+    is_unanswered = segments and (received_ms <= sent_ms or not sent)
     ends = _endpoint(family, local, local_port), _endpoint(family, peer, peer_port)
-    return Socket(*ends, state, sent, received, segments, received_ms / 1000 if is_unanswered else None)
+    waited = received_ms / 1000 if is_unanswered else None
+    return Socket(*ends, state, sent, received, segments, waited, bool(sent) and received_ms == sent_ms)
 
 
 def _listed(family: int, wanted: set[str]) -> Iterator[tuple[str, Socket]]:

@@ -37,7 +37,11 @@ class Clients:
 
         Other ports may be a library's, such as gloo's, where the last word is often the peer's.
         """
-        answering = (each for each in self.accepted.values() if _port(each) in self._answered_ports)
+        answering = (
+            each
+            for each in self.accepted.values()
+            if _port(each) in self._answered_ports and not each.is_tied
+        )
         return (
             max((each.unanswered_sec or 0.0 for each in answering), default=0.0)
             if self._answered_ports

@@ -172,6 +172,7 @@ class SnapshotBuilder:
             failure=self.failure,
             ended_by=self._ended_by(),
             exit=self._reported_exit(),
+            left_abruptly=self.exit == Exit(status=0) and not self.exit_began,
             process=self._fingerprint,
             ancestors=self._ancestors,
         )

@@ -1,0 +1,51 @@
+"""What a server's connections show of its requests."""
+
+import os
+import socket
+
+from initwatch._probes import procfs
+from initwatch._probes.sockets import Socket, tcp_sockets
+from initwatch._sampling.clients import Clients
+from tests.jobs import until
+
+LISTENING = {"http": Socket("*:80", "", 10), "gloo": Socket("*:99", "", 10)}
+
+
+def waited(before, after):
+    clients = Clients()
+    for sockets in (before, after):
+        clients.look({**LISTENING, **sockets})
+    return clients.longest_wait_while_answering()
+
+
+def client(port=80, **fields):
+    return Socket(f"host:{port}", "peer:1", **fields)
+
+
+def test_an_answer_is_a_connection_that_has_sent_more_or_has_closed():
+    assert waited({"a": client(sent=1)}, {"a": client(sent=1)}) is None
+    assert waited({"a": client(sent=1)}, {"a": client(sent=2)}) == waited({"a": client()}, {}) == 0
+    assert waited({"a": client(5000)}, {}) is None  # It had made that connection itself.
+
+
+def test_an_answered_probe_does_not_hide_a_request_that_waits_on_the_same_port():
+    for waiting, expected in ((client(unanswered_sec=9.0), 9), (client(99, unanswered_sec=9.0), 0)):
+        assert waited({"probe": client(), "other": waiting}, {"other": waiting}) == expected
+
+
+def test_the_kernel_tells_an_unanswered_connection_from_an_answered_one():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as asks,
+    ):
+        with server.accept()[0] as answers:
+
+            def seen():
+                found, _ = tcp_sockets(os.getpid(), procfs.descriptors(os.getpid()))
+                return found[f"socket:[{os.fstat(answers.fileno()).st_ino}]"].unanswered_sec
+
+            assert seen() is None
+            asks.sendall(b"?")
+            until(lambda: (seen() or 0) > 0.05)
+            answers.sendall(b"!")
+            until(lambda: seen() is None)

@@ -4,10 +4,10 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 ENGINE_VENV ?= .venv-vllm
 GPU_VENV ?= .venv-gpu
-PLAIN := not system and not engines and not yama and not gpu and not variations
+PLAIN := not system and not engines and not yama and not gpu and not slow
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-core test-oldest test-variations test-system test-engines test-gpu test-yama soak lint bench scale scoreboard peers clean
+.PHONY: demo test test-core test-oldest test-slow test-system test-engines test-gpu test-yama soak lint bench scale scoreboard peers clean
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/python examples/mpi_proxy.py --fault wedged
@@ -25,9 +25,9 @@ test-oldest: $(VENV)/.has-test-core
 		$$(sed -n '/^dependencies/,/^]/s/^ *"\([a-z-]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
 	$(MAKE) test-core
 
-# The corpus's harder variations on gloo and MPI. `make test` replays their recorded evidence.
-test-variations: $(VENV)/.has-test
-	$(BIN)/pytest -m variations -n 4 --dist worksteal $(PYTEST_ARGS)
+# The corpus's harder variations, and other long jobs on gloo and MPI.
+test-slow: $(VENV)/.has-test
+	$(BIN)/pytest -m "slow and not system" -n 4 --dist worksteal $(PYTEST_ARGS)
 
 # Those of these Pythons that are missing are left out, and it says so.
 SOAK_PYTHONS ?= python3.10 python3.11 python3.12 python3.13 python3.14

@@ -99,6 +99,7 @@ def test_attach_names_the_outside_holder_of_a_lock_with_a_long_path(jobs, tmp_pa
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_a_worker_that_joins_while_it_is_watched_has_the_rank_that_it_joins_with(jobs, tmp_path, monkeypatch):
     source = f"""
     import os, torch.distributed as dist, torch.multiprocessing as mp
@@ -347,6 +348,7 @@ dist.all_reduce(torch.ones(1)) if rank != 1 else dist.broadcast(torch.ones(1), s
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_attach_to_torchrun_sees_a_stale_lock_and_then_a_divergence(jobs, tmp_path):
     lock = tmp_path / "lock"
     lock.touch()
@@ -369,6 +371,7 @@ def test_attach_to_torchrun_sees_a_stale_lock_and_then_a_divergence(jobs, tmp_pa
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_attach_reads_ranks_and_a_wrong_size_from_init_process_group(jobs):
     source = f"""
     import os, torch.distributed as dist, torch.multiprocessing as mp

@@ -294,6 +294,7 @@ def test_ranks_that_mpi_abort_kills_are_not_blamed(jobs, code):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["os.kill(os.getpid(), 9)", "os.kill(os.getpid(), 15)", "os._exit(0)"])
 def test_an_error_is_a_consequence_when_a_peer_did_go_first(jobs, fault):
     script = jobs.script(f"""

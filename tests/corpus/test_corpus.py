@@ -21,7 +21,7 @@ def case(row, **options):
         row.group, []
     )
     if row.group in ("gloo", "mpi") and not row.system and (options or not row.seen_in_the_field):
-        marks.append(pytest.mark.variations)
+        marks.append(pytest.mark.slow)
     return pytest.param(row, options, marks=marks, id="-".join([row.name, *options]))
 
 

@@ -202,7 +202,6 @@ def test_a_monitor_watches_ranks_that_have_disarmed(jobs, log, ending, state):
         log.expect(f"^initwatch: running for .* STALLED: rank 0 waits for the lock .* pid {holder.pid}")
         assert monitor.poll().to_dict()["ranks"][0]["ready"]
         holder.tell()
-        until(lambda: monitor.poll().to_dict()["ranks"][0]["liveness"] == "dead")
-        assert monitor.poll().state == state
+        assert monitor._wait_until_over().state == state
         if "7" in ending:
             log.expect("FAILED: rank 0 raised KeyError: 7")

@@ -69,12 +69,14 @@ def test_a_straggler_is_named_with_its_stack(jobs, python):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_torchrun_in_a_python_that_lacks_initwatch(jobs, bare):
     launch = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port()]
     straggles_then_finishes(jobs, run(jobs, bare, *launch, jobs.script(GLOO_STRAGGLER), period=2))
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_workers_with_no_variables_are_numbered_by_their_arguments(jobs):
     source = f"""{HOLD}
 import torch.distributed as dist, torch.multiprocessing as mp

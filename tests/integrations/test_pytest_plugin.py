@@ -168,6 +168,7 @@ def test_a_wrong_setting_stops_pytest_with_one_line(jobs, ini, env, complaint):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_ranks_that_a_test_forks_are_watched(jobs):
     tests = """
     import multiprocessing, time, pytest, torch.distributed as dist

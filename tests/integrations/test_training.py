@@ -5,7 +5,7 @@ import pytest
 from tests.corpus.hangs import free_ports
 from tests.integrations.watched import report, run
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.slow]
 
 JOB = """
 import datetime, sys, threading, time, torch, torch.distributed as dist

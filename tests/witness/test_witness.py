@@ -193,7 +193,8 @@ def test_when_the_monitor_is_killed_too_the_first_witness_reports_the_death(jobs
     proxy.popen.wait()
     second.popen.kill()
     assert "FAILED: rank 1 died: killed by SIGKILL" in second.finish(None)
-    assert written()["state"] == state and first.popen.poll() is None
+    until(lambda: written()["state"] == state)
+    assert first.popen.poll() is None
 
 
 @pytest.mark.parametrize(

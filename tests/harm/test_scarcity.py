@@ -117,7 +117,7 @@ def test_with_pids_running_out_the_job_finishes(jobs, spare, witness):
         environ = {**monitor.env(), "INITWATCH_WITNESS": witness}
         output = jobs.python(WORKS.format(join, "pass"), env=environ).finish()
         assert monitor.poll().state != "failed"
-    others = [line for line in output.splitlines() if not line.startswith(("initwatch:", " "))]
+    others = [line for line in output.splitlines() if line and not line.startswith(("initwatch:", " "))]
     assert others == ["finished"] and len(complaints(output)) <= 1, output
 
 
@@ -131,7 +131,8 @@ def test_with_pids_running_out_the_proxy_finishes(jobs, spare):
             with initwatch.Monitor(1, ready_check=lambda: True, report_dir="report") as monitor:
                 print(monitor.wait().state)
         """).finish()
-    assert output.endswith("ready\n") and len(complaints(output)) == output.count("\n") - 1 <= 1, output
+    *others, last = filter(None, output.splitlines())
+    assert last == "ready" and len(complaints(output)) == len(others) <= 1, output
 
 
 @pytest.mark.system
@@ -139,7 +140,9 @@ def test_with_pids_running_out_the_proxy_finishes(jobs, spare):
 def test_with_pids_running_out_run_starts_the_command(jobs, spare):
     command = ["initwatch", "run", "--", "sh", "-c", "exit 7"]
     with a_pids_cgroup(1 + spare) as join:
-        assert len(jobs.python(f"{join}; os.execvp('initwatch', {command})").finish(7).splitlines()) <= 1
+        assert (
+            len(jobs.python(f"{join}; os.execvp('initwatch', {command})").finish(7).strip().splitlines()) <= 1
+        )
 
 
 def test_a_report_folder_that_cannot_be_written_costs_one_line(jobs, log, tmp_path):

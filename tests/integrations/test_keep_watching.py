@@ -55,7 +55,8 @@ def delegate(request):
     requests.put(request)
     results.get()
 kind = sys.argv[1]
-Queue, Worker = (queue.Queue, threading.Thread) if kind == "queue" else (multiprocessing.Queue, multiprocessing.Process)
+forks = multiprocessing.get_context("fork")
+Queue, Worker = (queue.Queue, threading.Thread) if kind == "queue" else (forks.Queue, forks.Process)
 requests, results = Queue(), Queue()
 if kind != "pool":
     Worker(target=work, daemon=True).start()
@@ -114,6 +115,7 @@ def test_an_idle_server_is_silent_and_a_request_that_sticks_is_a_stall(jobs):
 @pytest.mark.parametrize("kind", ["queue", "pool", "process"])
 def test_a_saturated_server_is_silent_and_its_worker_that_sticks_is_shown(jobs, kind):
     job, port = serve(jobs, PYTHON, jobs.script(FRONT_END), kind)
+    stays_silent(jobs, job)
     with socket.create_connection(("127.0.0.1", port)) as client:
         stays_silent(jobs, job, client, b"work")
         client.sendall(b"stick")

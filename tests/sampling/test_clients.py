@@ -33,6 +33,14 @@ def test_an_answered_probe_does_not_hide_a_request_that_waits_on_the_same_port()
         assert waited({"probe": client(), "other": waiting}, {"other": waiting}) == expected
 
 
+def test_a_connection_from_the_startup_is_no_waiting_client():
+    clients, group = Clients(), {**LISTENING, "peer": client(99, unanswered_sec=9.0)}
+    clients.look(group)
+    clients.note_startup()
+    clients.look({**group, "new": client(unanswered_sec=2.0)})
+    assert (clients.longest_wait_under(20), clients.longest_wait_under(1)) == (2, None)
+
+
 def test_the_kernel_tells_an_unanswered_connection_from_an_answered_one():
     with (
         socket.create_server(("127.0.0.1", 0)) as server,

@@ -18,6 +18,7 @@ class Clients:
     def __init__(self) -> None:
         self.accepted: dict[str, Socket] = {}  # By `socket:[inode]`.
         self.listens = False
+        self._from_startup: set[str] = set()
         self._answered_ports: set[str] = set()  # Since the look before.
 
     def look(self, sockets: Mapping[str, Socket]) -> None:
@@ -48,6 +49,12 @@ class Clients:
             else None
         )
 
+    def note_startup(self) -> None:
+        """The present connections may be a library's, since the process has not been seen to serve before."""
+        self._from_startup = set(self.accepted)
+
     def longest_wait_under(self, limit_sec: float) -> float | None:
-        waits = (each.unanswered_sec for each in self.accepted.values())
+        waits = (
+            each.unanswered_sec for name, each in self.accepted.items() if name not in self._from_startup
+        )
         return max((wait for wait in waits if wait is not None and wait <= limit_sec), default=None)

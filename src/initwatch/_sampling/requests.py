@@ -19,6 +19,7 @@ from .._waits.places import is_pool_worker
 from .._waits.resolve import wait_of
 from .clients import Clients
 
+_SLACK_SEC = 1.0  # A request may come between the reading of the stacks and the end of that look.
 _Calls = tuple[tuple[str, str], ...]  # A stack without its line numbers.
 
 
@@ -64,7 +65,7 @@ class RequestWatch:
     def __init__(self) -> None:
         self._clients = Clients()
         self._tracks: dict[int, _Track] = {}
-        self._looked_at: float | None = None
+        self._looked_at: float | None = None  # None until it has been seen to wait for requests.
         self._reading_clients: set[int] = set()
 
     def look_at_clients(self, sockets: Mapping[str, Socket], threads: list[Thread]) -> None:
@@ -91,7 +92,10 @@ class RequestWatch:
                     track.served_at = max(now - waited, track.served_at or now - waited)
             thread.served_sec = None if track.served_at is None else now - track.served_at
             self._mark_request(track, thread, snapshot, now)
-        self._looked_at = now
+        if self._looked_at is None:
+            self._clients.note_startup()
+        if self._looked_at is not None or any(thread.awaits_requests for thread in snapshot.threads):
+            self._looked_at = now
 
     def _mark_request(self, track: _Track, thread: Thread, snapshot: Snapshot, now: float) -> None:
         wait = wait_of(thread)
@@ -113,5 +117,5 @@ class RequestWatch:
             track.awaited_tasks_at = now
         if track.awaited_tasks_at in (None, now):
             return None
-        waited = self._clients.longest_wait_under(now - (track.awaited_tasks_at or now))
+        waited = self._clients.longest_wait_under(now - (track.awaited_tasks_at or now) + _SLACK_SEC)
         return None if waited is None else min(waited, now - (track.served_at or 0.0))

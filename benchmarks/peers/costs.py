@@ -17,6 +17,8 @@ from tests.jobs import PATIENCE, ROOT, clean_environ
 from .children import reaped
 from .watching import QUIET_PERIOD
 
+_HEARTBEAT, _MEMORY = "Heartbeat, in empty calls", "Memory a rank, MB"
+
 
 def _probe(kind: str, tools: Sequence[str]) -> dict[str, float]:
     """Empty if it failed, which is then said."""
@@ -36,13 +38,18 @@ def _probe(kind: str, tools: Sequence[str]) -> dict[str, float]:
 
 
 def measure(tools: Sequence[str]) -> dict[str, dict[str, str]]:
-    beats = _probe("heartbeats", tools)
-    costs = {}
-    for tool in tools:
+    costs = {
+        tool: dict.fromkeys((_HEARTBEAT, _MEMORY), "as initwatch")
+        for tool in tools
+        if tool == "initwatch-run"
+    }
+    probed = [tool for tool in tools if tool not in costs]
+    beats = _probe("heartbeats", probed)
+    for tool in probed:
         beat, size = beats.get(tool), _probe("memory", [tool]).get(tool)
         missing = "has none" if tool in ("hanging_threads", "torchfrtrace") else "failed"
         costs[tool] = {
-            "Heartbeat, in empty calls": missing if beat is None else f"{beat:,.{int(beat < 10)}f}",
-            "Memory a rank, MB": "failed" if size is None else f"{max(size, 0):.1f}",
+            _HEARTBEAT: missing if beat is None else f"{beat:,.{int(beat < 10)}f}",
+            _MEMORY: "failed" if size is None else f"{max(size, 0):.1f}",
         }
     return costs

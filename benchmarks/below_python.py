@@ -51,9 +51,8 @@ while go_on:
 asks = took["ask"]
 say(f"the GIL while it trains: at most {max(asks):.2f} ms in {len(asks)} looks; {len(took['ask_details'])} dumps")
 work = rank or dist.barrier(async_op=True)
-while not took["ask_details"]:
-    time.sleep(0.5)
-say(f"the GIL once it has stalled, for a full recorder: {max(took['ask_details']):.0f} ms, once")
+dump_sec = timeit.timeit(recorder.read, number=1, timer=time.thread_time)
+say(f"the GIL once it has stalled, for a full recorder: {1e3 * dump_sec:.0f} ms, once")
 say("waiting")
 model(batch).sum().backward() if rank == 0 else time.sleep(600)
 """

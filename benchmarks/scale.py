@@ -196,7 +196,11 @@ def live(size: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     spawn, log = multiprocessing.get_context("spawn"), Log()
     lapses_at, all_made = spawn.Value("d", 0.0, lock=False), spawn.Barrier(SENDERS + 1)
-    with tempfile.TemporaryDirectory() as folder, Session(None, log, report_dir=folder) as session:
+    # At this size the last report may still be being written when the session has closed.
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        Session(None, log, report_dir=folder) as session,
+    ):
         hosts = range(-(-size // RANKS_ON_A_HOST))
         arguments = [
             (hosts[first::SENDERS], size, session.env({}), lapses_at, all_made) for first in range(SENDERS)

@@ -67,7 +67,7 @@ def frame_line(file: str, line: int, function: str) -> str:
 
 
 def thread_title(name: str, alike: int) -> str:
-    """`"loader-1", and 499 more threads with this stack`"""
+    """`"loader-1", and 499 more with this stack`"""
     return f'"{clean(name)}"' + (f", and {alike - 1} more with this stack" if alike > 1 else "")
 
 

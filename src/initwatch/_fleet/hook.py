@@ -19,9 +19,8 @@ from .._model.report import Report
 from .._store.layout import json_line
 
 _MOST_AT_ONCE = 8
-_HEAD_START_SEC = (
-    5.0  # A container ends with us, so at our end a command that has just begun is given this long.
-)
+# A container ends when initwatch does, so initwatch waits until a command has had this long.
+_HEAD_START_SEC = 5.0
 _SHOWN_BYTES = 500
 # `initwatch run` reaps every child, so the status comes through a pipe.
 _WRAPPER = '/bin/sh -c "$1" 3>&-; echo $? >&3'

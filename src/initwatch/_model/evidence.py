@@ -68,9 +68,8 @@ class Thread(Struct, omit_defaults=True, gc=False):
     is_unconditional: bool = False  # No branch lies around the job's own line in its function.
     awaits_requests: bool = False  # It waits for a client, or for an engine's next piece of work.
     request_sec: float | None = None  # How long ago it took the request that it has yet to finish.
-    served_sec: float | None = (
-        None  # It has run while clients got answers. How long ago it last did so in time.
-    )
+    # For a thread that runs while clients get answers: how long ago it is taken to have finished a request.
+    served_sec: float | None = None
     # Only of a thread that has been in one native call for long:
     native: Annotated[tuple[NativeFrame, ...], _BOUNDED] = ()  # Below its Python frames, the outermost first.
     spins: bool = False  # Samples of its registers show a loop that does no work.

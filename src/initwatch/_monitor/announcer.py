@@ -129,7 +129,7 @@ class Announcer:
             if logged is None or (report.ready_sec or report.elapsed_sec) < report.elapsed_sec:
                 return text.with_world(_CLEARED, world) if cleared else None
             return text.headline(report, "The stall has cleared." if cleared else "", world=world)
-        periodic = self._is_due(report)
+        periodic = self._take_periodic_turn(report)
         is_silent = (
             self._may_never_be_ready and not _matters_after_startup(report) and not _is_provisional(report)
         )
@@ -155,7 +155,8 @@ class Announcer:
             return None
         return self._record(report, news, world) if is_stalled else text.headline(report, news, world=world)
 
-    def _is_due(self, report: Report) -> bool:
+    def _take_periodic_turn(self, report: Report) -> bool:
+        """Whether a periodic record is due. If so, the next one is scheduled."""
         if report.elapsed_sec < self.due or report.state == "failed" or self._is_about_to_stall(report):
             return False
         self.due = (report.elapsed_sec // self._period + 1) * self._period

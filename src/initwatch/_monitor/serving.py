@@ -23,9 +23,8 @@ class Serving:
         self.ready_sec = ready.elapsed_sec
         self._idle_at = now
         self._left = {each.rank for each in ready.snapshots if each.exit is not None}  # In good order.
-        self._left_at: dict[
-            int, float
-        ] = {}  # Those that have exited cleanly since, and that nobody had told to.
+        # When each rank exited cleanly after readiness, if nobody had told it to.
+        self._left_at: dict[int, float] = {}
         self._ready_secs = {each.rank: each.ready_sec for each in ready.snapshots}
 
     def take(self, snapshot: Snapshot, now: float, *, is_stalled: bool) -> None:

@@ -41,7 +41,7 @@ from .roster import Roster
 from .serving import Serving
 from .thread_witnessed import ThreadWitnessed
 
-_SHUTDOWN_SEC = 60.0
+_KEEP_VERDICT_SEC = 60.0  # After the job was told to stop.
 _SETTLE_SEC = 0.5  # The longest that a new stall must hold before it is adopted.
 # When somebody asks, this long without progress already counts as a provisional stall.
 _PROVISIONAL_SEC = 1.0
@@ -240,7 +240,7 @@ class World:
         )
 
     @staticmethod
-    def _give(report: Report, findings: list[Finding]) -> None:
+    def _set_findings(report: Report, findings: list[Finding]) -> None:
         """Gives `report` its findings, and the helpers that they may name."""
         others = [each for each in report.processes if each.rank < 0]
         report.findings, report.processes = findings, watched_processes(others, report.snapshots, findings)
@@ -301,7 +301,7 @@ class World:
             return self.report
         report = self._evaluate(now)
         if report.state == "starting" and not self.roster.all_done:
-            self._give(report, self._findings(report, now, _PROVISIONAL_SEC))
+            self._set_findings(report, self._findings(report, now, _PROVISIONAL_SEC))
         return report
 
     def _is_ready(self) -> bool:
@@ -345,12 +345,12 @@ class World:
 
     def _look_for_stalls(self, report: Report, now: float) -> None:
         if self._lapsed or self._serving is not None:
-            self._give(report, self._findings(report, now))
+            self._set_findings(report, self._findings(report, now))
             report.state = state_of(report.findings) if report.findings or not self._serving else "ready"
         if report.state != "stalled" and (
             found := overdue.findings(report, self.period, lambda after: self._findings(report, now, after))
         ):
-            self._give(report, found)
+            self._set_findings(report, found)
 
     def _stage(self, report: Report) -> str:
         ranks = report.snapshots[: report.world_size]
@@ -369,7 +369,7 @@ class World:
     def _look_past_the_ranks(self, report: Report, now: float) -> None:
         """Once all ranks have exited, the command's next step may stick, unless that is another world."""
         if self.is_undecided and report.processes and not any(each.is_shared for each in report.processes):
-            self._give(report, self._findings(report, now))
+            self._set_findings(report, self._findings(report, now))
             if state_of(report.findings) == "stalled" and report.findings[0].processes:
                 report.state = "stalled"
             else:
@@ -459,7 +459,9 @@ class World:
             report.processes or not self.is_blind
         ):
             # Under load any rank stands still for a moment. A job that serves must do so for longer.
-            self._give(report, self._findings(report, now, _PROVISIONAL_SEC * (5 if self.is_serving else 1)))
+            self._set_findings(
+                report, self._findings(report, now, _PROVISIONAL_SEC * (5 if self.is_serving else 1))
+            )
         if verdict_of(report) != verdict_of(self.report):
             self._recording.add([layout.verdict_event(report)])
         self.report, self._stopped_at = report, now
@@ -468,7 +470,9 @@ class World:
 
     def _is_keeping_its_verdict(self, now: float) -> bool:
         """The ranks' shutdown would hide the verdict. A job that ignores the signal is evaluated again later."""
-        is_recent = self._stopped_at is not None and now < self._stopped_at + min(self.period, _SHUTDOWN_SEC)
+        is_recent = self._stopped_at is not None and now < self._stopped_at + min(
+            self.period, _KEEP_VERDICT_SEC
+        )
         return is_recent and not self.is_ending
 
     def close(self, now: float) -> None:

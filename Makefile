@@ -25,7 +25,7 @@ test-oldest: $(VENV)/.has-test-core
 		$$(sed -n '/^dependencies/,/^]/s/^ *"\([a-z-]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
 	$(MAKE) test-core
 
-# The corpus's harder variations, and other long jobs on gloo and MPI.
+# The corpus's harder variations, and other long tests.
 test-slow: $(VENV)/.has-test
 	$(BIN)/pytest -m "slow and not system" -n 4 --dist worksteal $(PYTEST_ARGS)
 

@@ -189,6 +189,7 @@ def test_fuzz_whatever_one_rank_does_to_the_sequence_it_alone_is_blamed():
     assert named > runs / 2
 
 
+@pytest.mark.slow
 def test_fuzz_ranks_out_of_sight_make_no_other_a_culprit():
     for seed in range(10 * FUZZ_ROUNDS):
         culprit, ranks = hang_of(seed)

@@ -50,6 +50,7 @@ def test_healthy_workers_become_ready(jobs, options):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_the_torchrun_job_reports_its_bootstrap_and_finishes(jobs):
     job = jobs.start(
         BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2",

@@ -23,6 +23,7 @@ def lines(path):
     return path.read_text().splitlines() if path.exists() else []
 
 
+@pytest.mark.slow
 def test_every_output_follows_a_stall_its_clearing_and_a_failure(jobs):
     options = ["--metrics", "127.0.0.1:0", "--on-stall", "cat >> seen; echo no route; exit 3"]
     options += ["--termination-log", "last", "--log-format", "json"]

@@ -43,6 +43,7 @@ def let_periods_pass(rank, count):
 
 
 @pytest.mark.parametrize("pause", ["stopped", "holding the GIL"])
+@pytest.mark.slow
 def test_a_proxy_that_pauses_for_several_periods_carries_on(jobs, pause):
     hold = "input(); ctypes.PyDLL(None).read(0, ctypes.create_string_buffer(1), 1)"
     proxy, environ = start_proxy(jobs, period=3, inside="pass" if pause == "stopped" else hold)
@@ -55,6 +56,7 @@ def test_a_proxy_that_pauses_for_several_periods_carries_on(jobs, pause):
     assert "result: ready" in proxy.finish() and "unreachable" not in proxy.output
 
 
+@pytest.mark.slow
 def test_run_that_is_stopped_for_several_periods_keeps_the_commands_status(jobs):
     job = run(jobs, PYTHON, "-c", f"{WAITS}\nraise SystemExit(7)", period=3)
     job.expect("STALLED")

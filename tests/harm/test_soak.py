@@ -9,6 +9,7 @@ from tests.jobs import ROOT
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 def test_startups_that_misbehave_end_as_they_would_have_and_leave_nothing(jobs):
     soak = jobs.start(sys.executable, "-m", "tests.harm.soak", "--startups=10", "--dumps=0", cwd=ROOT)
     dumps = re.search(r"10 startups and (\d+) dumps; 0 went wrong", soak.finish(patience=380))

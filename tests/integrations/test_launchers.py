@@ -43,6 +43,7 @@ def test_torchrun_names_the_straggler_and_shows_the_steps(jobs):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_a_healthy_training_loop_logs_nothing(jobs):
     source = """if True:
         import time, torch, torch.distributed as dist
@@ -61,6 +62,7 @@ def test_a_healthy_training_loop_logs_nothing(jobs):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_a_torchrun_restart_is_a_new_attempt(jobs):
     source = f"""{HOLD}
 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
@@ -93,6 +95,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_spawned_workers_take_their_rank_from_the_call_even_inside_a_task(jobs):
     step = {"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 1, "SLURM_STEP_ID": 0}
     job = run(jobs, PYTHON, jobs.script(WORKERS), "spawn", 2, "hold()", *[free_port()] * 2, env=step)
@@ -100,6 +103,7 @@ def test_spawned_workers_take_their_rank_from_the_call_even_inside_a_task(jobs):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_forked_engines_are_separate_worlds_and_the_gravest_leads(jobs):
     first = free_port()
     second = until(lambda: (port := free_port()) != first and port)
@@ -110,6 +114,7 @@ def test_forked_engines_are_separate_worlds_and_the_gravest_leads(jobs):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_a_worker_with_another_port_is_a_fault_and_not_a_world(jobs):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -125,6 +125,7 @@ def test_a_server_with_no_ranks_is_idle_and_nothing_is_logged(jobs, serve):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_a_worker_that_sticks_before_it_has_a_rank_gets_the_one_that_is_missing(jobs, port):
     source = f"""{ASK}
 import torch.distributed as dist, torch.multiprocessing as mp

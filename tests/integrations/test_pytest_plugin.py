@@ -57,7 +57,7 @@ def run(jobs, tests, *options, ini="", env=None):
     return jobs.start(sys.executable, "-m", "pytest", "-p", "no:hypothesispytest", *options, env=env)
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("method", ["signal", "thread"])
 def test_the_verdict_and_stacks_are_printed_before_the_timeout(jobs, method, workers):
     options = ("--initwatch", f"--timeout-method={method}", f"-n{workers}", "--max-worker-restart=0")

@@ -1,8 +1,12 @@
 """What the rank's own side notes beside its stacks, and that the job does not notice."""
 
+import re
 import sys
 
 import pytest
+
+from tests.integrations.watched import PYTHON, report, run
+from tests.jobs import until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these are read through /proc")
 
@@ -76,9 +80,19 @@ def test_the_jobs_own_hook_still_gets_a_threads_exception_and_is_put_back(jobs):
     ]
 
 
+def evidence_with(jobs, pattern):
+    """By the monitor, whose report follows the evidence. A rank's own record is written once."""
+
+    def told():
+        text = "\n".join(line for each in report(jobs)["findings"] for line in each["evidence"])
+        return re.search(pattern, text) and text
+
+    return until(told, lambda: f"{pattern} in {report(jobs)}")
+
+
 def test_a_stalled_event_loop_shows_its_tasks_and_retrieves_no_exception(jobs):
     source = """
-        import asyncio, initwatch, sys
+        import asyncio, sys
 
         async def roll_out():
             raise ConnectionError("the sandbox went away")
@@ -91,29 +105,27 @@ def test_a_stalled_event_loop_shows_its_tasks_and_retrieves_no_exception(jobs):
             asyncio.get_running_loop().add_reader(sys.stdin, done.set)
             await asyncio.gather(*(collect(done) for _ in range(3)))
 
-        with initwatch.arm(0, stall_warn_sec=1):
-            asyncio.run(main())
+        asyncio.run(main())
     """
-    job = jobs.python(source)
-    job.expect(r'task "Task-\d" and 2 more await in collect \(job1.py:8\): await done.wait\(\)')
+    job = run(jobs, PYTHON, jobs.script(source), options=["--world-size", 1])
+    evidence_with(jobs, r'task "Task-\d" and 2 more await in collect \(job1.py:8\): await done.wait\(\)')
     if sys.version_info < (3, 14):
-        job.expect('after its task "rollout" raised ConnectionError: the sandbox went away')
+        assert 'after its task "rollout" raised ConnectionError' in report(jobs)["findings"][0]["summary"]
     job.tell()
     assert "Task exception was never retrieved" in job.finish()
 
 
 def test_a_task_that_blocks_the_event_loop_is_not_said_to_await(jobs):
-    job = jobs.python("""
-        import asyncio, initwatch, time
+    source = """
+        import asyncio, time
         async def main():
             idle = asyncio.create_task(asyncio.Event().wait(), name="idle")
             await asyncio.sleep(0)
             time.sleep(600)
-        with initwatch.arm(0, stall_warn_sec=1):
-            asyncio.run(main())
-    """)
-    job.expect('task "idle" awaits(.|\n)*most recent call last')
-    assert job.output.count('task "') == 1
+        asyncio.run(main())
+    """
+    run(jobs, PYTHON, jobs.script(source), options=["--world-size", 1])
+    assert evidence_with(jobs, 'task "idle" awaits').count('task "') == 1
 
 
 @pytest.mark.torch
@@ -147,6 +159,7 @@ def test_noting_messages_changes_nothing_for_the_job(jobs):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_torch_compile_does_not_trace_the_noting_of_messages(jobs):
     source = """
         import os, warnings, torch, torch._dynamo, torch.distributed as dist, initwatch

@@ -60,7 +60,7 @@ class Watcher:
         self._monitored = config["monitor"] is not None
         self._tried_a_thread = False  # To deliver the outcome.
         self._warned_of_monitor = False
-        self._is_alone, self._is_watched_on = True, False
+        self._is_alone = self._is_watched_on = False
 
     def start(self) -> None:
         main_thread.prepare()
@@ -181,7 +181,8 @@ class Watcher:
         """A rank that a hook armed may be past its startup, and its one line would only hide a monitor's answer."""
         if not self._config["automatic"]:
             return True
-        return bool(self._state.open_phases()) and (self._is_alone or not self._config["first_line_only"])
+        is_alone = self._is_alone or not self._witness.connected
+        return bool(self._state.open_phases()) and (is_alone or not self._config["first_line_only"])
 
     def _ensure_delivery(self) -> None:
         """Resumes a stopped witness. If it is gone for good, tries once to have a thread deliver the outcome."""
@@ -247,7 +248,7 @@ class Watcher:
             self._witness.move_inside()
             self._witness.warn_if_missing()
         else:
-            self._finding, self._witness_sends_periods, self._is_alone = [], False, True
+            self._finding, self._witness_sends_periods, self._is_alone = [], False, False
             replaced = self._witness.replace()
             outcome = ", and started another" if replaced else " for good; only its own reports remain"
             self._log.fault(f"rank {self._config['rank']} lost its witness{outcome}")

@@ -66,6 +66,10 @@ class MonitorClient:
         is_recent = self.heard is not None and now - self.heard < 3 * self.heartbeat + 1
         return is_recent and not self.receipt.closing
 
+    def may_yet_answer(self, now: float) -> bool:
+        """Whether it is too early to tell that no monitor is there."""
+        return self.heard is None and now - self.started < 3 * self.heartbeat + 1
+
     def add_spans(self, spans: list[Span]) -> None:
         """Of more than fit in a snapshot, the longest are kept."""
         self.spans += spans

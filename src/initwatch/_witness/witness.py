@@ -67,7 +67,7 @@ class Witness:
         self._claim: socket.socket | None = None  # From `claim_first_death`.
         self._sent: set[str] = set()  # Tags of messages that have gone to the rank.
         self._socket_ended_at: float | None = None
-        self._was_alone = True  # As last told to the rank.
+        self._was_alone = False  # As last told to the rank.
         # As last read from the shared state, to notice a change.
         self._phases: object = None
         self._marks: object = None
@@ -283,7 +283,7 @@ class Witness:
         if client is not None:
             client.note_sample(snapshot, was_asked=now < self._burst_until + 1)
         alone = client is None or not client.is_heard(now)
-        if snapshot.automatic and alone != self._was_alone:
+        if snapshot.automatic and alone != self._was_alone and not (client and client.may_yet_answer(now)):
             self._was_alone = alone
             self._socket.send(("alone", alone))
         if snapshot.stage != "starting" or snapshot.automatic or not snapshot.period:

@@ -9,7 +9,7 @@ from initwatch._diagnosis.verdict import diagnose
 from initwatch._model.evidence import NativeFrame, Progress
 from initwatch._model.report import Report
 from initwatch._render import text
-from initwatch._sampling.ledger import ledger_of
+from initwatch._waits.flight_recorder import ledger_of
 from tests.jobs import FUZZ_ROUNDS
 from tests.logs import logs
 from tests.snapshots import causes, did, rank, sleeping, thread

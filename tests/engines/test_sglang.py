@@ -41,6 +41,15 @@ def test_each_waiting_function_makes_its_calls(wait):
     assert set(wait.callee.split("|")) <= called
 
 
+def test_each_logged_step_has_a_line_in_the_source():
+    names = (name for name in wheel().root.namelist() if re.fullmatch(r"sglang/srt/.*\.py", name))
+    source = b"".join((wheel() / name).read_bytes() for name in names)
+    groups = [texts for step in ENGINE.logged_steps for texts in (step.begins, step.ends) if texts]
+    assert [
+        texts for texts in (*groups, ENGINE.serving) if not any(each.encode() in source for each in texts)
+    ] == []
+
+
 @pytest.mark.parametrize("module", ENGINE.steps)
 def test_each_step_is_a_function_of_its_module(module):
     tree = ast.parse((wheel() / f"{module.replace('.', '/')}.py").read_bytes())

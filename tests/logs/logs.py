@@ -153,11 +153,22 @@ def findings(*logs, **options):
     found = read(*logs, **options)
     if found.monitor:
         return found.monitor.findings()
-    return diagnose(found.snapshots, None, coverage=LOGGED, unobserved=found.unobserved, quotes=found.quotes)
+    return diagnose(
+        found.snapshots,
+        None,
+        coverage=LOGGED,
+        unobserved=found.unobserved,
+        quotes=found.quotes,
+        log=found.log,
+    )
 
 
 def verdict(*logs, **options):
     return [(each.cause, each.culprits, each.waiting) for each in findings(*logs, **options)]
+
+
+def culprits(*logs, **options):
+    return sorted({rank for each in findings(*logs, **options) for rank in each.culprits})
 
 
 def main_stacks(*logs, **options):

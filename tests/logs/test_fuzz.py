@@ -9,7 +9,7 @@ from initwatch._cli.main import main
 from initwatch._model.report import CAUSES
 from initwatch._render import text
 from tests.jobs import FUZZ_ROUNDS
-from tests.logs import logs
+from tests.logs import logs, test_pastes, test_progress, test_timeouts
 from tests.logs.test_conclusions import CASES
 from tests.logs.test_records import death, record, waiting
 from tests.render.startups import startup
@@ -59,6 +59,12 @@ def sample(rng):
             logs.in_turn(rng.choice(logs.FORMATS), stacks),
             waiting(rng.randrange(4), rng.choice([(), logs.MAIN])) + record(rng.randrange(4), stacks[0]),
             record(rng.randrange(4), stacks[0], "STALLED: it waits for the lock x, held by pid 501"),
+            rng.choice([*test_timeouts.CASES.values()])[0],
+            rng.choice([*test_timeouts.CASES.values()])[0],
+            rng.choice([*test_progress.CASES.values()])[0],
+            f"ranks 0-2 and the others:\n```\n{test_pastes.gdb(*test_pastes.IN_NCCL, thread=1)}```\nTP3:\n",
+            '[{"pid": 7, "thread_id": 7, "thread_name": null, "name": "f", "filename": "a.py", "line": 3}]\n',
+            '{"rank": 1, "extra": {"pid": 9}, "message": "Stack (most recent call first):"}\n',
             death(rng.randrange(4), "SIGKILL"),
             text.render(startup(4, 1, stalled=rng.random() < 0.7)) + "\n",
         ]

@@ -57,7 +57,7 @@ def test_what_a_witness_saw_is_kept():
     )
     [found] = logs.findings(log + record(1, (), said))
     assert (found.cause, found.culprits, found.waiting) == ("stale_lock", [1], [0])
-    assert (found.evidence, found.next_step) == (["/c/lock has no owner"], "delete it")
+    assert (found.evidence[0], found.next_step) == ("/c/lock has no owner", "delete it")
 
 
 def test_the_holder_of_a_lock_is_blamed_if_it_is_a_rank():

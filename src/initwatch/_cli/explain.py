@@ -1,4 +1,4 @@
-"""`initwatch explain`: a report folder, or stack dumps in logs, after the fact."""
+"""`initwatch explain`: a report folder, or logs, after the fact."""
 
 from __future__ import annotations
 
@@ -27,6 +27,10 @@ from .printing import add_form_arguments
 
 _STDIN = "-"
 _MOST_FILES = 100_000
+_NO_HANG = (
+    "no culprit can be named: the log shows a startup that completed, and no sign of a hang. "
+    "If the job hangs now, use `initwatch attach PID`."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "inputs",
         nargs="*",
         metavar="DIR | LOG",
-        help="a report folder; or logs with stack dumps, or folders of them; - or nothing reads standard input",
+        help="a report folder; or logs, flight recorder dumps, or folders of them; - or nothing reads standard input",
     )
     add_form_arguments(parser)
     add("--html", metavar="FILE", help="write one self-contained page: verdict, timeline, stacks")
@@ -81,7 +85,7 @@ def _no_stack_dump(inputs: list[str], has_tracebacks: bool, notes: list[str]) ->
     if any(map(os.path.isdir, inputs)):
         found += f", and no {layout.REPORT}"
     return UsageError(
-        f"found no stack dump in {found}{''.join(f' ({note})' for note in notes)}. "
+        f"found no stack dump, timeout or engine's progress in {found}{''.join(f' ({note})' for note in notes)}. "
         "Use `initwatch attach PID` on a job that hangs now, or `py-spy dump --nonblocking --pid PID` on each rank"
     )
 
@@ -113,13 +117,19 @@ def _from_logs(inputs: list[str]) -> Report:
             found.processes,
             record.stage,
         )
-    if not found.snapshots:
+    if found.log is None:
         raise _no_stack_dump(inputs, bool(reader.tracebacks), found.notes)
     findings = diagnose(
-        found.snapshots, None, coverage=LOGGED, unobserved=found.unobserved, quotes=found.quotes
+        found.snapshots,
+        None,
+        coverage=LOGGED,
+        unobserved=found.unobserved,
+        quotes=found.quotes,
+        log=found.log,
     )
-    elapsed = max(seen.elapsed_sec for seen in found.snapshots)
-    return Report(state_of(findings), elapsed, size, findings, found.snapshots, found.notes)
+    elapsed = max((seen.elapsed_sec for seen in found.snapshots), default=0.0)
+    notes = found.notes if findings else [_NO_HANG, *found.notes]
+    return Report(state_of(findings), elapsed, size, findings, found.snapshots, notes)
 
 
 def _read(inputs: list[str]) -> tuple[Report, dict[Path, Report]]:
@@ -150,7 +160,7 @@ def _as_text(report: Report, every_stack: bool, earlier: list[str]) -> str:
     fields += text.fields(overview, detail.findings)
     fields += (("earlier", summary) for summary in earlier)
     # A log of bare stack dumps does not say for how long the job has hung.
-    headline = text.headline(report, with_time=bool(report.elapsed_sec) or not report.findings)
+    headline = text.headline(report, with_time=bool(report.elapsed_sec) or report.state == "ready")
     stacks = stack_lines(overview, detail, hint="add --stacks to see them")
     return "\n".join([headline, *labelled(fields), *stacks])
 

@@ -10,6 +10,7 @@ job. Those few are the culprits. So the diagnosis finds out who waits for whom, 
     link       `graph`      The wait-for graph, whose nodes are processes and collectives.
     find roots `roots`      Its ends, and the sets that wait only for each other (`cycles`, `ledgers`).
                             Before that: who died first (`endings`), who keeps a group from forming (`rendezvous`).
+                            For a log, `logged` weighs the ranks that have ended or are absent.
     name       `causes`     A table of causes, each with the coverage that it needs.
     describe   `describe`   Turns each `Diagnosis` into sentences. No other stage has or reads English.
 

@@ -97,6 +97,7 @@ class Rule(NamedTuple):
 
 RULES = (
     Rule("quoted", "", lambda state: state.quote, lambda state: state.quote and state.quote.gist),
+    Rule("not_come", "", lambda state: state.logged and state.logged.absence and not state.thread.frames),
     Rule("never_started", "kernel", lambda state: state.liveness == "unseen" and state.is_stuck),
     Rule("arriving", "kernel", lambda state: state.liveness == "unseen"),
     Rule("lock_moving", "progress", _is_lock_moving, lambda state: state.wait.target),

@@ -113,6 +113,10 @@ class Graph:
 
     def _awaited(self, state: ProcessState) -> Sequence[Node]:
         wait = state.wait
+        if state.logged and (
+            named := [self.job.ranks[each] for each in state.logged.awaits if each in self.job.ranks]
+        ):
+            return named
         if wait.peer in self.job.ranks:
             return (self.job.ranks[wait.peer],)
         if wait.kind == "message" and not isinstance(

@@ -153,6 +153,11 @@ def absent(graph: Graph, group: Group) -> Diagnosis | None:
     collectives = {node for node in callers if isinstance(node, Collective) and node.group}
     missed = [state for state in group if not collectives.isdisjoint(graph.callers(state))]
     waiters = [state for each in sorted(collectives, key=str) for state in graph.inside[each]]
+    # A rank that has logged a wait in another group may be waiting there for one that the log does not show.
+    if any(
+        state.logged and state.logged.wait and state.wait.group != waiters[0].wait.group for state in missed
+    ):
+        return None
     # With nothing unfinished in its ledger, a rank's GPU has only its own work to do.
     is_own_gpu = all(state.wait.kind == "gpu" and state.snapshot.ledger is not None for state in missed)
     if not missed or graph.job.unobserved or len(group) >= len(waiters) + is_own_gpu:

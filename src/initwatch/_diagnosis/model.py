@@ -10,15 +10,16 @@ from msgspec import Struct
 
 from .._model.claims import LOCK_KINDS, NO_WAIT, Wait
 from .._model.evidence import Coverage, Liveness, Lock, Progress, Snapshot, Thread
+from .._model.logged import LogEvidence, LoggedRank
 from .._model.report import CAUSES, Cause, Quote
 
 # A reason is a cause as the diagnosis knows it. Several reasons may share one public cause.
 Reason = Literal[
     "died", "raised", "timed_out", "lingers", "exited", "ended_by_parent", "ended_together",
-    "never_started", "unreachable", "stopped", "gil_held", "mismatch", "no_store",
+    "never_started", "unreachable", "stopped", "gil_held", "mismatch", "no_store", "cut_off",
     "holds_lock", "outside_holder", "no_holder", "lock_unexamined", "stale_lock",
     "rank_cycle", "thread_cycle", "blocked_io", "network", "diverged", "mismatched", "skipped", "other_step",
-    "stuck", "elsewhere", "went_on", "odd_one_out", "absent", "late", "endless_step", "unknown",
+    "stuck", "elsewhere", "went_on", "odd_one_out", "absent", "late", "not_come", "endless_step", "unknown",
     "arriving", "lock_moving", "in_step", "may_loop", "unmeasured", "slow", "busy", "idle",
     "quoted",
 ]  # fmt: skip
@@ -30,14 +31,23 @@ REASONS: dict[Cause, tuple[Reason, ...]] = {
     "unreachable": ("unreachable",),
     "stopped": ("stopped",),
     "gil_held": ("gil_held",),
-    "rendezvous": ("mismatch", "no_store"),
+    "rendezvous": ("mismatch", "no_store", "cut_off"),
     "lock_held": ("holds_lock", "outside_holder", "no_holder", "lock_unexamined"),
     "stale_lock": ("stale_lock",),
     "deadlock": ("rank_cycle", "thread_cycle"),
     "blocked_io": ("blocked_io",),
     "network": ("network",),
     "diverged": ("diverged", "mismatched", "skipped", "other_step"),
-    "straggler": ("stuck", "elsewhere", "went_on", "odd_one_out", "absent", "late", "endless_step"),
+    "straggler": (
+        "stuck",
+        "elsewhere",
+        "went_on",
+        "odd_one_out",
+        "absent",
+        "late",
+        "not_come",
+        "endless_step",
+    ),
     "unknown": ("unknown",),
     "slow": ("arriving", "lock_moving", "in_step", "may_loop", "unmeasured", "slow"),
     "busy": ("busy",),
@@ -59,6 +69,7 @@ class ProcessState(Struct, eq=False, gc=False):
     progress: Progress | None = None  # The most informative progress within `stall_after`.
     only_computes: bool = False  # All of its progress in that time is CPU time.
     completed_sec: float = math.inf  # How long ago a call like that of its wait was last seen to complete.
+    logged: LoggedRank | None = None
 
     @property
     def rank(self) -> int:
@@ -122,6 +133,7 @@ class JobState(Struct):
     world_size: int | None
     coverage: Coverage
     alone: bool  # This is one rank's own view of a job of any size.
+    log: LogEvidence | None = None
 
     @property
     def processes(self) -> list[ProcessState]:
@@ -132,7 +144,13 @@ class Mismatch(Struct):
     """How ranks disagree on their group."""
 
     setting: Literal[
-        "rank twice", "rank outside", "rank argument", "world size", "master port", "master address"
+        "rank twice",
+        "rank outside",
+        "rank argument",
+        "world size",
+        "master port",
+        "master address",
+        "NCCL network",
     ]
     culprits: list[int]
     values: dict[int, str] = {}  # By rank.

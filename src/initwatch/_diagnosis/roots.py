@@ -13,7 +13,7 @@ from itertools import groupby
 from msgspec import structs
 
 from .._model.report import CAUSES
-from . import cycles, rendezvous, suspects
+from . import cycles, logged, rendezvous, suspects
 from .causes import own_cause, rests_on_source
 from .graph import Graph, Node
 from .model import Diagnosis, Group, JobState, ProcessState, Reason, blame, by_rank
@@ -148,7 +148,7 @@ def _closed_sets(graph: Graph, relevant: set[Node]) -> tuple[list[Diagnosis], Gr
 
 def find_roots(job: JobState, *, from_the_top: bool = False) -> list[Diagnosis]:
     """The gravest first. `from_the_top` is as for `Graph`."""
-    mismatch = rendezvous.mismatch(job)
+    mismatch = rendezvous.mismatch(job) or logged.cut_off_from_store(job)
     at_fault = set(mismatch.subjects if mismatch else ())
     graph = Graph(job, at_fault, from_the_top=from_the_top)
     relevant = graph.holding_up_startup()
@@ -156,6 +156,7 @@ def find_roots(job: JobState, *, from_the_top: bool = False) -> list[Diagnosis]:
     found += [mismatch] if mismatch else []
     ends = relevant - graph.edges.keys() - at_fault
     found += _ends(graph, [state for state in job.processes if state in ends])
+    found = logged.weigh_absences(graph, found)
     suspects.clear_lock_waiters(job, found)
     found, presumed = suspects.clear_presumed_waiters(graph, found)
     found = _bounded(

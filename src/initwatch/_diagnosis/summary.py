@@ -17,6 +17,7 @@ from .._model.claims import (
     Wait,
 )
 from .._model.evidence import LIVE, Coverage, Progress, Snapshot, Thread
+from .._model.logged import LoggedRank
 from .._model.report import Quote
 from .._waits import from_ledger
 from .._waits.from_source import MPI_METHODS, running_line
@@ -116,6 +117,13 @@ def _quoted(wait: Wait, quote: Quote) -> Wait:
     if quote.holder_pid or quote.sleeps:
         return Wait("sleep" if quote.sleeps else "file_lock", Basis.KERNEL, where=wait.where)
     return Wait("unknown", wait.basis, where=wait.where) if wait.kind in PEER_KINDS else wait
+
+
+def take_logged(state: ProcessState, logged: LoggedRank) -> None:
+    """A wait that the rank has logged stands, unless its stack shows the same wait and says more of it."""
+    state.logged = logged
+    if logged.wait is not None and (logged.wait.group or state.wait.kind not in PEER_KINDS):
+        state.wait = structs.replace(logged.wait, where=state.wait.where)
 
 
 def may_be_a_cause(snapshot: Snapshot) -> bool:

@@ -9,16 +9,17 @@ from msgspec import structs
 
 from .._model.claims import FILE_KINDS, LOCK_KINDS, NETWORK_KINDS, PEER_KINDS, Basis
 from .._model.evidence import LIVE, Coverage, Snapshot, helpers_of
+from .._model.logged import LogEvidence
 from .._model.report import CAUSES, Finding, Quote, State
 from .._waits import from_kernel
 from .._waits.places import positions
-from . import endings, serving, timeouts
+from . import endings, logged, serving, timeouts
 from .describe import describe
 from .graph import Graph
 from .model import Diagnosis, JobState, ProcessState
 from .roots import find_roots
 from .spinners import presume_spinners_wait
-from .summary import summarise
+from .summary import summarise, take_logged
 from .suspects import lacks_source
 
 
@@ -33,6 +34,7 @@ def diagnose(
     coverage: Coverage = LIVE,
     unobserved: Collection[int] = (),
     quotes: Mapping[int, Quote] | None = None,
+    log: LogEvidence | None = None,
     alone: bool = False,
     provisional_after: float | None = None,
     awaits_readiness: bool = False,
@@ -40,14 +42,17 @@ def diagnose(
     """The root causes, the gravest first.
 
     `unobserved`: ranks whose snapshots are to be passed over, since nobody looked at them or not wholly.
+    `log`: what a log says besides its stacks.
     `alone`: this is one rank's own view of its job.
     `provisional_after`: take this many seconds without progress for a stall, and mark the findings as provisional.
     `awaits_readiness`: the job has yet to say that it is ready, so idle ranks do not mean that all is well.
     """
-    job = JobState({}, [], [], [], world_size, coverage, alone)
+    job = JobState({}, [], [], [], world_size, coverage, alone, log)
     _add_processes(job, snapshots, set(unobserved), quotes or {}, provisional_after)
     if failures := endings.first_to_go(job):
         return [describe(each, job) for each in _with_survivors(failures, job)]
+    if log is not None and (failures := logged.failures(job)):
+        return [describe(each, job) for each in failures]
     return [
         structs.replace(describe(each, job), provisional=provisional_after is not None)
         for each in _stalls_of_the_whole_job(job, awaits_readiness)
@@ -92,6 +97,8 @@ def _add_processes(
         if provisional_after is not None and not snapshot.paused:
             stall_after = min(stall_after, provisional_after)
         state = summarise(snapshot, coverage, stall_after, quotes.get(snapshot.rank))
+        if job.log is not None and (told := job.log.ranks.get(snapshot.rank)):
+            take_logged(state, told)
         if snapshot.role:
             job.others.append(state)
         elif snapshot.rank in passed_over:
@@ -102,6 +109,8 @@ def _add_processes(
             job.ranks[snapshot.rank] = state
     _share_waits(job.processes)
     presume_spinners_wait(job)
+    if not coverage.progress:
+        logged.presume_backward_waits(job)
 
 
 def failure_of_process(process: Snapshot, without_culprit: Finding) -> Finding:
@@ -128,8 +137,13 @@ def _stalls_of_the_whole_job(job: JobState, awaits_readiness: bool) -> list[Diag
 
 
 def _stalls(job: JobState) -> list[Diagnosis]:
-    job.unobserved += [job.ranks.pop(rank).snapshot for rank in _too_little_seen(job)]
+    unseen = _too_little_seen(job) if job.log is None else logged.unexplained(job)
+    job.unobserved += [job.ranks.pop(rank).snapshot for rank in unseen]
     found = find_roots(job)
+    if job.log is not None and not any(each.culprits for each in found):
+        mismatch = logged.odd_network(job)
+        found = [mismatch] if mismatch else found or [Diagnosis("unknown", [], [])]
+        found = [] if job.log.has_started and not job.ranks else found
     return (
         find_roots(job) if found and found[0].reason == "unknown" and _doubt_names(found[0], job) else found
     )

@@ -63,10 +63,31 @@ class Step:
         self.is_fatal, self.is_public, self.is_last, self.parts = is_fatal, is_public, is_last, parts or {}
 
 
+class LoggedStep:
+    """A step that the engine's workers log. `begins` and `ends` are plain texts, of which a line holds one.
+
+    is_collective: a rank that has begun it waits there for the others.
+    first_rank_only: some versions log these lines on each host's first rank alone.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        begins: tuple[str, ...],
+        ends: tuple[str, ...] = (),
+        *,
+        is_collective: bool = False,
+        first_rank_only: tuple[str, ...] = (),
+    ) -> None:
+        self.name, self.begins, self.ends = name, begins, ends
+        self.is_collective, self.first_rank_only = is_collective, first_rank_only
+
+
 class Engine:
     """`steps` has the full name of a module as each key.
 
     `training` are patterns for `file:function` of frames that run only once the job's startup is over.
+    `still_waiting` and `serving` are texts of the lines that it logs while its workers are late, and once it is up.
     """
 
     def __init__(
@@ -76,5 +97,9 @@ class Engine:
         waits: tuple[EngineWait, ...] = (),
         steps: Mapping[str, tuple[Step, ...]] | None = None,
         training: tuple[str, ...] = (),
+        logged_steps: tuple[LoggedStep, ...] = (),
+        still_waiting: tuple[str, ...] = (),
+        serving: tuple[str, ...] = (),
     ) -> None:
         self.roles, self.waits, self.steps, self.training = roles, waits, steps or {}, training
+        self.logged_steps, self.still_waiting, self.serving = logged_steps, still_waiting, serving

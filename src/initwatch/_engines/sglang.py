@@ -4,7 +4,7 @@ The names are checked against SGLang's wheel, but SGLang has not been run. An id
 loops through `recv_requests` and a broadcast.
 """
 
-from .model import Engine, EngineWait, Role, Step
+from .model import Engine, EngineWait, LoggedStep, Role, Step
 
 _ENGINE, _SERVER = r"entrypoints/engine\.py", r"entrypoints/http_server\.py"
 _SCHEDULER, _DETOKENIZER = r"managers/scheduler\.py", r"detokenizer_manager\.py"
@@ -49,4 +49,12 @@ ENGINE = Engine(
         "sglang.srt.model_executor.model_runner": (Step("ModelRunner.load_model", "weights"),),
         "sglang.srt.model_loader.weight_utils": (Step("download_weights_from_hf", "download"),),
     },
+    logged_steps=(
+        LoggedStep("forming the group", ("Init torch distributed begin", "Init parallel begin", "Init nccl begin"),
+                   ("Init torch distributed end", "Init parallel end"), is_collective=True),
+        LoggedStep("loading the model", ("Load weight begin",), ("Load weight end",)),
+        LoggedStep("allocating the cache", (), ("Memory pool end",), is_collective=True),
+        LoggedStep("capturing graphs", (" graph begin",), (" graph end.",), is_collective=True),
+    ),
+    serving=("fired up and ready",),
 )  # fmt: skip

@@ -6,7 +6,7 @@ thread, while its main thread waits in `serve` for another task. The workers arm
 The names come from reading several versions of its source. It needs a GPU, so only its shapes have been run.
 """
 
-from .model import Engine, EngineWait, Role, Step
+from .model import Engine, EngineWait, LoggedStep, Role, Step
 
 _WORKER, _SESSION = r"executor/worker\.py", r"llmapi/mpi_session\.py"
 
@@ -41,4 +41,11 @@ ENGINE = Engine(
         ),
         "tensorrt_llm._torch.pyexecutor._util": (Step("KvCacheCreator.configure_kv_cache_capacity", "profiling"),),
     },
+    logged_steps=(
+        LoggedStep("loading the model", ("GB for model weights",), ("Model init total",)),
+        LoggedStep("autotuning", ("Autotuning process starts",), ("Autotuning process ends",), is_collective=True),
+        LoggedStep("warming up", ("Run warmup with",), is_collective=True),
+        LoggedStep("capturing graphs", ("Creating CUDA graph instances", "CUDA graph warmup for"), is_collective=True),
+        LoggedStep("sizing the cache", (), ("Setting PyTorch memory fraction",), is_collective=True),
+    ),
 )  # fmt: skip

@@ -5,7 +5,7 @@ With one worker there is no worker process, and the core itself is the rank.
 
 from __future__ import annotations
 
-from .model import Engine, EngineWait, Role, Step
+from .model import Engine, EngineWait, LoggedStep, Role, Step
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -112,4 +112,17 @@ ENGINE = Engine(
         EngineWait("work", _EXECUTOR, "worker_busy_loop", "dequeue"),
     ),
     steps=_STEPS,
-)
+    logged_steps=(
+        LoggedStep("forming the group", ("distributed_init_method=",), (" is assigned as ",), is_collective=True,
+                   first_rank_only=(" is assigned as ",)),
+        LoggedStep("loading the model", ("Starting to load model", "Loading model from scratch"),
+                   ("Model loading took", "Loading model weights took"),
+                   first_rank_only=("Starting to load model", "Loading model from scratch", "Model loading took")),
+        LoggedStep("compiling", ("Dynamo bytecode transform",), ("torch.compile t",), is_collective=True,
+                   first_rank_only=("Dynamo bytecode transform", "torch.compile t")),
+        LoggedStep("capturing graphs", ("Capturing cudagraphs for",), ("Graph capturing finished",),
+                   is_collective=True, first_rank_only=("Graph capturing finished",)),
+    ),
+    still_waiting=("core engine proc(s)", "No available shared memory broadcast block"),
+    serving=("Application startup complete",),
+)  # fmt: skip

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from .._model.evidence import Frame
+from .._model.evidence import Frame, NativeFrame
 
-# The styles of frame lines. The first two list the innermost frame first.
-PY_SPY, FAULTHANDLER, TRACEBACK = "py-spy", "faulthandler", "traceback"
+# The styles of stacks. All but the last list the innermost frame first. `PY_BT` is gdb's for Python's frames.
+PY_SPY, FAULTHANDLER, DEBUGGER, PY_BT, TRACEBACK = "py-spy", "faulthandler", "gdb", "py-bt", "traceback"
 LONGEST_TEXT = 2000  # Characters kept of a line, without its prefixes.
 
 _FILE = re.compile(
@@ -17,7 +17,12 @@ _FILE = re.compile(
 _PY_SPY = re.compile(r"(?<!\S)(?P<name>[\w<>.]+) \((?P<place>[^()]*(?:\([^()]*\)[^()]*)*)\)$")
 _PYTHON_FILES = (".py", ".pyw", ".pyx", ".pyc", ">")
 _SCRIPT = re.compile(r"/[\w-]+$")  # A script with no suffix, such as bin/vllm.
-_NATIVE_MPI = re.compile(r" *P?(MPI_\w+) \(")
+_NATIVE = re.compile(r" *(?P<name>[\w:~<>.]+).* \((?P<place>[^()]+)\)$")
+# gdb's `#3  0x7f3a in name (arguments) from library`, or `at source:line`. pstack's and eu-stack's are alike.
+_DEBUGGER = re.compile(
+    r"(?<!\S)#\d{1,4} +(?:0x[\da-f]+ (?:in )?|(?=.* \())(?P<name>\?\?|<signal handler called>|[\w:~<>.@ ,*&]+?)"
+    r"(?: ?\(.*?)?(?: (?:from (?P<library>\S+)|at (?P<source>\S+):\d+))?$"
+)
 _ACTIVITY = r"\((?:idle|active|gil|active\+gil|idle\+gil)\)"
 _WHOSE = r"ranks? (?P<ranks>\d[\d,-]*)(?: and \d+ more)?|\(pid (?P<pid>\d{1,9})\)"
 # The line above a thread's frames, by style. The thread's name is in group a or b.
@@ -25,6 +30,8 @@ _HEADERS = (
     (PY_SPY, rf'Thread (?P<id>0x[\dA-Fa-f]+|\d+)(?: {_ACTIVITY}(?:: "(?P<a>.*)")?|: "(?P<b>.*)")$'),
     (FAULTHANDLER, r"(?:Current t|T)hread (?P<id>0x[\dA-Fa-f]+)(?: \[(?P<a>.*)\])? \(most recent call first\)"),
     (FAULTHANDLER, r"Stack \(most recent call first\)"),
+    (DEBUGGER, r'Thread (?P<id>\d+)(?:\.\d+)? \((?:Thread 0x\w+ \(LWP \d+\)|process \d+|LWP \d+)(?: "(?P<a>.*)")?\):'),
+    (PY_BT, r"Traceback \(most recent call first\)"),
     (TRACEBACK, r"(?<![~+])[~+]+ Stack of (?P<a>.*) \((?P<id>\d+)\) [~+]+$"),  # pytest-timeout
     (TRACEBACK, r"Thread (?P<id>\d+) stack trace:"),  # TensorRT-LLM
     (TRACEBACK, rf'(?:(?:{_WHOSE}), t|T)hread "(?P<a>.*)"(?:, [^"]*)? \(most recent call last\)'),
@@ -32,16 +39,15 @@ _HEADERS = (
 _COMPILED = [(style, re.compile(pattern)) for style, pattern in _HEADERS]
 
 PROCESS = re.compile(r"(?<!Parent )Process (?P<pid>\d{1,9}): (?P<command>.*)")  # py-spy
+ATTACHED = re.compile(r"Attaching to (?:program: .*, )?process (?P<pid>\d{1,9})")  # gdb
 RAISED = re.compile(r"Traceback \(most recent call last\)|Stack \(most recent call last\)")
-EXCEPTION = re.compile(r" {0,2}(?:[\w.]*(?:Error|Exception|Interrupt|Exit|Timeout))(?::.*)?$")
+EXCEPTION = re.compile(
+    r" {0,2}(?:[\w.]*(?:Error|Exception|Interrupt|Exit|Timeout)|(?:\w+\.)+(?:[A-Z]\w+|\w*error))(?::.*)?$"
+)
 # Lines that come before or after a whole dump.
 BOUNDARY = re.compile(
     r"Timeout \(\d+:\d\d:[\d.]+\)!|Fatal Python error|\+ Timeout \+|Hang detected after|Pyspy dump for"
     r"|Stacks of all threads:"
-)
-# The heading that a shell loop, or `tail FILE...`, writes above each dump.
-CAPTION = re.compile(
-    r"(?i)==> (?P<file>.*) <==|(?:[=#*~-]+ ?|(?=.*:$))rank[ :=]{0,2}\d{1,9}(?: \([^()]*\))?[ =#*~:-]*"
 )
 FOLDED = re.compile(r" ?\[repeated \d+x across cluster\].*")  # Ray
 LOOKS_LIKE_CODE = re.compile(
@@ -68,6 +74,8 @@ def header(text: str) -> Header | None:
             before, pid = text[: match.start()], int(found.get("pid") or 0)
             if pid:  # The process's role stands between the line's indent and its pid.
                 before = before.rpartition("  ")[0]
+            if style == DEBUGGER:  # gdb's first thread is the main one, and all may have the program's name.
+                name = "MainThread" if found["id"] == "1" else f"Thread {found['id']} {name}".rstrip()
             return Header(style, found.get("id") or "", name, found.get("ranks") or "", before, pid)
     return None
 
@@ -76,6 +84,9 @@ def frame(text: str) -> tuple[str, Frame, str] | None:
     """For a frame's line: its style, the frame, and any text in front of it."""
     if match := _FILE.search(text):
         style, file, line = TRACEBACK if match["comma"] else FAULTHANDLER, match["file"], match["line"]
+    elif "#" in text and (match := _DEBUGGER.search(text)):
+        library = (match["library"] or match["source"] or "").rpartition("/")[2]
+        return DEBUGGER, Frame(library, 0, match["name"].rpartition(" ")[2]), text[: match.start()]
     elif text.endswith(")") and (match := _PY_SPY.search(text)):
         style, (file, _, line) = PY_SPY, match["place"].rpartition(":")
         if not line.isdecimal() or len(line) > 9:
@@ -89,10 +100,13 @@ def frame(text: str) -> tuple[str, Frame, str] | None:
     return style, Frame(file, int(line) if line.isdecimal() else 0, name), text[: match.start()]
 
 
-def native_mpi_call(text: str) -> str:
-    """The MPI function on a line of `py-spy dump --native`, or "" for any other line."""
-    match = _NATIVE_MPI.match(text)
-    return match[1] if match else ""
+def native_frame(text: str) -> NativeFrame | None:
+    """For a line of `py-spy dump --native` that is not Python's. py-spy gives the source file where it knows one."""
+    match = _NATIVE.match(text)
+    if match is None:
+        return None
+    library = match["place"].partition(":")[0].rpartition("/")[2]
+    return NativeFrame(library[:200], "" if match["name"].startswith("0x") else match["name"][:200])
 
 
 def rank_numbers(text: str, most: int) -> list[int]:

@@ -59,9 +59,17 @@ def _decompressed(blocks: Iterable[bytes], module: str, name: str, *arguments: i
                     break
 
 
-def batches(stream: IO[bytes]) -> Iterator[list[str]]:
-    """The lines, a block's worth at a time."""
-    head = stream.read(_BLOCK)
+def head_of(stream: IO[bytes]) -> bytes:
+    return stream.read(_BLOCK)
+
+
+def _plain_breaks(text: str) -> str:
+    """A progress bar's carriage return ends a line too. It is kept at the start of the next, which has no number."""
+    return text.replace("\r\n", "\n").replace("\r", "\n\r") if "\r" in text else text
+
+
+def text_blocks(head: bytes, stream: IO[bytes]) -> Iterator[str]:
+    """The text in blocks of whole lines, with no line break at the end. `head` has been read from the stream."""
     blocks: Iterator[bytes] = chain([head], iter(lambda: stream.read(_BLOCK), b""))
     for magic, compression in _COMPRESSIONS.items():
         if re.match(magic, head):
@@ -69,11 +77,11 @@ def batches(stream: IO[bytes]) -> Iterator[list[str]]:
     decoder, rest = None, ""
     for block in filter(None, blocks):
         decoder = decoder or codecs.getincrementaldecoder(encoding_of(block))("initwatch-cp1252")
-        text = decoder.decode(block)
-        if "\r" in text:  # A progress bar's carriage return ends a line too.
-            text = text.replace("\r\n", "\n").replace("\r", "\n")
-        lines = text.split("\n")
-        lines[0] = rest if len(rest) >= LONGEST_LINE else (rest + lines[0])[:LONGEST_LINE]
-        rest = lines.pop()
-        yield lines
-    yield [rest]
+        text = decoder.decode(block).replace("\xa0", " ")
+        whole, line_break, unfinished = (rest + text).rpartition("\n")
+        if line_break:
+            yield _plain_breaks(whole + "\n")[:-1]
+        if len(unfinished) > LONGEST_LINE:  # Of a progress bar, the end may have another's message.
+            unfinished = unfinished[max(unfinished.rfind("\r"), 0) :][:LONGEST_LINE]
+        rest = unfinished
+    yield _plain_breaks(rest)

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
+
 from msgspec import Struct
 
 from .._base.formatting import rank_list
-from .._model.evidence import Liveness, Snapshot, Span, Stack, Thread
+from .._model.evidence import Liveness, NativeFrame, Snapshot, Span, Stack, Thread
+from .._model.logged import LogEvidence, LoggedRank, LogLine
 from .._model.report import CAUSES, Finding, Quote
-from .formats import TRACEBACK, rank_numbers
-from .numbering import ProcessDump, dumps_of, number
+from .._waits.from_native import matching_rule, telling
+from . import torchrun
+from .dumps import ProcessDump, dumps_of, with_captions_expanded, without_mixed_stacks
+from .evidence import has_signs_of_a_job, take_facts
+from .facts import Waited
+from .formats import DEBUGGER, TRACEBACK, rank_numbers
+from .numbering import number
 from .partial import cut_off
 from .processes import Trace
 from .reader import Reader
@@ -29,6 +37,22 @@ class Merged(Struct):
     monitor: Record | None  # The monitor's last record, unless later dumps have outdated it.
     notes: list[str]
     processes: list[Snapshot]  # Those that are not ranks and that the monitor's record blames.
+    log: LogEvidence | None  # None if the log has no sign of a job with ranks.
+
+
+def _main_first(traces: list[Trace]) -> list[Trace]:
+    return sorted(traces, key=lambda each: (each.name != "MainThread", not each.is_main))
+
+
+def _frames_of(trace: Trace) -> tuple[Stack, tuple[NativeFrame, ...]]:
+    """With the native frames that matter. Of a debugger's, those inside a known wait come and go, and are dropped."""
+    if trace.style != DEBUGGER:
+        return trace.stack, telling(tuple(reversed(trace.native)))
+    inner = [*takewhile(lambda frame: "PyEval_EvalFrame" not in frame.function, trace.frames)]
+    native = tuple(NativeFrame(each.file, each.function.strip("?")) for each in reversed(inner))
+    if match := matching_rule(native):
+        return trace.stack[: len(trace.frames) - len(inner) + match[1] + 1], (native[match[1]],)
+    return trace.stack, ()
 
 
 class _Threads:
@@ -40,13 +64,14 @@ class _Threads:
 
     def of(self, traces: list[Trace]) -> tuple[Thread, ...]:
         threads: list[Thread] = []
-        for trace in sorted(traces, key=lambda each: (each.name != "MainThread", not each.is_main)):
-            stack = trace.stack
+        for trace in _main_first(traces):
+            stack, native = _frames_of(trace)
             name = trace.name or ("MainThread" if trace.is_main else f"Thread {trace.ident}".strip())
             thread = Thread(name, self._stacks.setdefault(stack, stack), lead=trace.is_main and not threads)
-            thread.call = trace.call if trace.call.startswith("MPI_Init") else trace.call.removeprefix("MPI_")
+            thread.native = native
             # initwatch's own records, which have no thread ids, are written in one piece.
-            if not trace.headed or (trace.style == TRACEBACK and (trace.ident or trace.fragile)):
+            is_open = trace.style == TRACEBACK and (trace.ident or trace.fragile) and not trace.exception
+            if not trace.headed or is_open:
                 self.may_lack_top[id(thread)] = thread
             threads.append(thread)
         return tuple(threads)
@@ -171,32 +196,82 @@ def _take_dump(dump: ProcessDump, snapshot: Snapshot, quotes: dict[int, Quote], 
         _take_record(snapshot, dump.record, quotes)
 
 
-def merge(reader: Reader) -> Merged:
+def _take_stop(dump: ProcessDump, dumped_at: LogLine | None) -> None:
+    """A traceback stands for a dump, unless the rank has dumped its stacks since, and so had caught the error."""
+    trace, line = dump.stops[-1]
+    is_caught = dumped_at is not None and line.is_before(dumped_at)
+    if is_caught or trace.is_interrupt:
+        dump.facts = [fact for fact in dump.facts if not isinstance(fact, Waited)]
+    if not (is_caught or trace.is_mixed):
+        trace.name, dump.threads = "MainThread", [trace]
+
+
+def _numbered_dumps(reader: Reader) -> tuple[list[ProcessDump], list[str]]:
+    """Of the job's last attempt, with notes for the user."""
     dumps = [dump for process in reader.processes.by_origin.values() for dump in dumps_of(process)]
-    notes = number(dumps, reader.global_ranks)
-    ranks, threads = _Roster(), _Threads()
+    notes: list[str] = []
+    ended, replaced = torchrun.endings(dumps, reader.offsets, notes)
+    ends = {line.file: line for line in sorted(replaced, key=lambda line: line.number)}
+    for dump in dumps if ends else ():
+        dump.facts = [
+            fact for fact in dump.facts if not fact.line.is_before(ends.get(fact.line.file, fact.line))
+        ]
+        dump.stops = [stop for stop in dump.stops if not stop[1].is_before(ends.get(stop[1].file, stop[1]))]
+    dumps = [*with_captions_expanded(without_mixed_stacks(dumps)), *ended]
+    notes += number(dumps, reader.offsets)
+    dumped_at = {dump.rank: dump.threads[0].top for dump in dumps if dump.threads}
+    for dump in dumps:
+        if dump.stops and dump.rank is not None:
+            _take_stop(dump, dumped_at.get(dump.rank))
+    return dumps, [*dict.fromkeys(notes)]
+
+
+def _notes(reader: Reader, dumps: list[ProcessDump], ranks: _Roster) -> list[str]:
+    raised = [(dump.rank, dump.exception) for dump in dumps if dump.exception and dump.rank is not None]
+    raised = [(rank, text) for rank, text in raised if not (rank in ranks and ranks[rank].failure)]
+    raised.sort(key=lambda each: each[0] in ranks and bool(ranks[each[0]].threads))
+    notes = [f"rank {rank} also logged an exception: {text}" for rank, text in raised[:3]]
+    if any(dump.is_mixed for dump in dumps):
+        notes.append(
+            "stacks are left out in which several processes' lines are mixed, with no prefix to part them"
+        )
+    if reader.folded:
+        notes.append("Ray folded repeated lines, so stacks may be missing or partial: set RAY_DEDUP_LOGS=0")
+    if reader.processes.dropped:
+        notes.append("the log holds more dumps than fit in memory, so the earliest were left out")
+    return notes
+
+
+def merge(reader: Reader) -> Merged:
+    dumps, notes = _numbered_dumps(reader)
+    ranks, threads, log = _Roster(), _Threads(), LogEvidence(has_several_files=reader.files > 1)
     quotes: dict[int, Quote] = {}
-    telling = [dump for dump in dumps if dump.rank is not None and (dump.threads or dump.record)]
-    for dump in sorted(telling, key=lambda each: each.order):
+    with_stacks = [dump for dump in dumps if dump.rank is not None and (dump.threads or dump.record)]
+    for dump in sorted(
+        with_stacks, key=lambda each: (bool(each.stops and each.threads == [each.stops[-1][0]]), each.order)
+    ):
         assert dump.rank is not None
         if dump.pid and ranks[dump.rank].pid not in (0, dump.pid):  # A restart.
             del ranks[dump.rank]
             quotes.pop(dump.rank, None)
         _take_dump(dump, ranks[dump.rank], quotes, threads)
+        if dump.threads:
+            log.ranks[dump.rank] = LoggedRank(stack_lines=[trace.top for trace in _main_first(dump.threads)])
     _keep_first_ending(quotes)
-    raised = [dump for dump in dumps if dump.traceback is not None and dump.rank is not None]
-    for dump in sorted(raised, key=lambda each: each.rank in ranks)[:3]:
-        assert dump.traceback is not None
-        notes.append(f"rank {dump.rank} also logged an exception: {dump.traceback.exception}")
-    monitor = reader.monitor if _monitor_stands(reader, telling) else None
+    monitor = (
+        reader.monitor if _monitor_stands(reader, [dump for dump in with_stacks if not dump.stops]) else None
+    )
+    has_signs, size = has_signs_of_a_job(dumps), 0
     if monitor is not None:
         _take_monitor(monitor, reader, ranks, threads)
-    if reader.folded:
-        notes.append("Ray folded repeated lines, so stacks may be missing or partial: set RAY_DEDUP_LOGS=0")
-    if reader.processes.dropped:
-        notes.append("the log holds more dumps than fit in memory, so the earliest were left out")
-    snapshots = [ranks.get(at) or Snapshot(at, liveness="unseen") for at in range(max(ranks, default=-1) + 1)]
+    elif has_signs:
+        size = take_facts(dumps, ranks, log, is_whole=not (reader.folded or reader.processes.dropped))
+    notes += _notes(reader, dumps, ranks)
+    size = max(size, max(ranks, default=-1) + 1)
+    snapshots = [ranks.get(at) or Snapshot(at, liveness="unseen") for at in range(size)]
     unobserved = {snapshot.rank for snapshot in snapshots if not snapshot.threads}
     unobserved |= cut_off(ranks.values(), lambda thread: id(thread) in threads.may_lack_top)
+    unobserved -= {rank for rank, each in log.ranks.items() if each.wait or not ranks[rank].threads}
     processes = _blamed_processes(monitor, reader, threads) if monitor is not None else []
-    return Merged(snapshots, unobserved - quotes.keys(), quotes, monitor, notes, processes)
+    evidence = log if has_signs or snapshots else None
+    return Merged(snapshots, unobserved - quotes.keys(), quotes, monitor, notes, processes, evidence)

@@ -1,10 +1,12 @@
 """Gives each process in a log its rank, from the best evidence that the log has.
 
 In order of preference:
-- a global rank in the prefix, or learned from another line with the same prefix;
+- a global rank in the prefix, or a local one whose host has shown its global ranks;
 - a position in a parallel layout, a rank in a title, a local rank or a launcher's task number, from the prefix
   or else the file's name. Numbers that start again on each host are counted on, host by host;
 - the rank that another line gave to the same pid;
+- the process's own word, in a line of vLLM's or NCCL's; then its device; then its rank in a group that seems to be
+  the default one;
 - if the log names no rank at all, the order of hosts and pids, with a note that says so.
 """
 
@@ -13,76 +15,30 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 
-from msgspec import Struct
-
-from .._base.launchers import is_helper_stack
+from .dumps import ProcessDump
+from .facts import (
+    DEFAULT_GROUP,
+    Communicator,
+    Counters,
+    Ending,
+    Identity,
+    Mark,
+    Network,
+    TimedOut,
+    Waited,
+    of_type,
+)
 from .prefixes import LineOrigin, named_in
-from .processes import LoggedProcess, Trace
-from .records import MOST_RANKS, Record
+from .records import MOST_RANKS
 
 _NUMBERING_KINDS = ("grid", "named", "local", "task")  # The best first.
 _TORCHRUN_LOG = re.compile(r"attempt_\d+[/\\](\d{1,6})[/\\]std\w+\.log$")
-
-
-class ProcessDump(Struct, eq=False):
-    """The latest dump, record and traceback of one process."""
-
-    origin: LineOrigin
-    order: int
-    threads: list[Trace]
-    record: Record | None = None
-    traceback: Trace | None = None
-    rank: int | None = None
-
-    def origin_value(self, *kinds: str) -> str:
-        """The innermost value of one of these kinds in its origin, or ""."""
-        return next((value for kind, value in reversed(self.origin) if kind in kinds), "")
-
-    @property
-    def pid(self) -> int:
-        return int(self.origin_value("pid", "logged pid") or 0)
-
-    @property
-    def main_id(self) -> str:
-        """The main thread's id, or ""."""
-        return next((trace.ident for trace in self.threads if trace.is_main), "")
-
-
-def _is_part_of(trace: Trace, earlier: list[Trace]) -> bool:
-    """Whether `trace` repeats one of `earlier`, or its start. Source lines are ignored: the last may be cut off."""
-    frames = [(frame.file, frame.line) for frame in trace.frames]
-    return any([(frame.file, frame.line) for frame in old.frames[: len(frames)]] == frames for old in earlier)
-
-
-def dumps_of(process: LoggedProcess) -> list[ProcessDump]:
-    """One dump for the process, or several where lines with no prefix turn out to be from several processes."""
-    parts = process.dumps()
-    if process.is_nameless and len(parts) > 1 and all(trace.ident for trace in process.threads):
-        # With no prefix, only the ids of their main threads tell processes apart.
-        return [
-            ProcessDump((*process.origin, ("nth", str(at))), process.order, part)
-            for at, part in enumerate(parts)
-        ]
-    latest, earlier = parts[-1], parts[-2] if len(parts) > 1 else process.earlier
-    if earlier and all(_is_part_of(trace, earlier) for trace in latest):  # The same again, or cut off.
-        latest = earlier
-    # One frame with no header is too little to go by.
-    usable = [trace for trace in latest if len(trace.frames) >= (1 if trace.headed else 2)]
-    threads = [trace for trace in usable if not trace.raised]
-    return [ProcessDump(process.origin, process.order, threads, process.record, process.traceback)]
+Offsets = dict[LineOrigin, set[int]]
 
 
 def _natural_order(text: str) -> list[object]:
     """A sort key that puts node9 before node10."""
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d{1,18})", text))]
-
-
-def _is_helper(dump: ProcessDump) -> bool:
-    """`py-spy dump --subprocesses` shows launchers and helper processes beside the ranks."""
-    frames = next((trace.stack for trace in dump.threads if trace.is_main), ())
-    # A worker that multiprocessing forked still has its launcher's frames, outside the last `_bootstrap`.
-    start = max((at for at, frame in enumerate(frames) if frame.function == "_bootstrap"), default=0)
-    return is_helper_stack([(frame.file, frame.function) for frame in frames[start:]], or_spawner=True)
 
 
 def _from_the_file_name(dump: ProcessDump) -> LineOrigin:
@@ -128,27 +84,42 @@ def _number(kind: str, dumps: list[ProcessDump], notes: list[str]) -> None:
         dump.rank = index[node] * width + number
 
 
-def _by_prefix(dumps: list[ProcessDump], global_ranks: dict[LineOrigin, str], notes: list[str]) -> None:
+def _offset_of(dump: ProcessDump, offsets: Offsets) -> set[int]:
+    """For a dump with a local rank: how far other lines of its host have shown the global ones to lie above."""
+    at = next((at for at, (kind, _) in enumerate(dump.origin) if kind == "local"), None)
+    return set() if at is None else offsets.get(dump.origin[:at], set())
+
+
+def _tasks_that_are_ranks(tasks: list[ProcessDump], everyone: list[ProcessDump]) -> list[ProcessDump]:
+    # MPI_Comm_spawn starts a second job, whose ranks begin at 0 again. The smaller job is the proxy.
+    job = Counter(dump.origin_value("job") for dump in tasks).most_common(1)[0][0]
+    tasks = [dump for dump in tasks if dump.origin_value("job") == job]
+    pids = {(dump.origin_value("task"), dump.pid) for dump in tasks if dump.pid}
+    labelled = (dump for dump in everyone if any(kind == "task" for kind, _ in dump.origin))
+    # With several pids or other ranks to a task, a task is a whole host and no rank.
+    is_a_host = any(dump.origin_value("rank") not in ("", dump.origin_value("task")) for dump in labelled)
+    return [] if is_a_host or len(pids) > len({task for task, _ in pids}) else tasks
+
+
+def _by_prefix(dumps: list[ProcessDump], offsets: Offsets, notes: list[str]) -> None:
     by_kind: dict[str, list[ProcessDump]] = defaultdict(list)
     for dump in dumps:
-        known = (global_ranks.get(dump.origin[:length]) for length in range(len(dump.origin), 0, -1))
-        if rank := dump.origin_value("rank") or next(filter(None, known), ""):
+        if rank := dump.origin_value("rank"):
             dump.rank = int(rank)
-            continue
-        if not dump.origin_value(*_NUMBERING_KINDS):
-            dump.origin += _from_the_file_name(dump)
-        if kind := next(filter(dump.origin_value, _NUMBERING_KINDS), ""):
-            by_kind[kind].append(dump)
+        elif known := _offset_of(dump, offsets):
+            dump.rank = int(dump.origin_value("local")) + min(known) if len(known) == 1 else None
+        else:
+            dump.origin += () if dump.origin_value(*_NUMBERING_KINDS) else _from_the_file_name(dump)
+            by_kind[next(filter(dump.origin_value, _NUMBERING_KINDS), "")].append(dump)
+    by_kind.pop("", None)
     if tasks := by_kind.pop("task", None):
-        # MPI_Comm_spawn starts a second job, whose ranks begin at 0 again. The smaller job is the proxy.
-        job = Counter(dump.origin_value("job") for dump in tasks).most_common(1)[0][0]
-        tasks = [dump for dump in tasks if dump.origin_value("job") == job]
-        pids = {(dump.origin_value("task"), dump.pid) for dump in tasks if dump.pid}
-        # With several pids to a task, a task is a whole host and no rank.
-        if len(pids) == len({task for task, _ in pids}):
-            _number("task", tasks, notes)
+        by_kind["task"] = _tasks_that_are_ranks(tasks, dumps)
+    # Beside workers, a process with a replica's number alone is the one that coordinates them.
+    grid = by_kind.get("grid", [])
+    by_kind["grid"] = [dump for dump in grid if re.search("[TP]P", dump.origin_value("grid"))] or grid
     for kind, group in by_kind.items():
-        _number(kind, group, notes)
+        if group:
+            _number(kind, group, notes)
 
 
 def _by_pid(dumps: list[ProcessDump]) -> None:
@@ -159,11 +130,88 @@ def _by_pid(dumps: list[ProcessDump]) -> None:
             ranked[dump.pid].append(dump)
     for dump in dumps:
         if dump.rank is None:
-            place = dump.origin_value("place")
+            place, others = dump.origin_value("place"), ranked.get(dump.pid, [])
+            here = [other for other in others if place == other.origin_value("place")]
             ranks = {
-                other.rank for other in ranked.get(dump.pid, ()) if place in ("", other.origin_value("place"))
+                other.rank for other in here or others if here or not (place and other.origin_value("place"))
             }
             dump.rank = ranks.pop() if len(ranks) == 1 else None
+
+
+def _by_own_word(dumps: list[ProcessDump]) -> None:
+    """vLLM's workers log their ranks, and NCCL a process's rank in each communicator, of which the largest is
+    taken for the world. Neither holds if two processes say the same, as those of two replicas do.
+    """
+    largest = max((each.size for dump in dumps for each in of_type(dump.facts, Communicator)), default=0)
+    is_the_world = all(dump.rank is None or dump.rank < largest for dump in dumps)
+    said: dict[ProcessDump, int] = {}
+    for dump in dumps:
+        ranks = [
+            each.inner for each in of_type(dump.facts, Communicator) if each.size == largest and is_the_world
+        ]
+        ranks += [each.rank for each in of_type(dump.facts, Identity)]
+        said.update((dump, rank) for rank in ranks[-1:] if rank is not None)
+    claims = {(rank, dump.pid) for dump, rank in said.items() if dump.pid}
+    if len(claims) == len(dict(claims)) and all(dump.rank in (None, rank) for dump, rank in said.items()):
+        for dump, rank in said.items():
+            dump.rank = rank
+
+
+def _by_device(dumps: list[ProcessDump], notes: list[str]) -> None:
+    """NCCL's lines have their process's device, which is its local rank."""
+    devices = {
+        dump: each.device for dump in dumps for each in dump.facts if isinstance(each, Communicator | Network)
+    }
+    offsets, taken = defaultdict(set), {dump.rank for dump in devices}
+    for dump, device in devices.items():
+        if dump.rank is not None:
+            offsets[dump.origin_value("place")].add(dump.rank - device)
+    unranked = [dump for dump in devices if dump.rank is None]
+    for dump in unranked:
+        known = offsets[dump.origin_value("place")]
+        if len(known) == 1 and min(known) + devices[dump] not in taken:
+            dump.rank = min(known) + devices[dump]
+    is_apart = len({(dump.origin_value("place"), devices[dump]) for dump in unranked}) == len(unranked)
+    if unranked and is_apart and all(dump.rank is None for dump in dumps):
+        for dump in unranked:
+            dump.origin += (("local", str(devices[dump])),)
+        _number("local", unranked, notes)
+
+
+def _shares_its_prefix(dumps: list[ProcessDump]) -> list[ProcessDump]:
+    """Of the processes that are known by their rank in a group alone, those that their prefix cannot number."""
+    by_prefix = defaultdict(list)
+    for dump in (dump for dump in dumps if dump.origin[-1][0] == "inner"):
+        by_prefix[dump.origin[:-1]].append(dump)
+    is_shared = any(group[1:] for group in by_prefix.values())
+    members = [dump for group in by_prefix.values() for dump in group]
+    return [
+        dump for dump in members if is_shared or not (dump.origin_value("task") or _from_the_file_name(dump))
+    ]
+
+
+def _by_inner_rank(members: list[ProcessDump], others: list[ProcessDump], notes: list[str]) -> None:
+    """A rank in a group is the global one only in the default group. Nothing must show that this is another."""
+    ranked = [(dump.rank, fact) for dump in others if dump.rank is not None for fact in dump.facts]
+    facts = [fact for dump in members for fact in dump.facts]
+    timeouts = {
+        (each.inner, each.operation.number, each.ran_ms) for each in of_type(facts, TimedOut) if each.ran_ms
+    }
+    inner = {int(dump.origin_value("inner")) for dump in members}
+    ended = {rank for rank, fact in ranked if isinstance(fact, Ending)}
+    aborted = {rank for rank, fact in ranked if isinstance(fact, Ending) and fact.exit.signal == "SIGABRT"}
+    has_prefixes = any(isinstance(fact, TimedOut | Counters) or (isinstance(fact, Waited) and fact.inner is not None)
+                       for _, fact in ranked)  # fmt: skip
+    groups = {each.group for each in of_type(facts, Counters)}
+    is_other_group = len({each[:2] for each in timeouts}) < len(timeouts) or groups - {DEFAULT_GROUP, ""}
+    if has_prefixes or is_other_group or not aborted <= inner or (ended and not inner & ended):
+        return
+    for dump in members:
+        dump.rank = int(dump.origin_value("inner"))
+    if members and DEFAULT_GROUP not in groups:
+        notes.append(
+            "the log has only each rank's number within its group: these hold if that is the default group"
+        )
 
 
 def _in_order(dumps: list[ProcessDump]) -> None:
@@ -182,6 +230,7 @@ def _in_order(dumps: list[ProcessDump]) -> None:
                     dump.origin_value("place"),
                     dump.pid,
                     file,
+                    dump.origin_value("label"),
                     dump.origin_value("nth"),
                 ),
             )
@@ -192,22 +241,57 @@ def _in_order(dumps: list[ProcessDump]) -> None:
         dump.rank = numbers.setdefault(identity(dump), len(numbers))
 
 
-def number(dumps: list[ProcessDump], global_ranks: dict[LineOrigin, str]) -> list[str]:
+def _may_go_by_order(dump: ProcessDump) -> bool:
+    """Its lines speak only of itself. An error that names another rank needs the job's own numbers."""
+    is_interrupted = any(trace.is_interrupt for trace, _ in dump.stops) and dump.origin_value(
+        "label", "place"
+    )
+    return bool(
+        of_type(dump.facts, Mark)
+        or (dump.stops and dump.stops[0][0].is_interrupt and dump.pid)
+        or is_interrupted
+    )
+
+
+def number(dumps: list[ProcessDump], offsets: Offsets) -> list[str]:
     """Sets each dump's `rank` where the log allows. Returns notes for the user on how that was done."""
     notes: list[str] = []
     with_content = [dump for dump in dumps if dump.threads or dump.record]
-    ranks = [dump for dump in with_content if dump.record or not _is_helper(dump)] or with_content
-    _by_prefix(ranks, global_ranks, notes)
-    _by_pid(ranks)
-    if not any(dump.rank is not None for dump in with_content):
-        _in_order(ranks)
-        if len(ranks) > 1:
-            by = "host and pid" if any(dump.pid for dump in ranks) else "host, file name and place in the log"
+    ranks = [dump for dump in with_content if dump.record or not dump.is_helper] or with_content
+    members = set(_shares_its_prefix(dumps))
+    speaking = [
+        dump
+        for dump in dumps
+        if (dump.facts or dump.stops or dump.exception) and dump.origin[-1][0] != "agent"
+    ]
+    candidates = [
+        *dict.fromkeys([*ranks, *(dump for dump in speaking if dump not in members and not dump.threads)])
+    ]
+    _by_prefix(candidates, offsets, notes)
+    _by_pid(candidates)
+    _by_own_word(candidates)
+    _by_device(candidates, notes)
+    _by_pid(candidates)
+    _by_inner_rank([dump for dump in dumps if dump in members], candidates, notes)
+    has_errors = any(dump.rank is not None and not dump.exception for dump in speaking)
+    has_waits = any(
+        isinstance(fact, Waited | TimedOut) for dump in dumps if dump.rank is not None for fact in dump.facts
+    )
+    in_order = ranks if not has_waits else []
+    in_order = in_order if ranks or has_errors else [*filter(_may_go_by_order, candidates)]
+    if in_order and not any(dump.rank is not None for dump in with_content):
+        for dump in dumps:
+            dump.rank = None
+        _in_order(in_order)
+        if len(in_order) > 1:
+            by = (
+                "host and pid"
+                if any(dump.pid for dump in in_order)
+                else "host, file name and place in the log"
+            )
             notes.append(f"the log names no ranks, so these numbers are not the job's: they go by {by}")
     for dump in dumps:
-        if dump.traceback is not None and not dump.threads and dump.origin_value("rank"):
-            dump.rank = int(dump.origin_value("rank"))
-        if dump.rank is not None and dump.rank >= MOST_RANKS:
+        if dump.rank is not None and not 0 <= dump.rank < MOST_RANKS:
             dump.rank = None
     unranked = [dump for dump in with_content if dump.rank is None]
     if left_out := [dump for dump in unranked if dump.record or dump.threads[0].headed]:

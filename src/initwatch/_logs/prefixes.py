@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import html
 import re
 
 # What a line's prefixes say, as (kind, value) pairs from the outermost prefix inwards. The kinds:
@@ -15,12 +16,18 @@ import re
 #   job         one launch among several
 #   pid         from a known prefix, or from py-spy
 #   logged pid  from a prefix that is not in the table
+#   label       any other prefix that is not in the table, without its times
 #   file        the log's name
+#   ranks       from a caption: several ranks that share a stack, as in "0-1,3"
+#   others      from a caption: the ranks that no other names, and how many those are, or 0
+#   inner       the rank in some group, for a line that has no prefix of one process
+#   agent       it is torchrun's own line
 LineOrigin = tuple[tuple[str, str], ...]
 
 _N = r"\d{1,9}"
 _CLOCK = r"\d\d?:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
 _TIME = rf"(?:\d{{2,4}}[-/]\d\d(?:[-/]\d{{2,4}})?[-T _]|[A-Z][a-z]{{2}} +\d\d? )?{_CLOCK}"
+CLOCK = re.compile(_CLOCK)
 _LEVEL = r"DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL"
 _NOT_A_HOST = rf"(?i:{_LEVEL}|initwatch|note|std(?:err|out))|[\w.]*(?:Error|Exception|Warning|Interrupt)"
 
@@ -28,6 +35,8 @@ _NOT_A_HOST = rf"(?i:{_LEVEL}|initwatch|note|std(?:err|out))|[\w.]*(?:Error|Exce
 # searched further, by `named_in`.
 _PREFIXES = (
     r" {0,3}>(?!>> )(?: |(?=\S)|$)",  # Quoting
+    r"(?P<file>[\w./-]{1,200}\.(?:log|out|err|txt)):",  # grep
+    r" *\[\w{1,20} *\](?= ?\[RANK )",  # TensorRT-LLM's module
     rf" *\[(?:rank ?|RANK )(?P<rank1>{_N})(?:/\d+)?\]:?",  # torch, TensorRT-LLM
     rf" *\[(?:[^\s\[\]@]{{1,200}}@)?(?P<job>{_N}),(?P<task1>{_N})\](?:\[[^\]]{{1,200}}\])?<std\w+>:",  # Open MPI
     rf" *\[(?P<task2>{_N})\](?: |$)",  # MPICH
@@ -52,10 +61,17 @@ _RANK = re.compile(
 )
 _AXIS = re.compile(rf"(?<![A-Za-z])(?:DP|PP|TP)_?{_N}")
 _PID = re.compile(rf"\bpid[= :]({_N})|\w\[({_N})\]:")
+_CHANGING = re.compile(rf"{_TIME}|\d+\.\d{{3,}}(?!\.)|\d{{10,}}|{_LEVEL}|[\w./]+\.py:\d+|[^\w.]+")
+_TORCH_RANK = re.compile(rf"\[rank({_N})\]:")
+# Where the head of a library's message begins. Any rank in that may count within a group.
+_MESSAGE_HEAD = re.compile(r"\[(?:[EWIF]\d* |PG |Rank )|\w(?:Error|Exception): ")
+_HTML = re.compile(r"&(?:quot|lt|gt|amp|nbsp|#\w{2,5});|</?(?:pre|code|br ?/?)>")
 
 
 def plain(line: str) -> str:
     """The line without colour codes, and with what an editor or a web page did to spaces and quotes undone."""
+    if ("&" in line or "<" in line) and _HTML.search(line):
+        line = _HTML.sub(lambda match: "" if match[0][0] == "<" else html.unescape(match[0]), line)
     if not line.isascii() or not line.isprintable():
         return _COLOUR.sub("", line).translate(_PLAIN_CHARACTERS)
     return _COLOUR.sub("", line) if "^[" in line or "033[" in line or "1b[" in line else line
@@ -74,11 +90,29 @@ def named_in(title: str) -> LineOrigin:
     return tuple(found[:3])
 
 
-def in_unknown_prefix(text: str) -> LineOrigin:
-    """Any pid or rank in a prefix that is not in the table."""
-    text = text[-200:]
+def _pid_and_rank(text: str) -> LineOrigin:
     pid = _PID.search(text)
     return ((("logged pid", pid[1] or pid[2]),) if pid else ()) + named_in(text)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def in_unknown_prefix(text: str) -> LineOrigin:
+    """Any pid or rank in a prefix that is not in the table. What else stays the same in it tells writers apart."""
+    text = text[-200:]
+    end = next(
+        (each.start() for each in re.finditer(r" ?\[", text) if _PREFIX.match(text, each.start())), len(text)
+    )
+    label = " ".join(_CHANGING.sub(" ", text[:end]).split())
+    known, rest = split_prefixes(text[end:])
+    outer = ((("label", label),) if label else ()) + _pid_and_rank(text[:end])
+    return outer + known + (in_unknown_prefix(rest) if rest.strip() else ())
+
+
+def before_message(text: str) -> LineOrigin:
+    """For the text in front of a message: a prefix that is not in the table, or the end of a progress bar."""
+    if rank := _TORCH_RANK.search(text):
+        return (("rank", rank[1]),)
+    return _pid_and_rank(_MESSAGE_HEAD.split(text, maxsplit=1)[0][-200:]) if text else ()
 
 
 def split_prefixes(line: str) -> tuple[LineOrigin, str]:
@@ -92,8 +126,13 @@ def split_prefixes(line: str) -> tuple[LineOrigin, str]:
         at = match.end()
         if match.lastgroup is not None:
             # A prefix with a time in it differs on every line, so it would only flood the cache.
-            origin += _origin_of(match[0]) if match.lastgroup != "title1" else named_in(match["title1"])
-    return origin, line[at:]
+            more = _origin_of(match[0]) if match.lastgroup != "title1" else named_in(match["title1"])
+            if origin and match["pid"]:  # The outer process only passes the inner one's lines on.
+                origin = tuple(each for each in origin if each[0] not in ("pid", "grid", "named"))
+            origin += more
+    if "[rank" in (rest := line[at:]) and (rank := _TORCH_RANK.search(rest)) and "rank" not in dict(origin):
+        return (*origin, ("rank", rank[1])), rest[rank.end() :]  # A progress bar had not ended its line.
+    return origin, rest
 
 
 @functools.lru_cache(maxsize=1 << 14)

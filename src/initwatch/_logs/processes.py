@@ -1,11 +1,15 @@
-"""What is kept of a log: each process's latest dump, within a memory budget."""
+"""What is kept of a log: each process's latest dump and facts, within a memory budget."""
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 from msgspec import Struct
 
-from .._model.evidence import Frame, Stack
-from .formats import FAULTHANDLER, TRACEBACK
+from .._model.evidence import Frame, NativeFrame, Stack
+from .._model.logged import LogLine
+from .facts import Communicator, Fact, Raised, Recorded
+from .formats import DEBUGGER, FAULTHANDLER, TRACEBACK
 from .prefixes import LineOrigin
 from .records import Record
 
@@ -13,6 +17,8 @@ MOST_THREADS, _MOST_NAMELESS_THREADS = 256, 4096
 _FRAMES_AT_EACH_END = 128  # Kept of a stack that is deeper than twice this.
 _BUDGET, _AUDIT_EVERY = 64 << 20, 16 << 20
 PROCESS_BYTES, THREAD_BYTES, FRAME_BYTES = 1600, 400, 260
+_FACT_BYTES, _MOST_FACTS, _MOST_STOPS = 700, 4096, 64
+_CHAINED_LINES = 400  # How far apart, at most, two tracebacks of one chain end.
 
 
 class Trace(Struct, eq=False):
@@ -28,8 +34,14 @@ class Trace(Struct, eq=False):
     header_prefix_words: int = 0  # Words in front of its header that are no known prefix.
     frame_prefix_words: int = 0  # The same, for its latest frame.
     indent: int = -1  # Of the latest frame's line while a source line may follow, else -1.
-    call: str = ""  # The MPI call that a native frame shows.
+    native: list[NativeFrame] = []  # Below its Python frames, the innermost first.
+    top: LogLine | None = None  # The line to quote: that of a native wait, or else of the innermost frame.
     exception: str = ""
+    is_interrupt: bool = (
+        False  # The exception came from a signal, so the traceback shows where the process stood.
+    )
+    is_a_warning: bool = False  # It was logged as one, so the process went on.
+    is_mixed: bool = False  # It has lines of several processes, which no prefix tells apart.
 
     def add(self, frame: Frame) -> None:
         if len(self.frames) >= 2 * _FRAMES_AT_EACH_END:
@@ -42,8 +54,16 @@ class Trace(Struct, eq=False):
         return tuple(self.frames if self.style == TRACEBACK else reversed(self.frames))
 
     @property
+    def has_two_roots(self) -> bool:
+        """A script runs once in a process, so a stack that has its top level twice is of two processes."""
+        root = self.stack[0] if self.frames else None
+        if root is None or root.function != "<module>" or root.file.startswith("<"):
+            return False
+        return sum((frame.file, frame.function) == (root.file, root.function) for frame in self.frames) > 1
+
+    @property
     def is_main(self) -> bool:
-        if self.name == "MainThread" or not self.frames:
+        if self.name == "MainThread" or not self.frames or self.style == DEBUGGER:
             return self.name == "MainThread"
         root = self.frames[0 if self.style == TRACEBACK else -1]
         return root.function in ("<module>", "_run_module_as_main")
@@ -55,8 +75,11 @@ class LoggedProcess(Struct, eq=False):
     threads: list[Trace] = []
     earlier: list[Trace] = []  # The dump before, in case the last is cut off.
     dump_is_complete: bool = False  # The next thread begins a new dump.
+    is_mixed: bool = False  # Another process's lines have come among its own, with no prefix to part them.
     record: Record | None = None
-    traceback: Trace | None = None
+    exception: str = ""  # The latest that is about no wait.
+    stops: list[tuple[Trace, LogLine]] = []  # The tracebacks that show where it stood, with their last lines.
+    facts: dict[Hashable, Fact] = {}
 
     @property
     def is_nameless(self) -> bool:
@@ -74,6 +97,14 @@ class LoggedProcess(Struct, eq=False):
             self.threads.pop()
         self.threads.append(trace)
 
+    def add_stop(self, trace: Trace, line: LogLine) -> None:
+        """What a process raises while it handles the first error is about its teardown."""
+        is_soon = self.stops and line.number - self.stops[-1][1].number < _CHAINED_LINES
+        if not is_soon or self.is_nameless:
+            self.stops = (
+                [*self.stops[1 - _MOST_STOPS :], (trace, line)] if self.is_nameless else [(trace, line)]
+            )
+
     def dumps(self) -> list[list[Trace]]:
         """`threads`, split into several dumps wherever another main thread appears."""
         found: list[list[Trace]] = [[]]
@@ -90,7 +121,15 @@ class LoggedProcess(Struct, eq=False):
         return found
 
     def traces(self) -> list[Trace]:
-        return [*self.threads, *self.earlier, *([self.traceback] if self.traceback else [])]
+        return [*self.threads, *self.earlier, *(trace for trace, _ in self.stops)]
+
+
+def _weight_of(fact: Fact) -> int:
+    if isinstance(fact, Communicator):
+        return _FACT_BYTES * (1 + len(fact.recent))
+    if isinstance(fact, Raised):
+        return _FACT_BYTES + FRAME_BYTES * len(fact.failure.frames)
+    return _FACT_BYTES * (1 + len(fact.ledger.groups) if isinstance(fact, Recorded) else 1)
 
 
 class LoggedProcesses:
@@ -99,6 +138,7 @@ class LoggedProcesses:
         self.spent = 0  # Roughly the bytes taken since the last audit. The reader adds to it.
         self.dropped = 0
         self.order = 0
+        self.ending_files: set[str] = set()  # Those in which Slurm has begun to end the step.
 
     def get(self, origin: LineOrigin, *, dumping: bool = True) -> LoggedProcess:
         """The process with this origin, created if need be. `dumping` marks it as the latest to write a dump."""
@@ -112,6 +152,13 @@ class LoggedProcesses:
             process.order = self.order
         return process
 
+    def add_fact(self, process: LoggedProcess, fact: Fact) -> None:
+        key, facts = fact.key, process.facts
+        if facts.pop(key, None) is None and len(facts) >= _MOST_FACTS:
+            del facts[next(iter(facts))]
+        facts[key] = fact
+        self.spent += _FACT_BYTES
+
     def audit(self) -> bool:
         """If the budget is exceeded, forgets the processes that wrote longest ago. Returns whether it forgot
         any.
@@ -124,8 +171,10 @@ class LoggedProcesses:
             weight += PROCESS_BYTES + sum(len(value) + 120 for _, value in process.origin)
             if process.record is not None:
                 weight += len(process.record.summary) + sum(len(t) + 160 for _, t in process.record.details)
+            weight += sum(map(_weight_of, process.facts.values()))
             for trace in process.traces() if weight <= _BUDGET else ():
                 weight += THREAD_BYTES + 9 * len(trace.frames) + len(trace.name) + len(trace.exception)
+                weight += FRAME_BYTES * len(trace.native) + (len(trace.top.text) if trace.top else 0)
                 for frame in trace.frames:
                     if id(frame) not in counted:
                         counted.add(id(frame))

@@ -41,7 +41,7 @@ class RawFailure(TypedDict):
 
 
 class RawLedger(TypedDict):
-    """What `_sampling.ledger` makes a ledger of."""
+    """What `_waits.flight_recorder` makes a ledger of."""
 
     dumps: list[bytes]  # The flight recorders' JSON.
     members: dict[str, list[int]]  # By group's name, in the order of their ranks in it. Empty: all ranks.

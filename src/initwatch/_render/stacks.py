@@ -11,7 +11,7 @@ from .._base.formatting import clean, frame_line, labelled, plural, rank_list, s
 from .._model.evidence import Failure, NativeFrame, Snapshot, Stack, Thread
 from .._model.report import Finding
 from .._waits.from_native import matching_rule, most_telling
-from .._waits.places import is_own, users_index
+from .._waits.places import is_native, is_own, users_index
 from .._waits.rules import is_idle
 from .overview import Overview, finding_state, is_idle_job
 
@@ -86,6 +86,9 @@ def _frame_lines(frames: Stack, most: int | None = None, *, with_code: bool = Tr
             yield f"    ... {len(run)} frames"
             continue
         for frame in run:
+            if is_native(frame):
+                yield f"    {native_line(NativeFrame(frame.file, frame.function))}"
+                continue
             yield f"    {frame_line(frame.file, frame.line, frame.function)}"
             if frame.code and with_code:
                 yield f"      {clean(frame.code)}"
@@ -112,6 +115,8 @@ def _thread_lines(
         most and is_roomy and matching_rule(thread.native) is None
     ):  # In code that we do not know, more are needed.
         native = (*native, *thread.native[1:][-3:])
+    if thread.frames and is_native(thread.frames[-1]):  # They are among its frames.
+        native = ()
     frames = _frame_lines(thread.frames, most, with_code=is_roomy)
     return [title, *frames, *(f"    {native_line(frame)}" for frame in native)]
 

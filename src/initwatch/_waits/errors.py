@@ -20,7 +20,8 @@ _CONNECTION_LOST = re.compile(
     r"|nccl(Remote|System)Error|communicator was aborted|^SignalException|DistNetworkError(?!.*(in use|listen))"
 )
 _BETWEEN_RANKS = r"(?i)(gloo|nccl|Dist\w+Error|c10d|monitoredBarrier|MPI_ERR|BrokenBarrier)"
-_TIMED_OUT = re.compile(rf"{_BETWEEN_RANKS}.*(timed? ?out|failed to pass)")
+_OF_TORCH = r"^RuntimeError: Socket Timeout|(failed to pass|reached) monitoredBarrier|in store based barrier"
+_TIMED_OUT = re.compile(rf"{_BETWEEN_RANKS}.*(timed? ?out|failed to pass)|{_OF_TORCH}")
 
 
 def error_kind(failure: Failure | None) -> ErrorKind:

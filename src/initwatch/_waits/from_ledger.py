@@ -53,6 +53,15 @@ def _collective(wait: Wait, ledger: Ledger, entry: Unfinished) -> Wait:
     )  # fmt: skip
 
 
+def oldest(ledger: Ledger) -> Wait | None:
+    """For a rank of which nothing else is known: what it has issued first of all that is unfinished."""
+    if not ledger.unfinished:
+        return None
+    first = ledger.unfinished[0]
+    wait = Wait("peers", Basis.DECLARED, first.operation.name)
+    return _collective(wait, ledger, first) if first.peer is None else _messages(wait, [first])
+
+
 def _is_started_by_python(thread: Thread) -> bool:
     return bool(thread.frames) and thread.frames[0].function == "_bootstrap"
 

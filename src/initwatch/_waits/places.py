@@ -16,7 +16,8 @@ _LIBRARY = re.compile(
     r"<frozen |.*[/\\](site|dist)-packages[/\\]"
     r"(torch|filelock|mpi4py|urllib3|requests|httpx|httpcore|tqdm|zmq|multiprocess)[/\\.]"
     r"|(?!.*(site|dist)-packages).*[/\\][Ll]ib(64)?[/\\](python3[.\d]*t?[/\\]|\w+\.py$)|.*[/\\]initwatch[/\\]_(?!demo)"
-    r"|(torch|filelock|concurrent)/|(threading|c10d_logger|distributed_c10d|subprocess|socket|queue)\.py$"
+    r"|.*/torch/distributed/|(torch|filelock|concurrent|multiprocessing|asyncio|ctypes)/"  # py-spy shortens paths.
+    r"|(threading|c10d_logger|distributed_c10d|subprocess|socket|selectors|queue)\.py$"
 )
 
 
@@ -56,8 +57,15 @@ def own_caller(frames: Stack) -> Frame | None:
     return None if own is None or own is frames[users_index(frames)] else own
 
 
+def is_native(frame: Frame) -> bool:
+    """Whether it is from a debugger's stack in a log, where a frame has a library and no line."""
+    return not frame.line and not frame.file.endswith((".py", ">", "..."))
+
+
 def place(frame: Frame) -> str:
-    """`engine.py:88`"""
+    """`engine.py:88`, or `flock()`"""
+    if is_native(frame):
+        return f"{frame.function}()"
     return f"{frame.file.replace(chr(92), '/').rpartition('/')[2]}:{frame.line}"
 
 

@@ -13,8 +13,8 @@ from .._base.formatting import clean
 from .._base.masking import without_tokens
 from .._model.evidence import Raised, Snapshot, Task
 from .._probes import ras
-from .._sampling.ledger import ledger_of
 from .._sampling.sampler import Sampler, failure_of
+from .._waits.flight_recorder import ledger_of
 
 if TYPE_CHECKING:
     from .._rank.protocol import RawLedger, RawRaised, RawTask

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ..._model.claims import PEER_KINDS
 from ..._model.report import INFERRED, Finding, ProcessName
 from ..model import Diagnosis, JobState, Reason, ranks_of
-from . import ahead, collectives, failures, groups, locks, no_culprit, own
+from . import ahead, collectives, failures, groups, locks, logged, no_culprit, own
 from .phrases import Words, by_wait, unobserved, who
 
 WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
@@ -24,6 +24,7 @@ WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
     "gil_held": own.gil_held,
     "mismatch": groups.mismatch,
     "no_store": groups.no_store,
+    "cut_off": logged.cut_off,
     "holds_lock": locks.holds_lock,
     "outside_holder": locks.outside_holder,
     "no_holder": locks.no_holder,
@@ -42,6 +43,7 @@ WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
     "elsewhere": own.elsewhere,
     "went_on": own.went_on,
     "late": own.late,
+    "not_come": logged.not_come,
     "endless_step": own.endless_step,
     "odd_one_out": groups.odd_one_out,
     "unknown": no_culprit.unknown,
@@ -80,12 +82,15 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
     if inferred := any(each.inferred for each in parts):
         summary += INFERRED
         evidence.insert(1, _WHY_INFERRED)
-    if line := ahead.evidence(diagnosis):
+    at = 1 + inferred
+    evidence[at:at] = [*logged.citations(diagnosis, job), logged.misleading_root_cause(diagnosis, job)]
+    # A log does not show loops, in which a later line may be a turn behind.
+    if job.log is None and (line := ahead.evidence(diagnosis)):
         evidence.append(line)
         next_step = ahead.NEXT_STEP
     children = (state.thread.facts["child"] for state in culprits[:3] if "child" in state.thread.facts)
     evidence += [f"it is its child, {child}, that waits" for child in children]
-    if diagnosis.reason not in ("skipped", "absent", "diverged", "other_step"):
+    if diagnosis.reason not in ("skipped", "absent", "diverged", "other_step", "not_come"):
         evidence += (collectives.awaited_of(state, waiters) for state in culprits[:1])
     ras = collectives.ras_lines(job) if diagnosis.reason == "unknown" else []
     evidence[:0] = ras

@@ -69,7 +69,7 @@ def mismatched(found: Diagnosis, job: JobState) -> Words:
     told = "; ".join(f"{what} on {names(party)}" for what, party in zip((most, *odd), parties, strict=True))
     evidence = [
         f"{place} is {told}",
-        *(f"{names(each[:1])} is in {line_of(each[0])}" for each in parties[:0:-1]),
+        *(f"{names(each[:1])} is in {line_of(each[0])}" for each in parties[:0:-1] if each[0].thread.frames),
     ]
     if wait.group == NEW_GROUPS:
         return Words(

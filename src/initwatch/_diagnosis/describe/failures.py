@@ -38,9 +38,8 @@ def _after_death(snapshot: Snapshot) -> str:
     if end.oom:
         return "give it more memory, or load less at once; `dmesg` has the kernel's OOM report"
     if end.signal == "SIGKILL":
-        return (
-            f"find who sent SIGKILL on {snapshot.host}: the OOM killer (`dmesg`), the scheduler, or a person"
-        )
+        host = snapshot.host or "its host"
+        return f"find who sent SIGKILL on {host}: the OOM killer (`dmesg`), the scheduler, or a person"
     if end.signal in (*CRASHES, "SIGABRT"):
         return "read this rank's stderr or core dump: native code crashed"
     if end.status == 0 and not snapshot.automatic and not snapshot.never_armed:
@@ -58,7 +57,8 @@ def died(found: Diagnosis, job: JobState) -> Words:
         when = ", after it was ready, but before the others were"
     else:
         when = ", while it was armed" if job.coverage.arrivals and not snapshot.outside else ""
-    evidence = [f"pid {snapshot.pid} on {snapshot.host} {ended(end)}{when}"]
+    process = f"pid {snapshot.pid}" if snapshot.pid else "it"
+    evidence = [f"{process}{f' on {snapshot.host}' if snapshot.host else ''} {ended(end)}{when}"]
     if end is not None and end.oom:
         evidence.append("the kernel's count of OOM kills rose at that moment")
     return Words(summary, [*evidence, _followers(found)], _after_death(snapshot))

@@ -4,6 +4,7 @@ from ..._base.formatting import seconds
 from ..._model.claims import PEER_KINDS
 from ..._waits.places import positions
 from ..model import Diagnosis, Group, JobState, by_rank
+from . import logged
 from .collectives import numbered
 from .phrases import (
     LOOK_AGAIN,
@@ -56,6 +57,8 @@ def idle(found: Diagnosis, job: JobState) -> Words:
 
 
 def unknown(found: Diagnosis, job: JobState) -> Words:
+    if logged.has_more_than_stacks(job):
+        return logged.nobody(found, job)
     group = by_rank({*found.subjects, *found.waiting})
     if not group:
         summary = f"{says([each.rank for each in job.unobserved], 'has', 'have')} not finished initialization"

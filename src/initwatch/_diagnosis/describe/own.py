@@ -166,7 +166,7 @@ def elsewhere(found: Diagnosis, job: JobState) -> Words:
     """A straggler of which only a stack is known."""
     first = found.subjects[0]
     waiters = [state for state in found.waiting if state.wait.kind in LOCK_KINDS] or found.waiting
-    summary = f"{who(found.subjects, 'is', 'are')} at {first.wait.where}{in_phase(first.snapshot)}"
+    summary = f"{who(found.subjects, 'is', 'are')} at {place_of(first)}{in_phase(first.snapshot)}"
     if waiters:
         wait = waiters[0].wait
         what = f"in {name_of(wait)}" if wait.kind in PEER_KINDS else "for a lock that it seems to hold"

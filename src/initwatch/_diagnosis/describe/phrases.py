@@ -13,7 +13,8 @@ from ..._base.rank_sets import RankSet
 from ..._base.settings import MOST_RANKS
 from ..._model.claims import LOCK_KINDS, Kind, Wait
 from ..._model.evidence import Progress, Snapshot
-from ..._waits.places import own_caller, place, users_index
+from ..._waits.places import is_native, own_caller, place, users_index
+from ..logged import all_waits
 from ..model import Group, JobState, ProcessState, ranks_of
 
 LOOK_AGAIN = "`initwatch attach PID` on its host"
@@ -84,7 +85,7 @@ def line_of(state: ProcessState) -> str:
     if not frames:
         return "an unknown place"
     frame = frames[users_index(frames)]
-    text = f"{frame.function} ({state.wait.where or frame.line})"
+    text = f"{frame.function} ({frame.file if is_native(frame) else state.wait.where or frame.line})"
     if state.thread.name != "MainThread" and len(state.snapshot.threads) > 1:
         text += f' on thread "{state.thread.name}"'
     if caller := own_caller(frames):
@@ -148,6 +149,8 @@ def _spans_hosts(job: JobState) -> bool:
 def unobserved(job: JobState) -> tuple[str, str]:
     """Which ranks were not observed, and how to observe them."""
     ranks = [snapshot.rank for snapshot in job.unobserved]
+    if job.log is not None and (all_waits(job) or not any(each.thread.frames for each in job.ranks.values())):
+        return f"the log does not show where {rank_list(ranks)} stood", "give the whole output of every host"
     if not job.coverage.kernel:
         step = f"look at {rank_list(ranks)} first: dump its stacks, or find whether it still runs"
         return f"the log has no whole stack of {rank_list(ranks)}", step

@@ -17,7 +17,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from .._base import rank_sets
 from .._base.formatting import clean
@@ -35,10 +35,11 @@ from .._model.evidence import (
 if TYPE_CHECKING:
     from .._rank.protocol import RawLedger
 
+UNKNOWN_MEMBERS = "?"
 _AROUND = 4  # How many collectives are kept on each side of the first unfinished one.
 _MOST_GROUPS, _MOST_UNFINISHED, _MOST_STEPS = 32, 64, 16
 # In the others, such as all_to_all and scatter, the members' inputs may rightly differ.
-_EQUAL_SIZES = re.compile(r"all_?reduce|broadcast|reduce|_?(all_?gather|reduce_scatter)(_base|_single)?")
+EQUAL_SIZES = re.compile(r"all_?reduce|broadcast|reduce|_?(all_?gather|reduce_scatter)(_base|_single)?")
 _MESSAGE = re.compile(r"(send|recv) [0-9]+(?:->|<-)([0-9]{1,9})")
 
 
@@ -72,13 +73,18 @@ class _Entry(Struct):
         return self.retired or self.state == "completed"
 
 
-class _Dump(Struct):
+class _Config(Struct):
+    ranks: str = ""  # Such as `[0, 1]`. gloo leaves it out.
+
+
+class Dump(Struct):
     entries: list[_Entry] = []
+    pg_config: dict[str, _Config] = {}
 
 
 def _operation(batch: list[_Entry]) -> Operation:
     first, size = batch[0], ""
-    if len(batch) == 1 and _EQUAL_SIZES.fullmatch(first.name):
+    if len(batch) == 1 and EQUAL_SIZES.fullmatch(first.name):
         size = f"{sum(map(math.prod, first.input_sizes))} {' '.join(first.input_dtypes[:1])}".strip()
     name = "barrier" if first.name == "all_reduce_barrier" else first.name
     return Operation(first.collective_seq_id, clean(name, 60), clean(size, 60))
@@ -136,15 +142,43 @@ def _new_groups(raw: RawLedger, threads: Sequence[Thread]) -> tuple[GroupRecord,
 def ledger_of(raw: RawLedger, threads: Sequence[Thread]) -> Ledger | None:
     """None if the recorder writes another format."""
     try:
-        entries = [entry for dump in raw["dumps"] for entry in msgspec.json.decode(dump, type=_Dump).entries]
+        entries = [entry for dump in raw["dumps"] for entry in msgspec.json.decode(dump, type=Dump).entries]
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
     entries.sort(key=lambda entry: entry.time_created_ns if len(raw["dumps"]) > 1 else 0)
     made, unfinished = _new_groups(raw, threads)
+    ledger = _reduced(entries, raw["members"])
+    unfinished += ledger.unfinished
+    for ident, name, group, peer in raw["messages"]:
+        unfinished += (
+            _message(ident, name, "gloo", peer, raw["members"][group]) if group in raw["members"] else ()
+        )
+    return Ledger((made, *ledger.groups), tuple(dict.fromkeys(unfinished))[:_MOST_UNFINISHED], ledger.steps)
+
+
+def ledger_of_dump(dump: Dump) -> Ledger:
+    """For a dump from a file. A subgroup whose members it does not list has `UNKNOWN_MEMBERS`."""
+    listed = {
+        name: [*map(int, re.findall("[0-9]{1,9}", each.ranks))] for name, each in dump.pg_config.items()
+    }
+    names = dict(entry.process_group for entry in dump.entries)
+    ledger = _reduced(dump.entries, {name: listed.get(name, []) for name in names})
+    unknown = {name for name, title in names.items() if title != "default_pg" and not listed.get(name)}
+    ledger.groups = tuple(
+        structs.replace(each, members=UNKNOWN_MEMBERS) if each.name.partition(":")[2] in unknown else each
+        for each in ledger.groups
+    )
+    ledger.steps = () if unknown else ledger.steps
+    return ledger
+
+
+def _reduced(entries: list[_Entry], members: dict[str, list[int]]) -> Ledger:
+    """`members` is by group, and empty for all ranks. The entries of other groups are passed over."""
+    unfinished: list[Unfinished] = []
     collectives: dict[str, list[list[_Entry]]] = defaultdict(list)
     in_order: list[list[_Entry]] = []
     seen: set[tuple[str, int]] = set()
-    live = (entry for entry in entries if entry.process_group[0] in raw["members"])
+    live = (entry for entry in entries if entry.process_group[0] in members)
     for _, parts in groupby(live, lambda each: (each.group, each.collective_seq_id, each.p2p_seq_id)):
         first = (batch := list(parts))[0]
         if not first.is_p2p:
@@ -152,12 +186,8 @@ def ledger_of(raw: RawLedger, threads: Sequence[Thread]) -> Ledger | None:
             in_order.append(batch)
         if not batch[-1].is_finished and (first.group, first.ident) not in seen:
             seen.add((first.group, first.ident))
-            unfinished += _unfinished(batch, raw["members"][first.process_group[0]])
-    for ident, name, group, peer in raw["messages"]:
-        unfinished += (
-            _message(ident, name, "gloo", peer, raw["members"][group]) if group in raw["members"] else ()
-        )
-    records = [_record(each, raw["members"][each[0][0].process_group[0]]) for each in collectives.values()]
+            unfinished += _unfinished(batch, members[first.process_group[0]])
+    records = [_record(each, members[each[0][0].process_group[0]]) for each in collectives.values()]
     records.sort(key=lambda record: all(each.group != record.name for each in unfinished))
-    steps = tuple(_steps(in_order, sum(record.issued for record in records), raw["members"]))
-    return Ledger((made, *records[:_MOST_GROUPS]), tuple(dict.fromkeys(unfinished))[:_MOST_UNFINISHED], steps)
+    steps = tuple(_steps(in_order, sum(record.issued for record in records), members))
+    return Ledger(tuple(records[:_MOST_GROUPS]), tuple(unfinished[:_MOST_UNFINISHED]), steps)

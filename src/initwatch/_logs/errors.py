@@ -1,0 +1,145 @@
+"""What the errors in a log say of each rank: the wait that it gave up, its own exception, and how it ended."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from .._model.claims import PEER_KINDS, Basis, Wait
+from .._model.evidence import Thread
+from .._model.logged import LoggedRank, LogLine
+from .._waits.resolve import wait_of
+from . import groups
+from .dumps import ProcessDump
+from .facts import Ending, Mark, Raised, Remark, TimedOut, Waited, of_type
+from .roster import Roster
+
+_MOST_UNRANKED = 4096
+
+
+def _most_telling(waits: list[Waited]) -> Waited:
+    """A rank that has timed out may go on to lose its peers. It names the missing ones best in its last line."""
+    return max(
+        reversed(waits), key=lambda each: (len(each.awaits), each.outcome == "timed_out", bool(each.call))
+    )
+
+
+def _as_logged(waited: Waited, stack_wait: Wait | None = None) -> LoggedRank:
+    call = waited.call or (stack_wait.call if stack_wait and stack_wait.kind in PEER_KINDS else "")
+    wait = Wait(waited.kind, Basis.DECLARED, call or "a wait for other ranks")
+    return LoggedRank([waited.line], wait=wait, outcome=waited.outcome, store=waited.store)
+
+
+def _awaited(rank: int | None, waited: Waited, members: dict[int, range]) -> tuple[int, ...]:
+    """The ranks that an error names count within its group."""
+    if not waited.in_subgroup and waited.inner in (None, rank):
+        return waited.awaits
+    group = members.get(-1 if rank is None else rank, range(0))
+    return tuple(group[inner] for inner in waited.awaits if inner < len(group))
+
+
+def _name(roster: Roster, logged: LoggedRank, awaited: tuple[int, ...]) -> None:
+    logged.awaits = tuple(rank for rank in awaited if rank < roster.size)
+    for rank in logged.awaits:
+        named = roster.logged(rank)
+        if named.outcome == "lost_peer":  # It came once the others had given up.
+            named.wait, named.outcome, roster.snapshot(rank).threads = None, "", ()
+        if named.wait is None:
+            named.absence = "named"
+
+
+def take_waits(roster: Roster) -> None:
+    chosen = {
+        rank: _most_telling(waits) for rank, waits in roster.having(Waited) if not roster.logged(rank).outcome
+    }
+    inner = {rank: each.inner for rank, each in chosen.items() if each.inner is not None}
+    is_default = all(rank == at for rank, at in inner.items())
+    members = groups.members(inner, roster.size)
+    for rank, waited in chosen.items():
+        logged, fresh = roster.logged(rank), _as_logged(waited)
+        if logged.wait is None or waited.outcome == "timed_out":
+            logged.lines, logged.wait, logged.store = fresh.lines, fresh.wait, fresh.store
+        logged.outcome = waited.outcome
+        waited.in_subgroup |= waited.inner is not None and not is_default
+    for rank, waited in chosen.items():
+        _name(roster, roster.logged(rank), _awaited(rank, waited, members))
+    waits = [*chosen.values(), *of_type(roster.unranked, Waited)]
+    roster.log.has_store = any(each.has_store for each in waits)
+
+
+def take_unranked_waits(roster: Roster, dumps: list[ProcessDump], known: set[object]) -> None:
+    """`known` are the keys of the ranks' own timeouts, which the C++ runtime prints again with no prefix."""
+    first_ending: dict[str, LogLine] = {}
+    for _, endings in roster.having(Ending):
+        first_ending.setdefault(endings[0].line.file, endings[0].line)
+    for dump in dumps:
+        waits = {
+            line.number: wait_of(Thread("", trace.stack)) for trace, line in dump.stops if not trace.is_mixed
+        }
+        # A launcher's summary may repeat its ranks' errors.
+        own = [
+            each
+            for each in dump.facts
+            if not first_ending.get(each.line.file, each.line).is_before(each.line)
+        ]
+        errors = of_type(own, Waited)
+        for waited in [_most_telling(errors)] if errors and dump.origin_value("inner", "pid") else errors:
+            roster.log.unranked.append(logged := _as_logged(waited, waits.get(waited.line.number)))
+            _name(roster, logged, _awaited(None, waited, {}))
+        for timeout in (each for each in of_type(dump.facts, TimedOut) if each.key not in known):
+            wait = Wait("peers", Basis.DECLARED, timeout.operation.name)
+            roster.log.unranked.append(LoggedRank([timeout.line], wait=wait, outcome="timed_out"))
+        for trace, line in (stop for stop in dump.stops if stop[0].is_interrupt):
+            top = trace.top or line
+            if (stack_wait := waits.get(line.number)) and stack_wait.kind in PEER_KINDS:
+                roster.log.unranked.append(LoggedRank([top], wait=stack_wait))
+            else:
+                roster.log.remarks.append(top)
+    del roster.log.unranked[_MOST_UNRANKED:]
+
+
+def take_endings(roster: Roster, has_dumps: bool) -> None:
+    """With `has_dumps` the job has hung before, and whoever killed a rank then did so to end it."""
+    for rank, endings in roster.having(Ending):
+        ending, snapshot, logged = endings[-1], roster.snapshot(rank), roster.logged(rank)
+        snapshot.exit, snapshot.ended_by = ending.exit, ending.ended_by
+        if has_dumps and snapshot.threads and ending.exit.signal in ("SIGKILL", "SIGTERM", "SIGINT"):
+            snapshot.ended_by = snapshot.ended_by or "somebody"
+        if not (snapshot.ended_by or logged.wait or snapshot.threads):
+            snapshot.liveness = "dead"
+        if not snapshot.threads or not snapshot.ended_by:
+            logged.lines.append(ending.line)
+        roster.log.first_failed = rank if ending.is_first else roster.log.first_failed
+
+
+def _has_gone_on(roster: Roster, rank: int, raised: Raised) -> bool:
+    logged = roster.log.ranks.get(rank, LoggedRank())
+    later = [
+        *of_type(roster.facts[rank], Mark),
+        *(each for each in of_type(roster.unranked, Remark) if each.is_serving),
+    ]
+    lines = [*(each.line for each in later), *filter(None, logged.stack_lines)]
+    return logged.wait is not None or any(raised.line.is_before(line) for line in lines)
+
+
+def take_exceptions(roster: Roster) -> None:
+    """An exception in a log may have been caught. It counts if its rank then exited, or was missed by the others."""
+    raised = {rank: errors[-1] for rank, errors in roster.having(Raised)}
+    exited = [rank for rank, each in roster.snapshots.items() if each.exit and each.exit.status]
+    unexplained = [rank for rank in exited if rank not in raised and not roster.logged(rank).wait]
+    nameless = of_type(roster.unranked, Raised)
+    if len(unexplained) == 1 == len(nameless) and not any(
+        each.outcome == "timed_out" for each in roster.log.unranked
+    ):
+        raised[unexplained[0]] = nameless[
+            0
+        ]  # torch puts the rank before a traceback only once the group has formed.
+    gone_on = {rank for rank, each in raised.items() if _has_gone_on(roster, rank, each)}
+    harmless = {raised[rank].failure.message for rank in gone_on}
+    counts = Counter(each.failure.message for each in raised.values())
+    for rank, each in raised.items():
+        has_exited = rank in exited and not roster.logged(rank).outcome
+        is_missed = rank not in gone_on and 2 * counts[each.failure.message] <= max(roster.size, 2)
+        is_missed &= each.failure.message not in harmless and bool(roster.waits)
+        if has_exited or is_missed:
+            roster.snapshot(rank).failure = each.failure
+            roster.logged(rank).lines.insert(0, each.line)

@@ -1,0 +1,94 @@
+"""Turns the facts of all processes into evidence on each rank, the strongest kind first."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from .._model.evidence import Snapshot
+from .._model.logged import NETWORK_SETTING, LogEvidence, LogLine
+from . import communicators, errors, ledgers, silence, steps
+from .dumps import ProcessDump
+from .facts import Communicator, Fact, Identity, Mark, Network, Raised, Remark, TimedOut, Waited, of_type
+from .records import MOST_RANKS
+from .roster import Roster
+
+
+def _world_size(facts: list[Fact]) -> int:
+    sizes = [each.size for each in facts if isinstance(each, Waited | Communicator)]
+    sizes += [each.world_size for each in of_type(facts, Identity)]
+    return max((size for size in sizes if size <= MOST_RANKS), default=0)
+
+
+def _roster(dumps: list[ProcessDump], snapshots: dict[int, Snapshot], log: LogEvidence) -> Roster:
+    by_rank: dict[int, list[Fact]] = defaultdict(list)
+    for dump in dumps:
+        if dump.rank is not None and dump.facts:
+            by_rank[dump.rank] += dump.facts
+    for facts in by_rank.values():
+        facts.sort(key=lambda fact: fact.line.number)
+    everything = [fact for dump in dumps for fact in dump.facts]
+    unranked = [
+        fact for dump in dumps for fact in dump.facts if dump.rank is None or isinstance(fact, Remark)
+    ]
+    waits = of_type(everything, Waited)
+    named = [rank for each in waits if not each.in_subgroup for rank in each.awaits if rank < MOST_RANKS]
+    said, seen = _world_size(everything), 1 + max([-1, *by_rank, *snapshots, *named])
+    return Roster(snapshots, dict(by_rank), unranked, max(said, seen), said >= seen, log)
+
+
+def _take_identities(roster: Roster, dumps: list[ProcessDump]) -> None:
+    for dump in dumps:
+        if dump.rank in roster.snapshots and dump.facts:
+            snapshot = roster.snapshots[dump.rank]
+            snapshot.host, snapshot.pid = (
+                snapshot.host or dump.origin_value("place"),
+                snapshot.pid or dump.pid,
+            )
+
+
+def _take_progress(roster: Roster) -> None:
+    """For a log with no timeouts and no stacks to compare."""
+    remarks = of_type(roster.unranked, Remark)
+    marks = [own[-1].line for _, own in roster.having(Mark)]
+    is_serving = any(each.is_serving and not any(map(each.line.is_before, marks)) for each in remarks)
+    if communicators.take_initializations(roster) or communicators.take_collectives(roster):
+        return
+    roster.log.has_started = is_serving and not any(
+        each.line.is_before(other.line) for each in remarks for other in remarks if each.is_serving
+    )
+    if not is_serving and not steps.take_steps(roster):
+        communicators.take_last_collectives(roster)
+
+
+def has_signs_of_a_job(dumps: list[ProcessDump]) -> bool:
+    """An exception alone is none: any program may log one."""
+    return any(dump.stops or not all(isinstance(fact, Raised) for fact in dump.facts) for dump in dumps)
+
+
+def take_facts(
+    dumps: list[ProcessDump], snapshots: dict[int, Snapshot], log: LogEvidence, *, is_whole: bool
+) -> int:
+    """Adds to `snapshots`, which have the stacks, and to `log`. Returns how many ranks there are, at least."""
+    has_dumps = sum(bool(each.threads) for each in snapshots.values()) > 1
+    roster = _roster(dumps, snapshots, log)
+    for rank in roster.facts:
+        roster.logged(rank)
+    _take_identities(roster, dumps)
+    for rank, networks in roster.having(Network):
+        if networks[-1].name:
+            roster.snapshot(rank).settings = {NETWORK_SETTING: networks[-1].name.strip()}
+            log.ranks[rank].setting_line = networks[-1].line
+    ledgers.take_watchdogs(roster)
+    ledgers.take_flight_recorders(roster)
+    errors.take_waits(roster)
+    known: set[object] = {each.key for _, timeouts in roster.having(TimedOut) for each in timeouts}
+    errors.take_unranked_waits(roster, [dump for dump in dumps if dump.rank is None], known)
+    if not (roster.waits or has_dumps):
+        _take_progress(roster)
+    errors.take_endings(roster, has_dumps and not roster.waits)
+    errors.take_exceptions(roster)
+    was_interrupted = any(trace.is_interrupt for dump in dumps for trace, _ in dump.stops)
+    silence.take_absences(roster, is_whole=is_whole and not was_interrupted)
+    remarks: list[LogLine] = [each.line for each in of_type(roster.unranked, Remark) if not each.is_serving]
+    log.remarks = [*log.remarks[:2], *remarks[-1:]]
+    return roster.size

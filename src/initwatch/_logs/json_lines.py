@@ -1,0 +1,72 @@
+"""Logs in JSON: a record on each line, and the output of `py-spy dump --json`."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+
+from .prefixes import LineOrigin, named_in
+
+_MESSAGE_KEYS = ("log", "message", "msg", "MESSAGE", "textPayload", "event", "text", "line", "body")
+_TRACEBACK_KEYS = ("exc_info", "exception", "exc_text", "stack_info", "traceback")
+_NESTED_KEYS = ("jsonPayload", "kubernetes", "extra", "fields", "labels", "attributes")
+# The fields that say who wrote a record, the outermost first.
+_WRITER_KEYS = {
+    "place": ("pod_name", "pod", "hostname", "host", "node", "_HOSTNAME"),
+    "logged pid": ("pid", "process", "process_id", "_PID"),
+    "local": ("local_rank", "LOCAL_RANK"),
+    "rank": ("global_rank", "rank", "RANK", "world_rank"),
+}
+_TITLE_KEYS = ("processName", "process_name", "worker", "source")
+_PY_SPY_FIELD = re.compile(
+    r'"(pid|thread_id|thread_name|name|filename|line)": ?(\d{1,20}|null|"(?:[^"\\]|\\.){0,1000}")'
+)
+
+
+def _writer(fields: Mapping[str, object]) -> LineOrigin:
+    origin: LineOrigin = ()
+    for kind, keys in _WRITER_KEYS.items():
+        values = (str(fields[key])[:200] for key in keys if isinstance(fields.get(key), str | int))
+        usable = [each for each in values if kind == "place" or re.fullmatch("[0-9]{1,9}", each)]
+        origin += tuple((kind, value) for value in usable[:1])
+    for title in (fields[key] for key in _TITLE_KEYS if key in fields):
+        if isinstance(title, str | int):
+            origin += named_in(str(title)[:200]) or (("label", str(title)[:200]),)
+    return origin
+
+
+def unwrapped(line: str) -> tuple[LineOrigin, list[str]] | None:
+    """Who wrote a record, and the lines of its message. None if the line is no record."""
+    try:
+        fields = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    for nested in [fields[key] for key in _NESTED_KEYS if isinstance(fields.get(key), dict)]:
+        fields = nested | fields
+    message = next((fields[key] for key in _MESSAGE_KEYS if isinstance(fields.get(key), str)), None)
+    if message is None:
+        return None
+    texts = [message, *(fields[key] for key in _TRACEBACK_KEYS if isinstance(fields.get(key), str))]
+    return _writer(fields), [each for text in texts for each in text.splitlines()]
+
+
+class PySpyJson:
+    """Rewrites py-spy's JSON in its usual form. It goes field by field, so that a paste may be cut off or prefixed."""
+
+    def __init__(self) -> None:
+        self._fields: dict[str, str] = {}
+        self._pid = ""  # Of the last thread.
+
+    def lines(self, text: str) -> Iterator[str]:
+        fields = self._fields
+        for key, value in _PY_SPY_FIELD.findall(text):
+            fields[key] = "" if value == "null" else value.strip('"').replace("\\\\", "\\")
+            if key == "thread_name" and "thread_id" in fields:
+                if self._pid != fields.get("pid", ""):
+                    self._pid = fields["pid"]
+                    yield f"Process {self._pid}: python"
+                yield f'Thread {fields["thread_id"]} (idle): "{fields[key]}"'
+            elif key == "line" and "filename" in fields and "thread_id" in fields:
+                line = f":{value}" if value not in ("0", "null") else ""
+                yield f"    {fields.get('name', '')} ({fields.pop('filename')}{line})"

@@ -1,0 +1,167 @@
+"""Makes each rank's ledger of collectives from torch's watchdog or its flight recorder, and finds its wait there."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from msgspec import structs
+
+from .._base import rank_sets
+from .._model.claims import Basis, Wait
+from .._model.evidence import GroupRecord, Ledger, Operation, Unfinished
+from .._model.logged import LogLine
+from .._waits import from_ledger
+from .._waits.flight_recorder import UNKNOWN_MEMBERS
+from . import groups
+from .facts import DEFAULT_GROUP, Counters, Recorded, TimedOut, of_type
+from .roster import Roster
+
+_MESSAGES = ("send", "recv")  # These have numbers of their own, which differ from rank to rank.
+_UNNAMED = "a collective"
+
+
+def _first_unfinishable(records: list[GroupRecord], is_some_absent: bool) -> int:
+    """The first of a group's collectives that some member has not issued, or has issued otherwise."""
+    issued_as = defaultdict(set)
+    for operation in (each for record in records for each in record.recent):
+        issued_as[operation.number].add(operation)
+    differing = [number for number, operations in issued_as.items() if len(operations) > 1]
+    return min([1 if is_some_absent else 1 + min(record.issued for record in records), *differing])
+
+
+def unfinishable(ledgers: Mapping[int, Ledger]) -> dict[int, list[Unfinished]]:
+    """By rank, what it has issued that cannot have finished, whatever its own ledger says."""
+    by_group: dict[tuple[str, str], dict[int, GroupRecord]] = defaultdict(dict)
+    for rank, ledger in ledgers.items():
+        for record in ledger.groups:
+            by_group[record.name, record.members][rank] = record
+    found = defaultdict(list)
+    for (name, members), records in by_group.items():
+        runs = rank_sets.from_text(members) or ()
+        expected = (
+            [rank for run in runs for rank in run[: len(ledgers)] if rank in ledgers] if members else ledgers
+        )
+        number = _first_unfinishable([*records.values()], any(rank not in records for rank in expected))
+        for rank in (rank for rank, record in records.items() if record.issued >= number):
+            operation = ledgers[rank].operation(name, number) or Operation(number, _UNNAMED)
+            found[rank].append(Unfinished(0, operation, name))
+    return found
+
+
+def take_ledger(roster: Roster, rank: int, ledger: Ledger, lines: list[LogLine]) -> None:
+    logged = roster.logged(rank)
+    roster.snapshot(rank).ledger, logged.wait, logged.lines = ledger, from_ledger.oldest(ledger), lines
+
+
+def take_flight_recorders(roster: Roster) -> None:
+    dumps = {rank: recorded[-1] for rank, recorded in roster.having(Recorded)}
+    having = defaultdict(list)
+    for rank, dump in dumps.items():
+        for record in dump.ledger.groups:
+            having[record.name].append(rank)
+    members = {name: rank_sets.to_text(ranks) for name, ranks in having.items() if ranks[1:]}
+    for dump in dumps.values():  # Where gloo lists no members, they are those that have used the group.
+        dump.ledger.groups = tuple(
+            structs.replace(each, members=members.get(each.name, UNKNOWN_MEMBERS))
+            if each.members == UNKNOWN_MEMBERS
+            else each
+            for each in dump.ledger.groups
+        )
+    # A collective that has timed out is marked as finished.
+    open_ones = unfinishable({rank: dump.ledger for rank, dump in dumps.items()})
+    for rank, dump in dumps.items():
+        ledger = dump.ledger
+        ledger.unfinished = ledger.unfinished or tuple(open_ones.get(rank, ()))
+        told = [
+            f"{each.operation.name}, number {each.operation.number}, has not finished"
+            for each in ledger.unfinished
+        ]
+        told += [
+            f"its last collective in {each.title or each.name} is number {each.issued}"
+            for each in ledger.groups
+        ]
+        take_ledger(roster, rank, ledger, [structs.replace(dump.line, text=text) for text in told[:1]])
+
+
+def _counters_for(timeout: TimedOut, counters: list[Counters]) -> Counters | None:
+    """The watchdog names the group on its next line, with the same rank in it."""
+    number = timeout.operation.number
+    fitting = [
+        each for each in counters if each.inner == timeout.inner and each.completed < number <= each.issued
+    ]
+    return min(fitting, key=lambda each: abs(each.line.number - timeout.line.number), default=None)
+
+
+def _with_groups(roster: Roster) -> dict[int, dict[str, tuple[Counters, list[TimedOut]]]]:
+    """By rank and group, the latest counters and the operations that have timed out."""
+    found: dict[int, dict[str, tuple[Counters, list[TimedOut]]]] = defaultdict(dict)
+    for rank, own in roster.having(Counters):
+        found[rank] = {each.group: (each, []) for each in own}
+    pairs = [
+        (rank, timeout, _counters_for(timeout, of_type(roster.facts[rank], Counters)))
+        for rank, timeouts in roster.having(TimedOut)
+        for timeout in timeouts
+    ]
+    named = {counters.group: counters for _, _, counters in pairs if counters}
+    is_default = all(rank == timeout.inner for rank, timeout, _ in pairs)
+    for rank, timeout, counters in pairs:
+        if counters is None:  # Older versions never name the group, and a paste may lack the line.
+            number = timeout.operation.number
+            like = next(iter(named.values())) if len(named) == 1 else None
+            if like is None or (like.group == DEFAULT_GROUP and rank != timeout.inner):
+                group = DEFAULT_GROUP if is_default and not named else ""
+                like = Counters(timeout.line, group, group, group, 0, 0, 0)
+            counters = structs.replace(
+                like, line=timeout.line, inner=timeout.inner, issued=number, completed=number - 1
+            )
+        found[rank].setdefault(counters.group, (counters, []))[1].append(timeout)
+    return found
+
+
+def _members(
+    found: Mapping[int, Mapping[str, tuple[Counters, object]]], world: int
+) -> dict[tuple[int, str], str]:
+    """By rank and group. One rank alone does not show its group, but those of the groups made with it do."""
+    by_group: dict[str, dict[int, int]] = defaultdict(dict)
+    by_position: dict[str, dict[int, int]] = defaultdict(dict)
+    for rank, of_rank in found.items():
+        for counters, _ in of_rank.values():
+            by_group[counters.group][rank] = by_position[counters.position][rank] = counters.inner
+    own = {group: groups.members(inner, world) for group, inner in by_group.items()}
+    alike = {position: groups.members(inner, world) for position, inner in by_position.items()}
+    texts = {}
+    for rank, of_rank in found.items():
+        for group, (counters, _) in of_rank.items():
+            ranks = own[group].get(rank) or alike[counters.position].get(rank)
+            texts[rank, group] = (
+                "" if group == DEFAULT_GROUP else groups.as_text(ranks) if ranks else UNKNOWN_MEMBERS
+            )
+    return texts
+
+
+def take_watchdogs(roster: Roster) -> None:
+    found = _with_groups(roster)
+    members = _members(found, roster.size)
+    for rank, of_rank in found.items():
+        records, unfinished, lines = [], [], []
+        for counters, timeouts in sorted(
+            of_rank.values(), key=lambda pair: (not pair[1], pair[0].line.number)
+        ):
+            timeouts.sort(key=lambda each: each.operation.number)
+            name, operations = f"nccl:{counters.group}", tuple(each.operation for each in timeouts[:8])
+            issued = max([counters.issued, *(each.operation.number for each in timeouts)])
+            records.append(
+                GroupRecord(name, counters.title, members[rank, counters.group], issued, operations)
+            )
+            if operations or counters.completed < counters.issued:
+                unfinished.append(
+                    Unfinished(0, (*operations, Operation(counters.completed + 1, _UNNAMED))[0], name)
+                )
+            lines += [*(each.line for each in timeouts[:1]), counters.line]
+        take_ledger(roster, rank, Ledger(tuple(records), tuple(unfinished)), [*dict.fromkeys(lines)])
+        logged = roster.logged(rank)
+        if any(timeouts for _, timeouts in of_rank.values()):
+            logged.outcome, first = "timed_out", unfinished[0].operation
+            if first.name in _MESSAGES or not first.number:
+                roster.snapshot(rank).ledger, logged.wait = None, Wait("peers", Basis.DECLARED, first.name)

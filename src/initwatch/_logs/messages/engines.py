@@ -1,0 +1,46 @@
+"""The progress lines of the engines in `_engines`."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator
+
+from ..._engines import ENGINES
+from ..._engines.model import LoggedStep
+from ..facts import Identity, Mark, Remark
+from .model import Message, N, Row, row
+
+_IDENTITY = re.compile(
+    rf"world_size=(?P<size>{N}) rank=(?P<rank>{N})|rank (?P<rank2>{N}) in world size (?P<size2>{N})"
+)
+
+
+def _mark(step: LoggedStep, text: str, message: Message) -> None:
+    mark = Mark(
+        message.line, step.name, text in step.ends, step.is_collective, text not in step.first_rank_only
+    )
+    if isinstance(earlier := message.process().facts.get(mark.key), Mark):
+        mark.count += earlier.count
+    message.add(mark)
+    if said := _IDENTITY.search(message.match[0]):
+        message.add(
+            Identity(message.line, int(said["rank"] or said["rank2"]), int(said["size"] or said["size2"]))
+        )
+
+
+def _remark(is_serving: bool, message: Message) -> None:
+    message.add(Remark(message.line, is_serving))
+
+
+def _rows() -> Iterator[Row]:
+    for engine in ENGINES:
+        for step in engine.logged_steps:
+            yield from (
+                row(text, ".+", functools.partial(_mark, step, text)) for text in step.begins + step.ends
+            )
+        for texts, is_serving in ((engine.still_waiting, False), (engine.serving, True)):
+            yield from (row(text, ".+", functools.partial(_remark, is_serving)) for text in texts)
+
+
+ROWS = tuple(_rows())

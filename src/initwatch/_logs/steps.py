@@ -1,0 +1,69 @@
+"""Compares how far the ranks have come by their engine's progress lines.
+
+A rank is behind another if that one has logged this rank's last line, and then one that this rank has not. Those
+that nobody is behind hold the rest up, since some later step is a collective.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from .._model.claims import Basis, Wait
+from .facts import Mark
+from .roster import Roster
+
+_MOST_PLACES = 64
+_Key = tuple[str, bool]
+
+
+def _key(mark: Mark) -> _Key:
+    return mark.step, mark.is_end
+
+
+def _is_behind(ours: list[Mark], theirs: list[Mark], on_every_rank: set[_Key]) -> bool:
+    last, counts = ours[-1], {_key(mark): mark.count for mark in ours}
+    at = next(
+        (at for at, mark in enumerate(theirs) if _key(mark) == _key(last) and mark.count >= last.count), None
+    )
+    if at is None:
+        return False
+    if theirs[at] is theirs[-1]:  # With equal texts, the counts differ only since the log's start is cut off.
+        return theirs[at].count > last.count and theirs[at].line.text != last.line.text
+    # A rank that logs the beginning of its own work logs the end as well.
+    own_end = {(last.step, True)} if not (last.is_end or last.is_collective) else set()
+    later = (mark for mark in theirs[at + 1 :] if _key(mark) in on_every_rank or _key(mark) in own_end)
+    return any(mark.count > counts.get(_key(mark), 0) for mark in later)
+
+
+def _least_advanced(marks: dict[int, list[Mark]]) -> list[int]:
+    # Of lines that may be for each host's first rank alone, one from an odd rank shows that they are not.
+    on_every_rank = {
+        _key(mark) for rank, own in marks.items() for mark in own if mark.is_on_every_rank or rank % 2
+    }
+    places = defaultdict(list)
+    for rank, own in marks.items():
+        places[_key(own[-1]), own[-1].count].append(rank)
+    parties = [*places.values()][:_MOST_PLACES]
+    pairs = [(a, b) for a in parties for b in parties if _is_behind(marks[a[0]], marks[b[0]], on_every_rank)]
+    ahead = {b[0] for _, b in pairs}
+    return sorted({rank for a, _ in pairs if a[0] not in ahead for rank in a})
+
+
+def take_steps(roster: Roster) -> bool:
+    """False if they show no rank that is behind, and none that waits."""
+    marks = dict(roster.having(Mark))
+    behind = set(_least_advanced(marks))
+    is_in_step = len({_key(own[-1]) for own in marks.values()}) == 1
+    for rank, own in marks.items():
+        last, snapshot, logged = own[-1], roster.snapshot(rank), roster.logged(rank)
+        logged.lines = [last.line]
+        if last.is_end:
+            snapshot.passed = (last.step,)
+        elif behind or is_in_step or not last.is_collective:
+            snapshot.phase = (last.step,)
+        if rank in behind:
+            has_ended = (last.step, True) in {_key(mark) for other in marks.values() for mark in other}
+            logged.absence = "unended" if has_ended and not last.is_end else "behind"
+        elif behind or (is_in_step and last.is_collective and not last.is_end):
+            logged.wait = Wait("peers", Basis.NAME, f"what follows {last.step}" if last.is_end else last.step)
+    return any(roster.logged(rank).wait for rank in marks)

@@ -7,6 +7,7 @@ import argparse
 import itertools
 import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from tests.logs import logs
+from tests.logs import logs, messages
 
 MOST_MEGABYTES, MOST_GROWTH = 200, 12
 PREFIX = "2025-05-16T13:12:{s}.645427617Z [rank{r}]: "
@@ -28,6 +29,35 @@ def usual():
     )
     chatter = "".join(PREFIX.format(r=at % 4, s=10) + line.format(at) for at in range(7000))
     return itertools.repeat(chatter + ENDING)
+
+
+def _entries():
+    """Of a server, in which ids and words vary as they do in a real log."""
+    rng = random.Random(1)
+    words = [each for each in dir(os) if each.islower()]
+    for at in itertools.count():
+        rank = at % 4
+        clock = f"03-16 08:{at // 6000 % 60:02}:{at // 100 % 60:02}"
+        head = f"(Worker_TP{rank} pid=50{rank}) {{}} {clock} [core.py:{rank + 1}58] "
+        if at % 100 == 99:
+            frames = [
+                (f"/app/{name}.py", 7, name, f"return self.{name}(request)") for name in rng.sample(words, 12)
+            ]
+            prefix = head.format("ERROR")
+            yield messages.traceback(rank, f"ValueError: bad request {at}", frames, prefix)
+        else:
+            request = f"{rng.choice(('Added', 'Finished'))} request cmpl-{rng.getrandbits(64):x}"
+            yield f"{head.format('INFO')}{request} for {rng.choice(words)}: {rng.randrange(4096)} tokens\n"
+
+
+def tracebacks():
+    """An ordinary log, in which 1 % of the entries are tracebacks of 12 frames."""
+    return itertools.repeat("".join(itertools.islice(_entries(), 50_000)))
+
+
+def nccl():
+    """Nothing but the lines of NCCL_DEBUG_SUBSYS=COLL."""
+    return itertools.repeat("".join(messages.nccl_call(at % 4, 4, at // 4) for at in range(4000)))
 
 
 def dumps():
@@ -48,7 +78,7 @@ def one_line():
     return itertools.repeat('File "x.py", line 1 in f [rank1]: ' * 30_000)
 
 
-KINDS = {kind.__name__: kind for kind in (usual, dumps, distinct, one_line)}
+KINDS = {kind.__name__: kind for kind in (usual, tracebacks, nccl, dumps, distinct, one_line)}
 
 
 def measure(kind, megabytes):

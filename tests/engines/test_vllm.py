@@ -12,9 +12,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from initwatch._engines.vllm import ENGINE
 from tests.integrations.unarmed import states
 from tests.integrations.watched import events, report
 from tests.jobs import ROOT, until
+from tests.logs import logs
 from tests.namespaces import loopback_only
 from tests.waits.test_real_waits import SCRIPT, check
 
@@ -264,6 +266,17 @@ def test_each_fault_of_a_loading_worker_is_named_in_turn(jobs, host):
     assert [(each["cause"], each["culprits"]) for each in report(jobs)["findings"]] == [("died", [1])]
     after_loading = [each for each in events(jobs, "verdict") if each["state"] in ("stalled", "failed")]
     assert not [each for verdict in after_loading for each in verdict["findings"] if 0 in each["culprits"]]
+    own_lines = "\n".join(line for line in server.output.splitlines() if " pid=" in line)
+    assert logs.culprits(own_lines) == [1], own_lines
+
+
+def test_each_logged_step_has_a_line_in_the_source(host):
+    source = b"".join(path.read_bytes() for path in VENV.glob("lib/*/site-packages/vllm/**/*.py"))
+    groups = [texts for step in ENGINE.logged_steps for texts in (step.begins, step.ends)]
+    found = [
+        any(each.encode() in source for each in texts) for texts in (*groups, *zip(ENGINE.still_waiting))
+    ]
+    assert all(found), found
 
 
 def test_a_kv_cache_that_is_too_small_is_the_failure_of_the_core_and_of_no_rank(jobs, host):

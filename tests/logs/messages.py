@@ -5,7 +5,7 @@ import itertools
 from tests.logs.logs import BARRIER
 
 GLOO_TIMEOUT = (
-    "RuntimeError: [unbound_buffer.cc:81] Timed out waiting 1800000ms for recv operation to complete"
+    "RuntimeError: [gloo/unbound_buffer.cc:81] Timed out waiting 1800000ms for recv operation to complete"
 )
 LOST_PEER = "RuntimeError: [../gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.3]:4711"
 DEFAULT = "PG ID 0 PG GUID 0(default_pg)"

@@ -167,7 +167,8 @@ def _doubt_names(unknown: Diagnosis, job: JobState) -> bool:
 def _share_waits(states: Sequence[ProcessState]) -> None:
     """A process whose source could not be read is in the same wait as another with the same stack."""
     running = (state for state in states if state.liveness in ("alive", "frozen") and state.thread.frames)
-    if unread := [state for state in running if lacks_source(state) and not state.quote]:
+    unsure = (state for state in running if not (state.quote or (state.logged and state.thread.native)))
+    if unread := [*filter(lacks_source, unsure)]:
         waits = {state.thread.frames: state.wait for state in states if state.wait.kind in PEER_KINDS}
         by_stack = {positions(frames): wait for frames, wait in waits.items()}
         for state in unread:

@@ -47,7 +47,7 @@ def _main_first(traces: list[Trace]) -> list[Trace]:
 def _frames_of(trace: Trace) -> tuple[Stack, tuple[NativeFrame, ...]]:
     """With the native frames that matter. Of a debugger's, those inside a known wait come and go, and are dropped."""
     if trace.style != DEBUGGER:
-        return trace.stack, telling(tuple(reversed(trace.native)))
+        return trace.stack, telling(tuple(reversed(trace.native))) or tuple(trace.native[:1])
     inner = [*takewhile(lambda frame: "PyEval_EvalFrame" not in frame.function, trace.frames)]
     native = tuple(NativeFrame(each.file, each.function.strip("?")) for each in reversed(inner))
     if match := matching_rule(native):

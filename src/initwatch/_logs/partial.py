@@ -43,6 +43,8 @@ def cut_off(snapshots: Collection[Snapshot], may_lack_top: Callable[[Thread], bo
     inner_parts = {stack[-length:] for stack in whole[0] + whole[1] for length in lengths}
 
     def is_part(thread: Thread) -> bool:
+        if thread.native:  # Its innermost frames are there, and they show no wait for other ranks.
+            return False
         is_unfinished = may_lack_top(thread) and wait_of(thread).kind == "unknown"
         return positions(thread.frames) in inner_parts or (
             is_unfinished and positions(thread.frames) in outer_parts

@@ -63,6 +63,7 @@ _AXIS = re.compile(rf"(?<![A-Za-z])(?:DP|PP|TP)_?{_N}")
 _PID = re.compile(rf"\bpid[= :]({_N})|\w\[({_N})\]:")
 _CHANGING = re.compile(rf"{_TIME}|\d+\.\d{{3,}}(?!\.)|\d{{10,}}|{_LEVEL}|[\w./]+\.py:\d+|[^\w.]+")
 _TORCH_RANK = re.compile(rf"\[rank({_N})\]:")
+_AFTER_A_BAR = re.compile(rf'(?!.*initwatch: )[^"]*?\[rank({_N})\]:')
 # Where the head of a library's message begins. Any rank in that may count within a group.
 _MESSAGE_HEAD = re.compile(r"\[(?:[EWIF]\d* |PG |Rank )|\w(?:Error|Exception): ")
 _HTML = re.compile(r"&(?:quot|lt|gt|amp|nbsp|#\w{2,5});|</?(?:pre|code|br ?/?)>")
@@ -103,7 +104,8 @@ def in_unknown_prefix(text: str) -> LineOrigin:
         (each.start() for each in re.finditer(r" ?\[", text) if _PREFIX.match(text, each.start())), len(text)
     )
     label = " ".join(_CHANGING.sub(" ", text[:end]).split())
-    known, rest = split_prefixes(text[end:])
+    known, at = _known(text, (), end)
+    rest = text[at:]
     outer = ((("label", label),) if label else ()) + _pid_and_rank(text[:end])
     return outer + known + (in_unknown_prefix(rest) if rest.strip() else ())
 
@@ -115,10 +117,29 @@ def before_message(text: str) -> LineOrigin:
     return _pid_and_rank(_MESSAGE_HEAD.split(text, maxsplit=1)[0][-200:]) if text else ()
 
 
-def split_prefixes(line: str) -> tuple[LineOrigin, str]:
-    """What the line's known prefixes say, and the rest of the line."""
-    origin: LineOrigin = ()
-    at = 0
+class Splitter:
+    """Remembers the last line's prefixes, since the lines of one record have the same."""
+
+    def __init__(self) -> None:
+        self._start = (
+            "\n"  # Those prefixes, and the character after them, which may be part of their pattern.
+        )
+        self._origin: LineOrigin = ()
+
+    def split(self, line: str) -> tuple[LineOrigin, str]:
+        """What the line's known prefixes say, and the rest of the line."""
+        is_alike = line.startswith(self._start)
+        origin, at = _known(line, self._origin, len(self._start) - 1) if is_alike else _known(line, (), 0)
+        if 0 < at < len(line):
+            self._start, self._origin = line[: at + 1], origin
+        rest = line[at:]
+        if "[rank" in rest and (rank := _AFTER_A_BAR.match(rest)) and "rank" not in dict(origin):
+            return (*origin, ("rank", rank[1])), rest[rank.end() :]  # A progress bar had not ended its line.
+        return origin, rest
+
+
+def _known(line: str, origin: LineOrigin, at: int) -> tuple[LineOrigin, int]:
+    """Adds what the known prefixes from `at` on say, and returns where they end."""
     for _ in range(_MOST_PREFIXES):
         match = _PREFIX.match(line, at)
         if match is None:
@@ -130,9 +151,7 @@ def split_prefixes(line: str) -> tuple[LineOrigin, str]:
             if origin and match["pid"]:  # The outer process only passes the inner one's lines on.
                 origin = tuple(each for each in origin if each[0] not in ("pid", "grid", "named"))
             origin += more
-    if "[rank" in (rest := line[at:]) and (rank := _TORCH_RANK.search(rest)) and "rank" not in dict(origin):
-        return (*origin, ("rank", rank[1])), rest[rank.end() :]  # A progress bar had not ended its line.
-    return origin, rest
+    return origin, at
 
 
 @functools.lru_cache(maxsize=1 << 14)

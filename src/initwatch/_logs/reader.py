@@ -12,7 +12,7 @@ from .facts import Recorded
 from .formats import DEBUGGER, PY_SPY
 from .line_numbers import without_line_numbers
 from .lines import head_of, text_blocks
-from .prefixes import LineOrigin, in_unknown_prefix, named_in, plain, split_prefixes
+from .prefixes import LineOrigin, Splitter, in_unknown_prefix, named_in, plain
 from .processes import LoggedProcesses, Trace
 from .records import Record
 from .scanning import Scanner, end_of_frames
@@ -47,7 +47,7 @@ class Reader:
         self._scanner = Scanner(_KEYWORDS)
         self._writers = Writers(name, self.processes, self._scanner)
         self._stacks = StackReader(self._writers, self.merged)
-        self._splicer = Splicer()
+        self._splicer, self._splitter = Splicer(), Splitter()
         self._py_spy_json: dict[LineOrigin, json_lines.PySpyJson] = {}
         self._prose = ""  # The line before, if it had no prefix and was none of a log's that we know.
 
@@ -76,7 +76,7 @@ class Reader:
 
     def _line(self, line: str, outer: LineOrigin, depth: int) -> None:
         """`outer` is what the JSON records around it say of its writer, and `depth` how many those are."""
-        origin, text = split_prefixes(plain(line[: 2 * formats.LONGEST_TEXT]))
+        origin, text = self._splitter.split(plain(line[: 2 * formats.LONGEST_TEXT]))
         origin = outer + origin if outer else origin
         if '"' in text[:80] and depth < _DEEPEST_JSON and self._json(line, origin, text, depth):
             return

@@ -15,7 +15,7 @@ from .prefixes import CLOCK
 
 _LOOK_BACK = 6  # So many lines above a stack may say whose it is.
 _WHOLE_LINES = 400  # A paste is short, and any line of its prose may be a caption.
-_WHOLE_TRACEBACKS = 200
+_WHOLE_TRACEBACKS = 100
 _FRAMES_KEPT = 2
 _VARYING = b"0123456789abcdef"
 _PY_SPY_FRAME = re.compile(r"\.py:\d+\)")
@@ -54,7 +54,7 @@ class Scanner:
     """For one file. In its blocks, a line that begins with a carriage return continues the line before."""
 
     def __init__(self, keywords: Iterable[str]) -> None:
-        self._keywords = [(each, each.encode().translate(None, _VARYING)) for each in keywords]
+        self._keywords = [(each, each.encode().translate(None, _VARYING).split()) for each in keywords]
         # So many more lines are parsed, for a dump and for a traceback. The reader sets these.
         self.in_dump, self.in_traceback = _WHOLE_LINES, 0
         self._tracebacks = 0
@@ -68,10 +68,13 @@ class Scanner:
         return self._first + self._at - (bisect_right(self._continued, self._at) if self._continued else 0)
 
     def _hits(self, text: str, lines: list[str]) -> list[int]:
-        # Logs repeat themselves but for their numbers, so the distinct lines tell which keywords to search for.
-        distinct = b"\n".join(set(text.encode(errors="replace").translate(None, _VARYING).split(b"\n")))
+        # Logs repeat themselves but for their numbers, so their distinct words tell which keywords to search for.
+        distinct_lines = set(text.encode(errors="replace").translate(None, _VARYING).split(b"\n"))
+        distinct = b" ".join(set(b" ".join(distinct_lines).split()))
         offsets = [match.start() for match in _PY_SPY_FRAME.finditer(text)] if b".py:)" in distinct else []
-        for keyword in (keyword for keyword, reduced in self._keywords if reduced in distinct):
+        for keyword in (
+            keyword for keyword, words in self._keywords if all(word in distinct for word in words)
+        ):
             at = text.find(keyword)
             while at >= 0:
                 offsets.append(at)

@@ -79,7 +79,7 @@ def test_neither_the_proxy_nor_run_loads_libzmq(jobs):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_relay_that_dies_or_stops_is_replaced_and_no_rank_is_blamed_for_it(jobs, log, number):
     with initwatch.Monitor(1, stall_warn_sec=1, logger=log) as monitor:
-        rank = jobs.python(WAITS, env=monitor.env())
+        rank = jobs.python(f"{WAITS}\ninput()", env=monitor.env())  # It lives on until the new relay is up.
         verdict(monitor, "straggler", [0])
         (first := relay_of(monitor.env())).send_signal(number)
         log.expect("lost its relay, and starts another")

@@ -1,4 +1,5 @@
 import json
+import pickle
 import sys
 
 import pytest
@@ -51,6 +52,13 @@ def test_a_folder_of_logs_is_read(tmp_path, capsys):
 def test_a_log_with_no_dump_is_refused_in_one_line(tmp_path, capsys, content):
     said = explain(capsys, saved(tmp_path, content), status=2)
     assert "no stack dump" in said and "job.log" in said and said.count("\n") == 1
+
+
+def test_a_pickle_among_a_folders_logs_is_passed_over(tmp_path, capsys):
+    saved(tmp_path, logs.in_turn(logs.py_spy, logs.ONE_LATE))
+    (tmp_path / "optimizer.pkl").write_bytes(pickle.dumps(tmp_path))
+    assert verdict(capsys, tmp_path) == logs.RANK_2_IS_LATE
+    assert "more than plain data" in explain(capsys, tmp_path / "optimizer.pkl", status=2)
 
 
 def test_input_that_cannot_be_used_is_named(tmp_path, capsys):

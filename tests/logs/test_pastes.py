@@ -45,6 +45,7 @@ IN_GLOO = (
         ([gdb(GLOO_THREAD, thread=2) + gdb(*main, thread=1) for main in ([SLEEP], IN_GLOO, IN_GLOO)], [0]),
         ([*(gdb(*in_mpi("Allreduce", spin)) for spin in "abc"), gdb(*in_mpi("Barrier"))], [3]),
         ([gdb(*in_mpi("Barrier", spin)) for spin in "abc"], []),
+        ([*[gdb(*in_mpi("Barrier"))] * 2, gdb(*in_mpi("Barrier")).partition("#1")[0]], []),
     ],
 )
 @pytest.mark.parametrize("heading", ["=== rank {} ===\n(gdb) bt\n", "Attaching to process 71{}\n", ""])
@@ -73,6 +74,15 @@ def test_gdbs_python_frames_come_innermost_first():
         ([BACKWARD, BACKWARD, LOADING], [2]),
         ([BACKWARD, LOADING, LOADING], []),
         ([BACKWARD] * 3, []),
+        (
+            [
+                BACKWARD,
+                BACKWARD,
+                [*MAIN, (f"{TORCH}/nn/utils/clip_grad.py", 9, "clip_grad_norm_", "")],
+                LOADING,
+            ],
+            [3],
+        ),
         ([BACKWARD, BACKWARD, BACKWARD, BARRIER], [3]),
         ([BACKWARD, BARRIER, BARRIER, LOADING], [3]),
     ],
@@ -146,6 +156,9 @@ def bare_frames(stack):
         ("**Rank 2**", "### Ranks 0-1, 3"),
         ("rank2:", "ranks 3, 0 and 1:"),
         ("The odd one is worker 2, which sits here", "Unlike worker 2, the other three are in a barrier"),
+        ("Rank 2, unlike rank 0, is stuck here:", "Ranks 0, 1 and 3 are waiting for rank 2 here:"),
+        ("=== rank 2/4 (gpu01) ===", "rank 0, 1, 3 on worker7:"),
+        ("> Rank 2 (we run TP 4):", "> TP0/TP1/TP3:"),
         ("Rank 2:", "All ranks except rank 2:"),
     ],
 )
@@ -159,6 +172,27 @@ def test_captions_typed_by_hand(late, rest, is_late_first):
         "It hangs.\n" + "".join(parts if is_late_first else parts[::-1])
     )
     assert (cause, culprits, waiting[:2]) == ("straggler", [2], [0, 1])
+
+
+def test_ray_gives_the_same_pid_to_workers_on_two_hosts():
+    prefixes = [
+        "(Worker pid=7) ",
+        "(Worker pid=8) ",
+        "(Worker pid=7, ip=10.0.0.2) ",
+        "(Worker pid=8, ip=10.0.0.2) ",
+    ]
+    lines = logs.interleaved(logs.faulthandler, "{r}", ONE_LATE).splitlines(keepends=True)
+    log = "".join(prefixes[int(line[0])] + line[1:] for line in lines)
+    [culprit] = [logs.read(log).snapshots[rank] for rank in logs.culprits(log)]
+    assert (culprit.host, culprit.pid) == ("10.0.0.2", 7)
+
+
+def test_the_one_worker_that_has_not_said_its_rank_has_the_one_that_is_left():
+    said = "".join(
+        f"(Worker pid=8{3 - rank}) rank {rank} in world size 4 is assigned as DP rank 0\n"
+        for rank in (0, 2, 3)
+    )
+    assert logs.culprits(said + logs.in_turn(logs.faulthandler, ONE_LATE, "(Worker pid=8{r}) ")) == [1]
 
 
 def test_a_logs_own_line_about_a_rank_is_no_caption():

@@ -58,6 +58,7 @@ GRAPHS = "Run generation only CUDA graph warmup for batch size={}, draft_len=0"
 RAISED = traceback(
     2, "OSError: no such shard", logs.LOADING, "(Worker_TP2 pid=412) ERROR 03-11 07:00:13 [x.py:1] "
 )
+LATER = "INFO 03-11 07:30:00 GET /health 503\n"
 ALL = range(4)
 
 CASES = {
@@ -114,7 +115,26 @@ CASES = {
         [3],
     ),
     # The engines.
-    "vLLM": (vllm(ALL, BEGIN) + vllm([1, 2], END), [0, 3]),
+    "vLLM": (vllm(ALL, BEGIN) + vllm([1, 2], END) + LATER, [0, 3]),
+    "the log may be a healthy one, cut short": (vllm(ALL, BEGIN) + vllm([1, 2], END), []),
+    "the second stage of a pipeline": (
+        vllm(ALL, BEGIN, "Worker_PP1_TP{r}") + vllm([0, 1, 3], END, "Worker_PP1_TP{r}"),
+        [6],
+    ),
+    "a line after a progress bar": (
+        vllm(ALL, BEGIN) + vllm([0, 1, 2], END) + "100%|##| 4/4 [00:03]" + vllm([3], END),
+        [],
+    ),
+    "a line that has lost its prefix": (vllm(ALL, BEGIN) + vllm([0, 1, 2], END) + f"INFO {END}\n", []),
+    "a worker raised, and nothing follows": (vllm(ALL, BEGIN) + RAISED, [2]),
+    "another type": (
+        formed(3) + calls([0, 1], 3, [0]) + calls([2], 3, [0]).replace("datatype 7", "datatype 9"),
+        [2],
+    ),
+    "networks differ, and yet it formed": (
+        network([0, 1, 2], "IB") + network([3], "Socket") + formed(4, per_host=2),
+        [],
+    ),
     "vLLM's replicas": (
         vllm(ALL, BEGIN, "Worker_DP{d}_TP{t}") + vllm([0, 1, 2], END, "Worker_DP{d}_TP{t}"),
         [3],
@@ -129,7 +149,10 @@ CASES = {
     "a worker raised": (vllm(ALL, BEGIN) + RAISED + vllm([0, 1, 3], END), [2]),
     "a worker warned": (vllm(ALL, BEGIN) + RAISED.replace("ERROR", "WARNING") + vllm([0, 2, 3], END), [1]),
     "SGLang": (sglang(ALL, *FORMING, LOADING[0]) + sglang([0, 2, 3], LOADING[1]), [1]),
-    "SGLang's rank never began": (sglang([0, 1, 3], FORMING[0]), [2]),
+    "SGLang's rank never began": (
+        sglang([0, 1, 3], FORMING[0]) + "*** JOB 7 ON n1 CANCELLED AT 2026-03-11T09:00:00 ***\n",
+        [2],
+    ),
     "SGLang's others wait in a later step": (
         sglang(ALL, *LOADING) + sglang([0, 1, 2], "Capture cuda graph begin."),
         [3],
@@ -155,7 +178,7 @@ CASES = {
 def test_the_culprits_are_named_and_no_other(case):
     log, expected = CASES[case]
     assert logs.culprits(log) == logs.culprits(CHATTER + log) == expected
-    assert logs.findings(log)
+    assert logs.findings(log) or logs.read(log).log.shows_no_hang
 
 
 def test_stacks_count_for_more_than_progress_lines():
@@ -167,5 +190,5 @@ def test_the_log_of_a_server_that_came_up_shows_no_hang(tmp_path, capsys):
     (log := tmp_path / "serve.log").write_text(vllm(ALL, BEGIN) + vllm([0, 1, 2], END) + UP)
     assert main(["explain", str(log)]) == 0
     assert capsys.readouterr().out.startswith(
-        "initwatch: no culprit can be named: the log shows a startup that completed"
+        "initwatch: no culprit can be named: the log shows no sign of a hang"
     )

@@ -38,6 +38,7 @@ NO_ID = (
     "c10d key-value store by key '0', but store->get('0') got error: "
     "wait timeout after 600000ms, keys: /default_pg/{}//cuda//0"
 )
+MPI_ABORT = "mpirun noticed that process rank 4 with PID 0 on node n1 exited on signal 6 (Aborted).\n"
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory."
 
 
@@ -76,7 +77,62 @@ CASES = {
     "on the second host": (each(watchdog, [8, 9, 11]) + torchrun([-6, -6, -15, -6], first=8), [10]),
     "one host of two": (each(watchdog, range(4, 8)) + torchrun([-6] * 4, first=4), []),
     "a host is missing between two": (each(watchdog, [*range(4), *range(8, 12)]), []),
-    "a gap on one host": (each(watchdog, [0, 1, 2, 3, 4, 6, 7]), [5]),
+    "a gap, in a log that runs to the job's end": (each(watchdog, [0, 1, 2, 3, 4, 6, 7]) + MPI_ABORT, [5]),
+    "a gap, in a log that may be cut short": (each(watchdog, [0, 1, 2, 3, 4, 6, 7]), []),
+    "the host below": (each(watchdog, [3, 4, 5]) + MPI_ABORT, []),
+    "it has other lines": ("[rank3]: step 9\n" + each(watchdog, [0, 1, 2]), [3]),
+    "a line that only looks labelled": (
+        "404: not found\n" + each(traceback, [0, 1], GLOO_TIMEOUT, prefix="{r}: "),
+        [],
+    ),
+    "its error is not known": (
+        "[rank3]:[E626 05:14:36.3 ProcessGroupNCCL.cpp:1] stuck\n" + each(watchdog, [0, 1, 2]),
+        [],
+    ),
+    "two timeouts on one line": (
+        watchdog(0).partition("\n")[0] + each(watchdog, [1, 2]) + torchrun([-6, -15, -15, -15]),
+        [3],
+    ),
+    "a mismatch beside a gap": (each(watchdog, [0, 1, 3, 4]) + watchdog(5, op="BROADCAST") + MPI_ABORT, [5]),
+    "a pair that is whole": (
+        watchdog(0, pg=TP.format(7)) + watchdog(3, inner=1, pg=TP.format(7)) + torchrun([-6, -15, -15, -6]),
+        [],
+    ),
+    "a send and its receive": (
+        watchdog(0, op="SEND") + watchdog(1, op="RECV") + torchrun([-6, -6, -15, -15]),
+        [],
+    ),
+    "old lines that may be a subgroup's": (
+        each(watchdog, range(4), version="2.1") + torchrun([-6] * 4 + [-15] * 4),
+        [],
+    ),
+    "a subgroup's key, which three wait for": (each(traceback, [4, 5, 7], KEY.format(2, 2)), [6]),
+    "a key names the first of two": (
+        unprefixed(KEY.format(0, 2), 6) + torchrun([1, 1, -15, 1, 1, -15, 1, 1]),
+        [2, 5],
+    ),
+    "monitored_barrier in an uneven subgroup": (failed_to_pass(0, "2") + reached(1, 1) + reached(7, 3), []),
+    "a task with several processes": (
+        traceback(0, CLIENTS.format(2), prefix="0: ") + traceback(1, CONNECT.format("n9"), prefix="1: ") * 2,
+        [],
+    ),
+    "srun's task runs torchrun": (
+        torchrun([-15, -15, -9, -15], first=4) + "srun: error: n1: task 1: Out Of Memory\n",
+        [6],
+    ),
+    "two containers with the same pids": (
+        torchrun([1, -15]) + torchrun([-15, -9], first=2, host="node2"),
+        [3],
+    ),
+    "all got SIGTERM": (torchrun([-9, -15, -15]).replace("-9", "-15"), []),
+    "gloo could not connect": (
+        traceback(1, "RuntimeError: Gloo connectFullMesh failed with x") + torchrun([-15, 1]),
+        [],
+    ),
+    "its own timeout is no wait for ranks": (
+        traceback(1, "requests.exceptions.ReadTimeout: Read timed out.", LOADING) + torchrun([-15, 1]),
+        [1],
+    ),
     "lines picked by hand": (each(watchdog, [7, 3, 6]), []),
     "one rank alone timed out": (watchdog(0) + torchrun([-6, -15, -15, -15]), []),
     "the paste begins late": (each(watchdog, [2, 3]) + torchrun([-15, -6, -6, -6]), []),

@@ -14,6 +14,7 @@ from msgspec import structs
 from .._base.errors import UsageError
 from .._base.formatting import clean, labelled, seconds
 from .._diagnosis.verdict import diagnose, state_of
+from .._logs.flight_recorder import NoDumpError
 from .._logs.merging import merge
 from .._logs.reader import Reader
 from .._model.evidence import LOGGED
@@ -28,8 +29,8 @@ from .printing import add_form_arguments
 _STDIN = "-"
 _MOST_FILES = 100_000
 _NO_HANG = (
-    "no culprit can be named: the log shows a startup that completed, and no sign of a hang. "
-    "If the job hangs now, use `initwatch attach PID`."
+    "no culprit can be named: the log shows no sign of a hang. If the job hangs now, use `initwatch attach PID`; "
+    "next time, start it with `initwatch run`."
 )
 
 
@@ -100,6 +101,10 @@ def _from_logs(inputs: list[str]) -> Report:
             try:
                 with path.open("rb") as file:
                     reader.read(file, str(path))
+            except NoDumpError as error:
+                if not os.path.isdir(name):
+                    raise UsageError(f"cannot read {path}: {error}") from None
+                _remark(f"passing over {path}: {error}")
             except OSError as error:
                 raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
     found = merge(reader)

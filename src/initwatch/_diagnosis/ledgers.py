@@ -52,7 +52,7 @@ def _parties(graph: Graph, collective: Collective) -> list[list[ProcessState]]:
     return sorted(by_operation.values(), key=lambda party: (-len(party), party[0].rank))
 
 
-def _mismatched(graph: Graph, collective: Collective) -> Diagnosis | None:
+def mismatched(graph: Graph, collective: Collective) -> Diagnosis | None:
     parties = _parties(graph, collective)
     if len(parties) < 2:
         return None
@@ -131,7 +131,7 @@ def out_of_sequence(graph: Graph, nodes: set[Node]) -> Diagnosis | None:
     cycle.sort(
         key=lambda each: (each.group != NEW_GROUPS, each.number, each.group, graph.inside[each][0].rank)
     )
-    found = next(filter(None, (_mismatched(graph, each) for each in cycle)), None)
+    found = next(filter(None, (mismatched(graph, each) for each in cycle)), None)
     skips = list(filter(None, (_skipped(graph, each, cycle) for each in cycle)))
     if found is None and len({tuple(each.culprits) for each in skips}) == 1:
         found = skips[0]

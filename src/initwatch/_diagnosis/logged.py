@@ -12,11 +12,16 @@ from collections import Counter, defaultdict
 
 from .._model.claims import PEER_KINDS, Basis, Wait
 from .._model.logged import NETWORK_SETTING, LoggedRank
-from .graph import Graph
+from . import ledgers
+from .graph import UNSPECIFIED, Collective, Graph
 from .model import Diagnosis, Group, JobState, Mismatch, ProcessState, blame, ranks_of
 
 _MOST_DEATHS = 20
 _BACKWARD = re.compile(r"(?:^|/)torch/autograd/(graph|__init__)\.py$")
+# On a GPU the wait for a collective shows at the next line that needs a result.
+_NEXT_TO_BACKWARD = re.compile(
+    r"(?:^|/)torch/(nn/utils/clip_grad|amp/grad_scaler|optim/\w+|nn/parallel/distributed)\.py$"
+)
 _LOOPBACK = re.compile(r"localhost|127\.|::1")
 _NOTHING = LoggedRank()
 
@@ -31,12 +36,6 @@ def all_waits(job: JobState) -> list[LoggedRank]:
     return ranked + (job.log.unranked if job.log else [])
 
 
-def _may_have_timed_out(state: ProcessState) -> bool:
-    """An uncaught timeout gives status 1, and NCCL's watchdog aborts."""
-    end = state.snapshot.exit
-    return end is not None and (end.status == 1 or end.signal == "SIGABRT")
-
-
 def failures(job: JobState) -> list[Diagnosis]:
     """The ranks that raised or died, and not because of a wait for others or at their launcher's hand."""
     own = [state for state in job.ranks.values() if not told(state).outcome]
@@ -47,8 +46,10 @@ def failures(job: JobState) -> list[Diagnosis]:
     ended = [
         each for each in own if each.snapshot.exit and not (each.snapshot.ended_by or each.snapshot.failure)
     ]
-    died = [state for state in ended if not _may_have_timed_out(state)]
-    if len(died) == len(job.ranks) > 1:  # Only something outside the job ends all of its ranks at once.
+    died = [state for state in ended if state.snapshot.exit and not state.snapshot.exit.may_be_a_timeout]
+    # Only something outside the job ends all ranks at once. torchrun may see that of one, and signal the rest too.
+    signals = {state.snapshot.exit and state.snapshot.exit.signal for state in job.ranks.values()}
+    if died and len(job.ranks) > 1 and (len(died) == len(job.ranks) or signals == {"SIGTERM"}):
         return []
     found = [blame("died", [state]) for state in died[:_MOST_DEATHS]]
     # With no exit in the log, the exception may have been caught.
@@ -77,13 +78,14 @@ def presume_backward_waits(job: JobState) -> None:
     """DDP waits inside `backward()`, but so does a rank that computes there. At one instant, most ranks would not."""
     ranks = job.ranks.values()
     open_waits = [state for state in ranks if state.wait.kind not in PEER_KINDS and not state.quote]
-    inside = [
-        each for each in open_waits if each.thread.frames and _BACKWARD.search(each.thread.frames[-1].file)
-    ]
+    files = {state: state.thread.frames[-1].file for state in open_waits if state.thread.frames}
+    inside = {state: bool(_BACKWARD.search(file)) for state, file in files.items()
+              if _BACKWARD.search(file) or _NEXT_TO_BACKWARD.search(file)}  # fmt: skip
     elsewhere = len(open_waits) - len(inside)
     if 2 * len(inside) > len(ranks) or 0 < 2 * elsewhere <= len(ranks):
-        for state in inside:
-            state.wait = Wait("peers", Basis.NAME, "backward", state.wait.where)
+        for state, is_backward in inside.items():
+            call, where = "backward" if is_backward else state.thread.frames[-1].function, state.wait.where
+            state.wait = Wait("peers", Basis.NAME if is_backward else Basis.SOURCE, call, where)
 
 
 def cut_off_from_store(job: JobState) -> Diagnosis | None:
@@ -96,7 +98,7 @@ def cut_off_from_store(job: JobState) -> Diagnosis | None:
     return blame("cut_off", cut_off) if dial_themselves or 2 * len(cut_off) <= size else None
 
 
-def odd_network(job: JobState) -> Diagnosis | None:
+def _odd_network(job: JobState) -> Diagnosis | None:
     """NCCL's ranks must all use one network. A host whose InfiniBand is down falls back to sockets alone."""
     snapshots = [*(state.snapshot for state in job.ranks.values()), *job.unobserved]
     values = {
@@ -107,18 +109,34 @@ def odd_network(job: JobState) -> Diagnosis | None:
         return None
     right, most = counts[0]
     odd = [rank for rank, value in values.items() if value != right]
-    is_clear = most > len(odd) + len(snapshots) - len(values)
+    if most <= len(odd) + len(snapshots) - len(values):
+        return None
     subjects = [job.ranks[rank] for rank in odd if rank in job.ranks]
-    return Diagnosis(
-        "mismatch", subjects, odd if is_clear else [], mismatch=Mismatch("NCCL network", odd, values, right)
+    return Diagnosis("mismatch", subjects, odd, mismatch=Mismatch("NCCL network", odd, values, right))
+
+
+def _are_few(group: Group, graph: Graph) -> bool:
+    """Half will do, unless they are only silent and the wait's members are not known: that may be a whole group."""
+    waiters = len(graph.waiting_for(group).difference(group)) + (
+        len(graph.job.log.unranked) if graph.job.log else 0
     )
+    is_vague = all(
+        told(state).absence == "silent" and graph.callers(state) in ([], [UNSPECIFIED]) for state in group
+    )
+    return len(group) < waiters or (len(group) == waiters and (waiters == 1 or not is_vague))
 
 
-def _is_to_blame(group: Group, graph: Graph) -> bool:
-    if told(group[0]).absence == "named":
-        return True
-    waiters = graph.waiting_for(group).difference(group)
-    return len(group) <= len(waiters) + (len(graph.job.log.unranked) if graph.job.log else 0)
+def _to_blame(absent: Group, graph: Graph) -> tuple[Group, Group]:
+    """Those that are blamed, and those that are not although somebody waits for them."""
+    has_unranked = bool(graph.job.log and graph.job.log.unranked)
+    named = [state for state in absent if told(state).absence == "named"]
+    rest = [
+        state for state in absent if told(state).absence != "named" and (has_unranked or graph.callers(state))
+    ]
+    # The store's error names only the first that is missing. Beside any other name, silence adds nothing.
+    if named and not any(each.wait and each.wait.kind == "rendezvous" for each in all_waits(graph.job)):
+        return named, []
+    return ([*named, *rest], []) if _are_few([*named, *rest], graph) else (named, rest)
 
 
 def weigh_absences(graph: Graph, found: list[Diagnosis]) -> list[Diagnosis]:
@@ -127,11 +145,24 @@ def weigh_absences(graph: Graph, found: list[Diagnosis]) -> list[Diagnosis]:
     if not absent:
         return found
     kept = [each for each in found if each.reason != "not_come"]
-    has_unranked = bool(graph.job.log and graph.job.log.unranked)
-    awaited = [each for each in absent if graph.callers(each) or has_unranked]
-    # Where an error names the missing ranks, the silence of others adds nothing: they may have come and gone.
-    awaited = [each for each in absent if told(each).absence == "named"] or awaited
-    if awaited and _is_to_blame(awaited, graph):
-        is_inferred = any(told(state).absence not in ("named", "counted") for state in awaited)
-        return [*kept, Diagnosis("not_come", awaited, ranks_of(awaited), is_inferred)]
-    return kept or [Diagnosis("unknown", [], [], related=awaited)]
+    missed = dict.fromkeys(
+        node for each in absent for node in graph.callers(each) if isinstance(node, Collective)
+    )
+    # A collective that its members disagree on explains the hang, and the absent may only be cut from the log.
+    if mismatches := [*filter(None, (ledgers.mismatched(graph, each) for each in missed if each.group))]:
+        absent = [state for state in absent if state.snapshot.ended_by]
+    blamed, spared = _to_blame(absent, graph)
+    is_inferred = any(told(state).absence not in ("named", "counted") for state in blamed)
+    kept += [*mismatches, *([Diagnosis("not_come", blamed, ranks_of(blamed), is_inferred)] if blamed else [])]
+    return kept or [Diagnosis("unknown", [], [], related=spared)]
+
+
+def conclude(job: JobState, found: list[Diagnosis]) -> list[Diagnosis]:
+    """A log always gets an answer, if only that it names nobody. It gets none if it shows no hang."""
+    if any(each.culprits for each in found):
+        return [each for each in found if each.reason != "unknown"]
+    if mismatch := _odd_network(job):
+        return [mismatch]
+    return (
+        [] if job.log and job.log.shows_no_hang and not job.ranks else found or [Diagnosis("unknown", [], [])]
+    )

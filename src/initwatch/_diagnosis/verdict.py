@@ -140,10 +140,8 @@ def _stalls(job: JobState) -> list[Diagnosis]:
     unseen = _too_little_seen(job) if job.log is None else logged.unexplained(job)
     job.unobserved += [job.ranks.pop(rank).snapshot for rank in unseen]
     found = find_roots(job)
-    if job.log is not None and not any(each.culprits for each in found):
-        mismatch = logged.odd_network(job)
-        found = [mismatch] if mismatch else found or [Diagnosis("unknown", [], [])]
-        found = [] if job.log.has_started and not job.ranks else found
+    if job.log is not None:
+        found = logged.conclude(job, found)
     return (
         find_roots(job) if found and found[0].reason == "unknown" and _doubt_names(found[0], job) else found
     )

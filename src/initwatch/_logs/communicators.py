@@ -39,17 +39,16 @@ def _shared(roster: Roster) -> Iterator[_Shared]:
             alike[each.size, made[each.size]][rank] = each
             if each.name.startswith("commId") and each.inner is not None:
                 named[each.size, each.name][rank] = each.inner
-    by_name = {key: groups.members(inner, roster.size, key[0]) for key, inner in named.items()}
+    by_name = {key: groups.members(inner, roster.size, key[0], is_one=True) for key, inner in named.items()}
     found: dict[tuple[str, range | None], dict[int, Communicator]] = defaultdict(dict)
     for (size, nth), of_ranks in alike.items():
         inner = {rank: rank if each.inner is None else each.inner for rank, each in of_ranks.items()}
         is_known = size == roster.size or all(each.inner is not None for each in of_ranks.values())
         members = groups.members(inner, roster.size, size) if is_known else {}
+        are_named = all(each.name.startswith("commId") for each in of_ranks.values())
         for rank, each in of_ranks.items():
             ranks = by_name.get((size, each.name), {}).get(rank) or members.get(rank)
-            found[each.name if each.name.startswith("commId") else f"{nth} of size {size}", ranks][rank] = (
-                each
-            )
+            found[each.name if are_named else f"{nth} of size {size}", ranks][rank] = each
     return (
         _Shared(name, ranks, of_ranks)
         for (name, ranks), of_ranks in found.items()
@@ -66,7 +65,7 @@ def take_initializations(roster: Roster) -> bool:
         for rank, each in of_ranks.items() if starting else ():
             logged = roster.logged(rank)
             if rank in starting and len(starting) <= len(of_ranks) - len(starting):
-                roster.snapshot(rank).phase = ("the start of NCCL",)
+                roster.snapshot(rank).phase = ("initializing NCCL",)
                 logged.lines, logged.wait, logged.absence = [each.line], None, "unended"
             elif rank in starting:
                 wait = Wait(
@@ -76,7 +75,7 @@ def take_initializations(roster: Roster) -> bool:
             elif logged.wait is None and not logged.absence:
                 logged.lines, logged.wait = (
                     [each.line],
-                    Wait("peers", Basis.NAME, "what follows the start of NCCL"),
+                    Wait("peers", Basis.NAME, "a later step"),
                 )
     return is_open
 
@@ -124,6 +123,10 @@ def take_collectives(roster: Roster) -> bool:
         ledger.unfinished = tuple(in_order)
         first = begun[in_order[0]] if in_order else None
         ledgers.take_ledger(roster, rank, ledger, [first or roster.facts[rank][-1].line])
+    if open_ones:
+        roster.log.notes.append(
+            "collectives are numbered from 1 here; NCCL's opCount is hexadecimal, and from 0"
+        )
     return bool(open_ones)
 
 

@@ -27,6 +27,7 @@ class ProcessDump(Struct, eq=False):
     stops: list[tuple[Trace, LogLine]] = []
     facts: list[Fact] = []
     rank: int | None = None
+    repeats: int = 0
     is_mixed: bool = False  # Its stacks were left out, since they are several processes'.
 
     def origin_value(self, *kinds: str) -> str:
@@ -68,7 +69,7 @@ def dumps_of(process: LoggedProcess) -> list[ProcessDump]:
     """One for the process, or several where lines with no prefix turn out to be from several processes."""
     stops = [stop for stop in process.stops if not is_of_a_helper(stop[0])]
     dump = ProcessDump(process.origin, process.order, [], process.record, process.exception, stops)
-    dump.facts = [*process.facts.values()]
+    dump.facts, dump.repeats = [*process.facts.values()], process.repeats
     if process.is_mixed or any(trace.has_two_roots for trace in process.threads):
         dump.is_mixed = True
         return [dump]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from .._model.claims import PEER_KINDS, Basis, Wait
 from .._model.evidence import Thread
@@ -14,6 +14,7 @@ from .facts import Ending, Mark, Raised, Remark, TimedOut, Waited, of_type
 from .roster import Roster
 
 _MOST_UNRANKED = 4096
+_LEAST_OF_A_KEY = 3  # Any two ranks are evenly spaced.
 
 
 def _most_telling(waits: list[Waited]) -> Waited:
@@ -47,13 +48,28 @@ def _name(roster: Roster, logged: LoggedRank, awaited: tuple[int, ...]) -> None:
             named.absence = "named"
 
 
+def _members_by_key(chosen: dict[int, Waited], world: int) -> dict[int, range]:
+    """All that wait for one key of a subgroup are its other members, in the order of their ranks."""
+    by_key = defaultdict(list)
+    for rank, each in sorted(chosen.items()):
+        if each.in_subgroup and each.inner is None and each.awaits:
+            by_key[each.line.text.rpartition(" ")[2], each.awaits[0]].append(rank)
+    found: dict[int, range] = {}
+    for (_, missing), ranks in by_key.items():
+        inner = {rank: at + (at >= missing) for at, rank in enumerate(ranks)}
+        if _LEAST_OF_A_KEY <= len(ranks) >= missing:
+            found |= groups.members(inner, world, len(ranks) + 1, is_one=True)
+    return found
+
+
 def take_waits(roster: Roster) -> None:
     chosen = {
         rank: _most_telling(waits) for rank, waits in roster.having(Waited) if not roster.logged(rank).outcome
     }
     inner = {rank: each.inner for rank, each in chosen.items() if each.inner is not None}
     is_default = all(rank == at for rank, at in inner.items())
-    members = groups.members(inner, roster.size)
+    members = groups.members(inner, roster.size, is_one=len({*inner.values()}) == len(inner))
+    members |= _members_by_key(chosen, roster.size)
     for rank, waited in chosen.items():
         logged, fresh = roster.logged(rank), _as_logged(waited)
         if logged.wait is None or waited.outcome == "timed_out":
@@ -64,6 +80,14 @@ def take_waits(roster: Roster) -> None:
         _name(roster, roster.logged(rank), _awaited(rank, waited, members))
     waits = [*chosen.values(), *of_type(roster.unranked, Waited)]
     roster.log.has_store = any(each.has_store for each in waits)
+
+
+def _one_for_each_process(errors: list[Waited], dump: ProcessDump) -> list[Waited]:
+    if errors and dump.origin_value("inner", "pid"):
+        return [_most_telling(errors)]
+    raised = {line.number for _, line in dump.stops}  # The store logs an error, and then raises it.
+    again = {each.line.text for each in errors if each.line.number in raised}
+    return [each for each in errors if each.line.number in raised or each.line.text not in again]
 
 
 def take_unranked_waits(roster: Roster, dumps: list[ProcessDump], known: set[object]) -> None:
@@ -82,7 +106,7 @@ def take_unranked_waits(roster: Roster, dumps: list[ProcessDump], known: set[obj
             if not first_ending.get(each.line.file, each.line).is_before(each.line)
         ]
         errors = of_type(own, Waited)
-        for waited in [_most_telling(errors)] if errors and dump.origin_value("inner", "pid") else errors:
+        for waited in _one_for_each_process(errors, dump):
             roster.log.unranked.append(logged := _as_logged(waited, waits.get(waited.line.number)))
             _name(roster, logged, _awaited(None, waited, {}))
         for timeout in (each for each in of_type(dump.facts, TimedOut) if each.key not in known):
@@ -130,16 +154,16 @@ def take_exceptions(roster: Roster) -> None:
     if len(unexplained) == 1 == len(nameless) and not any(
         each.outcome == "timed_out" for each in roster.log.unranked
     ):
-        raised[unexplained[0]] = nameless[
-            0
-        ]  # torch puts the rank before a traceback only once the group has formed.
+        # torch puts the rank before a traceback only once the group has formed.
+        raised[unexplained[0]] = nameless[0]
     gone_on = {rank for rank, each in raised.items() if _has_gone_on(roster, rank, each)}
     harmless = {raised[rank].failure.message for rank in gone_on}
+    is_awaited, starting = bool(roster.waits), dict(roster.having(Mark))
     counts = Counter(each.failure.message for each in raised.values())
     for rank, each in raised.items():
         has_exited = rank in exited and not roster.logged(rank).outcome
         is_missed = rank not in gone_on and 2 * counts[each.failure.message] <= max(roster.size, 2)
-        is_missed &= each.failure.message not in harmless and bool(roster.waits)
+        is_missed &= each.failure.message not in harmless and (is_awaited or rank in starting)
         if has_exited or is_missed:
             roster.snapshot(rank).failure = each.failure
             roster.logged(rank).lines.insert(0, each.line)

@@ -8,15 +8,47 @@ from .._model.evidence import Snapshot
 from .._model.logged import NETWORK_SETTING, LogEvidence, LogLine
 from . import communicators, errors, ledgers, silence, steps
 from .dumps import ProcessDump
-from .facts import Communicator, Fact, Identity, Mark, Network, Raised, Remark, TimedOut, Waited, of_type
+from .facts import (
+    Communicator,
+    Ending,
+    Fact,
+    Identity,
+    Mark,
+    Network,
+    Raised,
+    Remark,
+    Spoke,
+    TimedOut,
+    Waited,
+    of_type,
+)
 from .records import MOST_RANKS
 from .roster import Roster
+
+_NUMBERS = ("rank", "task", "local")
+_FEW_RANKS = 16
 
 
 def _world_size(facts: list[Fact]) -> int:
     sizes = [each.size for each in facts if isinstance(each, Waited | Communicator)]
     sizes += [each.world_size for each in of_type(facts, Identity)]
     return max((size for size in sizes if size <= MOST_RANKS), default=0)
+
+
+def drop_other_lines(dumps: list[ProcessDump]) -> None:
+    """That a process has logged something matters only beside a timeout, and under the same kind of prefix."""
+    waiters = [dump for dump in dumps if any(isinstance(fact, Waited | TimedOut) for fact in dump.facts)]
+    kinds = {kind for dump in waiters for kind, _ in dump.origin}
+    # "404: not found" looks like srun's label.
+    most = (
+        2
+        * max((int(value) for dump in waiters for kind, value in dump.origin if kind in _NUMBERS), default=0)
+        + 1
+    )
+    for dump in dumps:
+        kind, value = dump.origin[-1]
+        if kind not in kinds or (kind in ("task", "local") and int(value) > max(most, _FEW_RANKS)):
+            dump.facts = [fact for fact in dump.facts if not isinstance(fact, Spoke)]
 
 
 def _roster(dumps: list[ProcessDump], snapshots: dict[int, Snapshot], log: LogEvidence) -> Roster:
@@ -53,29 +85,41 @@ def _take_progress(roster: Roster) -> None:
     is_serving = any(each.is_serving and not any(map(each.line.is_before, marks)) for each in remarks)
     if communicators.take_initializations(roster) or communicators.take_collectives(roster):
         return
-    roster.log.has_started = is_serving and not any(
-        each.line.is_before(other.line) for each in remarks for other in remarks if each.is_serving
-    )
     if not is_serving and not steps.take_steps(roster):
         communicators.take_last_collectives(roster)
+    complaints = [each.line for each in remarks if not each.is_serving]
+    if is_serving:
+        complaints = [line for line in complaints if any(each.line.is_before(line) for each in remarks)]
+    has_open_step = any(each.phase for each in roster.snapshots.values())
+    has_errors = any(roster.having(Ending)) or bool(roster.log.remarks)
+    roster.log.shows_no_hang = not (complaints or has_open_step or has_errors)
 
 
 def has_signs_of_a_job(dumps: list[ProcessDump]) -> bool:
     """An exception alone is none: any program may log one."""
-    return any(dump.stops or not all(isinstance(fact, Raised) for fact in dump.facts) for dump in dumps)
+    return any(
+        dump.stops or not all(isinstance(fact, Raised | Spoke) for fact in dump.facts) for dump in dumps
+    )
 
 
 def take_facts(
-    dumps: list[ProcessDump], snapshots: dict[int, Snapshot], log: LogEvidence, *, is_whole: bool
+    dumps: list[ProcessDump],
+    snapshots: dict[int, Snapshot],
+    log: LogEvidence,
+    end_times: dict[str, int],
+    *,
+    is_whole: bool,
 ) -> int:
     """Adds to `snapshots`, which have the stacks, and to `log`. Returns how many ranks there are, at least."""
     has_dumps = sum(bool(each.threads) for each in snapshots.values()) > 1
     roster = _roster(dumps, snapshots, log)
+    roster.end_times = end_times
     for rank in roster.facts:
         roster.logged(rank)
     _take_identities(roster, dumps)
     for rank, networks in roster.having(Network):
-        if networks[-1].name:
+        has_formed = any(each.is_complete for each in of_type(roster.facts[rank], Communicator))
+        if networks[-1].name and not has_formed:
             roster.snapshot(rank).settings = {NETWORK_SETTING: networks[-1].name.strip()}
             log.ranks[rank].setting_line = networks[-1].line
     ledgers.take_watchdogs(roster)
@@ -87,8 +131,9 @@ def take_facts(
         _take_progress(roster)
     errors.take_endings(roster, has_dumps and not roster.waits)
     errors.take_exceptions(roster)
-    was_interrupted = any(trace.is_interrupt for dump in dumps for trace, _ in dump.stops)
-    silence.take_absences(roster, is_whole=is_whole and not was_interrupted)
+    # A rank in native code prints nothing on Ctrl-C. A traceback with no header shows that the log begins late.
+    is_whole &= all(trace.headed and not trace.is_interrupt for dump in dumps for trace, _ in dump.stops)
+    silence.take_absences(roster, is_whole=is_whole)
     remarks: list[LogLine] = [each.line for each in of_type(roster.unranked, Remark) if not each.is_serving]
     log.remarks = [*log.remarks[:2], *remarks[-1:]]
     return roster.size

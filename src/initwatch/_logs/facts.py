@@ -34,6 +34,16 @@ class Identity(Fact):
     world_size: int
 
 
+class Spoke(Fact):
+    """Any other line. It shows that the log has this process's output."""
+
+    is_about_a_group: bool = False  # It is an error of torch's process group, in a wording that is not known.
+
+    @property
+    def key(self) -> Hashable:
+        return Spoke, self.is_about_a_group
+
+
 class Waited(Fact):
     """A wait for other ranks has ended in an error."""
 
@@ -121,6 +131,7 @@ class Mark(Fact):
     is_end: bool
     is_collective: bool
     is_on_every_rank: bool  # False: some versions log it on one rank of each host.
+    clock: int | None  # The line's time of day, in seconds.
     count: int = 1  # How often the process has logged it.
 
     @property

@@ -17,7 +17,8 @@ import msgspec
 from .._model.evidence import Ledger
 from .._waits.flight_recorder import Dump, ledger_of_dump
 
-LARGEST = 64 << 20
+LARGEST = 16 << 20
+_MOST_CONTAINERS = 500_000  # torch's default of 2,000 entries takes about 30,000.
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _JSON = re.compile(
     rb'\s*\{\s*"(?:comm_lib_version|entries|nccl_comm_state|nccl_version|pg_config|pg_status)"'
@@ -30,6 +31,10 @@ _CONSTANTS: dict[str, Callable[[], object]] = {
 # How many values an instruction takes from the stack. None: all since the last mark.
 _TAKES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "TUPLE": None, "APPEND": 1, "APPENDS": None, "SETITEM": 2,
           "SETITEMS": None}  # fmt: skip
+
+
+class NoDumpError(OSError):
+    """The file begins like a dump, but is none, or is too large."""
 
 
 def is_dump(head: bytes) -> bool:
@@ -50,37 +55,47 @@ def _combine(name: str, stack: list[Any], marks: list[int]) -> None:
         )
 
 
+def _follow(
+    name: str, argument: object, stack: list[Any], marks: list[int], memo: dict[object, object]
+) -> None:
+    if name in ("BINGET", "LONG_BINGET"):
+        stack.append(memo[argument])
+    elif name in ("BINPUT", "LONG_BINPUT", "MEMOIZE"):
+        memo[len(memo) if argument is None else argument] = stack[-1]
+    elif name == "MARK":
+        marks.append(len(stack))
+    elif name in _TAKES:
+        _combine(name, stack, marks)
+    elif name in _CONSTANTS or _VALUES.fullmatch(name):
+        stack.append(_CONSTANTS[name]() if name in _CONSTANTS else argument)
+    elif name not in ("PROTO", "FRAME", "STOP"):
+        raise NoDumpError(
+            f"it is a pickle with more than plain data ({name}), so no dump of the flight recorder"
+        )
+
+
 def _plain_data(data: bytes) -> object:
     stack: list[Any] = []
     marks: list[int] = []
     memo: dict[object, object] = {}
+    containers = 0
     for instruction, argument, _ in pickletools.genops(data):
         name = instruction.name
-        if name in ("BINGET", "LONG_BINGET"):
-            stack.append(memo[argument])
-        elif name in ("BINPUT", "LONG_BINPUT", "MEMOIZE"):
-            memo[len(memo) if argument is None else argument] = stack[-1]
-        elif name == "MARK":
-            marks.append(len(stack))
-        elif name in _TAKES:
-            _combine(name, stack, marks)
-        elif name in _CONSTANTS or _VALUES.fullmatch(name):
-            stack.append(_CONSTANTS[name]() if name in _CONSTANTS else argument)
-        elif name not in ("PROTO", "FRAME", "STOP"):
-            raise OSError(
-                f"it is a pickle with more than plain data ({name}), so no dump of the flight recorder"
-            )
+        containers += name.startswith(("EMPTY", "TUPLE"))
+        if containers > _MOST_CONTAINERS:
+            raise NoDumpError(f"it is a pickle of more than {_MOST_CONTAINERS} lists and dicts")
+        _follow(name, argument, stack, marks, memo)
     return stack.pop()
 
 
 def read(head: bytes, stream: IO[bytes]) -> Ledger:
-    """`head` has been read from the stream. Raises OSError for anything but a whole dump."""
+    """`head` has been read from the stream. Raises NoDumpError for anything but a whole dump."""
     data = head + stream.read(LARGEST + 1 - len(head))
     if len(data) > LARGEST:
-        raise OSError(f"it is a pickle or a flight recorder's dump of more than {LARGEST >> 20} MB")
+        raise NoDumpError(f"it is a pickle or a flight recorder's dump of more than {LARGEST >> 20} MB")
     try:
         return ledger_of_dump(
             msgspec.convert(_plain_data(data) if _PICKLE.match(data) else json.loads(data), Dump)
         )
     except (ValueError, LookupError, AttributeError, RecursionError, msgspec.ValidationError) as error:
-        raise OSError(f"it is cut off, or is no dump of torch's flight recorder ({error})") from None
+        raise NoDumpError(f"it is cut off, or is no dump of torch's flight recorder ({error})") from None

@@ -1,7 +1,8 @@
 """Finds the members of a group from the few that a log shows, each with its global rank and its rank in the group.
 
 Jobs lay their groups out on a grid, so that a rank's number in its group is `rank // stride % size`. The smallest
-size that fits is taken. It may leave members out, but it never adds one.
+size that fits is taken. On such a grid that may leave members out, but adds none. A group of any other shape may
+get members past its last.
 """
 
 from __future__ import annotations
@@ -21,16 +22,16 @@ def _stride_of(inner: Mapping[int, int]) -> int:
     return stride if all(rank - first == stride * (at - its_inner) for rank, at in inner.items()) else 0
 
 
-def _grids(inner: Mapping[int, int], size: int, world: int) -> Iterator[tuple[int, int]]:
+def _grids(inner: Mapping[int, int], size: int, world: int, is_one: bool) -> Iterator[tuple[int, int]]:
     least, stride = max(max(inner.values()) + 1, 2), _stride_of(inner)
-    for each in dict.fromkeys(filter(None, (stride, *_divisors(world)))):
+    for each in dict.fromkeys(filter(None, (stride,) if is_one else (stride, *_divisors(world)))):
         sizes = _divisors(world // each) if world % each == 0 else []
         yield from ((each, count) for count in sizes if count >= least and size in (0, count))
 
 
-def members(inner: Mapping[int, int], world: int, size: int = 0) -> dict[int, range]:
-    """By global rank, the members of its group. `inner` has each rank's number in its group, for one group or
-    several alike. Empty if they cannot be told.
+def members(inner: Mapping[int, int], world: int, size: int = 0, *, is_one: bool = False) -> dict[int, range]:
+    """By global rank, the members of its group. `inner` has each rank's number in its group, for several
+    groups alike, or with `is_one` for one. Empty if they cannot be told.
     """
     if size == world and all(rank == at for rank, at in inner.items()):
         return dict.fromkeys(inner, range(world))
@@ -38,7 +39,7 @@ def members(inner: Mapping[int, int], world: int, size: int = 0) -> dict[int, ra
         return {}
     fitting = (
         grid
-        for grid in _grids(inner, size, world)
+        for grid in _grids(inner, size, world, is_one)
         if all(r // grid[0] % grid[1] == at for r, at in inner.items())
     )
     stride, count = next(fitting, (_stride_of(inner), size or max(inner.values()) + 1))

@@ -10,10 +10,10 @@ from .prefixes import LineOrigin, named_in
 
 _MESSAGE_KEYS = ("log", "message", "msg", "MESSAGE", "textPayload", "event", "text", "line", "body")
 _TRACEBACK_KEYS = ("exc_info", "exception", "exc_text", "stack_info", "traceback")
-_NESTED_KEYS = ("jsonPayload", "kubernetes", "extra", "fields", "labels", "attributes")
 # The fields that say who wrote a record, the outermost first.
 _WRITER_KEYS = {
-    "place": ("pod_name", "pod", "hostname", "host", "node", "_HOSTNAME"),
+    "place": ("pod_name", "pod", "hostname", "host", "node", "node_rank", "_HOSTNAME"),
+    "named": ("worker_id", "tp_rank"),
     "logged pid": ("pid", "process", "process_id", "_PID"),
     "local": ("local_rank", "LOCAL_RANK"),
     "rank": ("global_rank", "rank", "RANK", "world_rank"),
@@ -42,7 +42,7 @@ def unwrapped(line: str) -> tuple[LineOrigin, list[str]] | None:
         fields = json.loads(line)
     except (ValueError, RecursionError):
         return None
-    for nested in [fields[key] for key in _NESTED_KEYS if isinstance(fields.get(key), dict)]:
+    for nested in [each for each in fields.values() if isinstance(each, dict)]:
         fields = nested | fields
     message = next((fields[key] for key in _MESSAGE_KEYS if isinstance(fields.get(key), str)), None)
     if message is None:
@@ -57,16 +57,18 @@ class PySpyJson:
     def __init__(self) -> None:
         self._fields: dict[str, str] = {}
         self._pid = ""  # Of the last thread.
+        self._keys: tuple[str, ...] = ()  # The last three. In any other order they may be of two frames.
 
     def lines(self, text: str) -> Iterator[str]:
         fields = self._fields
         for key, value in _PY_SPY_FIELD.findall(text):
             fields[key] = "" if value == "null" else value.strip('"').replace("\\\\", "\\")
+            self._keys = (*self._keys[-2:], key)
             if key == "thread_name" and "thread_id" in fields:
                 if self._pid != fields.get("pid", ""):
                     self._pid = fields["pid"]
                     yield f"Process {self._pid}: python"
                 yield f'Thread {fields["thread_id"]} (idle): "{fields[key]}"'
-            elif key == "line" and "filename" in fields and "thread_id" in fields:
+            elif self._keys == ("name", "filename", "line") and "thread_id" in fields:
                 line = f":{value}" if value not in ("0", "null") else ""
-                yield f"    {fields.get('name', '')} ({fields.pop('filename')}{line})"
+                yield f"    {fields['name']} ({fields['filename']}{line})"

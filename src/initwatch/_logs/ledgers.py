@@ -104,7 +104,11 @@ def _with_groups(roster: Roster) -> dict[int, dict[str, tuple[Counters, list[Tim
         for timeout in timeouts
     ]
     named = {counters.group: counters for _, _, counters in pairs if counters}
-    is_default = all(rank == timeout.inner for rank, timeout, _ in pairs)
+    # Where no group is named, it is the default one if no smaller one fits.
+    inner = {rank: timeout.inner for rank, timeout, _ in pairs}
+    is_default = (
+        all(rank == at for rank, at in inner.items()) and 2 * (max(inner, default=0) + 1) > roster.size
+    )
     for rank, timeout, counters in pairs:
         if counters is None:  # Older versions never name the group, and a paste may lack the line.
             number = timeout.operation.number
@@ -128,12 +132,14 @@ def _members(
     for rank, of_rank in found.items():
         for counters, _ in of_rank.values():
             by_group[counters.group][rank] = by_position[counters.position][rank] = counters.inner
-    own = {group: groups.members(inner, world) for group, inner in by_group.items()}
+    # Older versions have only the position, which groups that were made together share.
+    own = {group: groups.members(inner, world, is_one=len({*inner.values()}) == len(inner) and group not in by_position)
+           for group, inner in by_group.items()}  # fmt: skip
     alike = {position: groups.members(inner, world) for position, inner in by_position.items()}
     texts = {}
     for rank, of_rank in found.items():
         for group, (counters, _) in of_rank.items():
-            ranks = own[group].get(rank) or alike[counters.position].get(rank)
+            ranks = (own[group] if len(by_group[group]) > 1 else alike[counters.position]).get(rank)
             texts[rank, group] = (
                 "" if group == DEFAULT_GROUP else groups.as_text(ranks) if ranks else UNKNOWN_MEMBERS
             )
@@ -152,7 +158,13 @@ def take_watchdogs(roster: Roster) -> None:
             name, operations = f"nccl:{counters.group}", tuple(each.operation for each in timeouts[:8])
             issued = max([counters.issued, *(each.operation.number for each in timeouts)])
             records.append(
-                GroupRecord(name, counters.title, members[rank, counters.group], issued, operations)
+                GroupRecord(
+                    name,
+                    counters.title or counters.group or "of unknown name",
+                    members[rank, counters.group],
+                    issued,
+                    operations,
+                )
             )
             if operations or counters.completed < counters.issued:
                 unfinished.append(

@@ -14,13 +14,14 @@ _NUMBERED = re.compile(
     r"(?: *(?P<plain>\d{1,9})(?:\t| *[|\u2502\u2192] ?|:(?! |\d\d:)|-(?!\d\d-)| (?![\d:]{3})|$)"
     r"| *\[?(?P<like_a_label>\d{1,9})(?:\] |:(?= |$)))"
 )
-_LEAST_RUN = 3
+_LEAST_RUN, _LONG_RUN = 3, 6
 _SAMPLED = 400
 
 
-def _runs(lines: list[str], last: int) -> Iterator[list[tuple[int, re.Match[str]]]]:
+def _runs(lines: list[str]) -> Iterator[list[tuple[int, re.Match[str]]]]:
     """The stretches of lines whose numbers rise."""
     run: list[tuple[int, re.Match[str]]] = []
+    last = -1
     for at, line in enumerate(lines):
         match = _NUMBERED.match(line)
         if match is None and (line in ("", "--") or line[0] == "\r"):
@@ -41,12 +42,12 @@ def _are_line_numbers(run: list[tuple[int, re.Match[str]]], come_again: bool, *,
     if any(match["plain"] for _, match in run):
         return len(run) >= _LEAST_RUN and not (come_again and has_zero)
     frames = sum('File "' in match.string or ".py:" in match.string[-12:] for _, match in run)
-    return frames >= _LEAST_RUN and not (come_again or has_zero)
+    return (frames >= _LEAST_RUN or len(run) >= _LONG_RUN) and not (come_again or has_zero)
 
 
 def _without_numbers(lines: list[str]) -> list[str] | None:
     """None if these lines have no numbers."""
-    runs = [run for run in _runs(lines, -1) if run]
+    runs = [run for run in _runs(lines) if run]
     numbers = [
         int(match["plain"] or match["like_a_label"]) for run in runs for _, match in run if not match["file"]
     ]

@@ -13,7 +13,7 @@ from .._model.report import CAUSES, Finding, Quote
 from .._waits.from_native import matching_rule, telling
 from . import torchrun
 from .dumps import ProcessDump, dumps_of, with_captions_expanded, without_mixed_stacks
-from .evidence import has_signs_of_a_job, take_facts
+from .evidence import drop_other_lines, has_signs_of_a_job, take_facts
 from .facts import Waited
 from .formats import DEBUGGER, TRACEBACK, rank_numbers
 from .numbering import number
@@ -210,6 +210,7 @@ def _numbered_dumps(reader: Reader) -> tuple[list[ProcessDump], list[str]]:
     """Of the job's last attempt, with notes for the user."""
     dumps = [dump for process in reader.processes.by_origin.values() for dump in dumps_of(process)]
     notes: list[str] = []
+    drop_other_lines(dumps)
     ended, replaced = torchrun.endings(dumps, reader.offsets, notes)
     ends = {line.file: line for line in sorted(replaced, key=lambda line: line.number)}
     for dump in dumps if ends else ():
@@ -265,8 +266,10 @@ def merge(reader: Reader) -> Merged:
     if monitor is not None:
         _take_monitor(monitor, reader, ranks, threads)
     elif has_signs:
-        size = take_facts(dumps, ranks, log, is_whole=not (reader.folded or reader.processes.dropped))
-    notes += _notes(reader, dumps, ranks)
+        size = take_facts(
+            dumps, ranks, log, reader.end_times, is_whole=not (reader.folded or reader.processes.dropped)
+        )
+    notes += [*log.notes, *_notes(reader, dumps, ranks)]
     size = max(size, max(ranks, default=-1) + 1)
     snapshots = [ranks.get(at) or Snapshot(at, liveness="unseen") for at in range(size)]
     unobserved = {snapshot.rank for snapshot in snapshots if not snapshot.threads}

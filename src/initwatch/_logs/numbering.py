@@ -54,7 +54,9 @@ def _grid_numbers(dumps: list[ProcessDump]) -> list[int]:
     """The ranks, from positions in a parallel layout: TP alone if that is unique, else by DP, then PP, then TP."""
     grids = [{axis[:2]: int(axis[2:]) for axis in dump.origin_value("grid").split()} for dump in dumps]
     distinct = {tuple(sorted(grid.items())) for grid in grids}
-    if len({grid.get("TP") for grid in grids}) == len(distinct) and all("TP" in grid for grid in grids):
+    if len({grid.get("TP") for grid in grids}) == len(distinct) and all(
+        "TP" in grid and not grid.get("PP") for grid in grids
+    ):
         return [grid["TP"] for grid in grids]
     stages, width = (1 + max(grid.get(axis, 0) for grid in grids) for axis in ("PP", "TP"))
     return [(grid.get("DP", 0) * stages + grid.get("PP", 0)) * width + grid.get("TP", 0) for grid in grids]
@@ -90,6 +92,10 @@ def _offset_of(dump: ProcessDump, offsets: Offsets) -> set[int]:
     return set() if at is None else offsets.get(dump.origin[:at], set())
 
 
+def _is_torchruns(dump: ProcessDump) -> bool:
+    return dump.origin[-1][0] == "agent" and bool(dump.facts)
+
+
 def _tasks_that_are_ranks(tasks: list[ProcessDump], everyone: list[ProcessDump]) -> list[ProcessDump]:
     # MPI_Comm_spawn starts a second job, whose ranks begin at 0 again. The smaller job is the proxy.
     job = Counter(dump.origin_value("job") for dump in tasks).most_common(1)[0][0]
@@ -98,10 +104,14 @@ def _tasks_that_are_ranks(tasks: list[ProcessDump], everyone: list[ProcessDump])
     labelled = (dump for dump in everyone if any(kind == "task" for kind, _ in dump.origin))
     # With several pids or other ranks to a task, a task is a whole host and no rank.
     is_a_host = any(dump.origin_value("rank") not in ("", dump.origin_value("task")) for dump in labelled)
+    # So is one that runs torchrun, or that has raised one error several times.
+    is_a_host |= any(dump.repeats for dump in tasks) or any(_is_torchruns(dump) for dump in everyone)
     return [] if is_a_host or len(pids) > len({task for task, _ in pids}) else tasks
 
 
-def _by_prefix(dumps: list[ProcessDump], offsets: Offsets, notes: list[str]) -> None:
+def _by_prefix(
+    dumps: list[ProcessDump], everyone: list[ProcessDump], offsets: Offsets, notes: list[str]
+) -> None:
     by_kind: dict[str, list[ProcessDump]] = defaultdict(list)
     for dump in dumps:
         if rank := dump.origin_value("rank"):
@@ -113,7 +123,7 @@ def _by_prefix(dumps: list[ProcessDump], offsets: Offsets, notes: list[str]) -> 
             by_kind[next(filter(dump.origin_value, _NUMBERING_KINDS), "")].append(dump)
     by_kind.pop("", None)
     if tasks := by_kind.pop("task", None):
-        by_kind["task"] = _tasks_that_are_ranks(tasks, dumps)
+        by_kind["task"] = _tasks_that_are_ranks(tasks, everyone)
     # Beside workers, a process with a replica's number alone is the one that coordinates them.
     grid = by_kind.get("grid", [])
     by_kind["grid"] = [dump for dump in grid if re.search("[TP]P", dump.origin_value("grid"))] or grid
@@ -144,6 +154,7 @@ def _by_own_word(dumps: list[ProcessDump]) -> None:
     """
     largest = max((each.size for dump in dumps for each in of_type(dump.facts, Communicator)), default=0)
     is_the_world = all(dump.rank is None or dump.rank < largest for dump in dumps)
+    is_the_world &= all(each.device < largest for dump in dumps for each in of_type(dump.facts, Communicator))
     said: dict[ProcessDump, int] = {}
     for dump in dumps:
         ranks = [
@@ -155,6 +166,15 @@ def _by_own_word(dumps: list[ProcessDump]) -> None:
     if len(claims) == len(dict(claims)) and all(dump.rank in (None, rank) for dump, rank in said.items()):
         for dump, rank in said.items():
             dump.rank = rank
+
+
+def _by_elimination(with_stacks: list[ProcessDump], dumps: list[ProcessDump]) -> None:
+    """A worker that is stuck early has not said its rank. If it alone has not, one rank is left for it."""
+    size = max((each.world_size for dump in dumps for each in of_type(dump.facts, Identity)), default=0)
+    left = {*range(min(size, MOST_RANKS))} - {dump.rank for dump in dumps}
+    unranked = [dump for dump in with_stacks if dump.rank is None]
+    if len(left) == 1 == len(unranked) and len(with_stacks) == size:
+        unranked[0].rank = left.pop()
 
 
 def _by_device(dumps: list[ProcessDump], notes: list[str]) -> None:
@@ -199,7 +219,7 @@ def _by_inner_rank(members: list[ProcessDump], others: list[ProcessDump], notes:
     }
     inner = {int(dump.origin_value("inner")) for dump in members}
     ended = {rank for rank, fact in ranked if isinstance(fact, Ending)}
-    aborted = {rank for rank, fact in ranked if isinstance(fact, Ending) and fact.exit.signal == "SIGABRT"}
+    aborted = {rank for rank, fact in ranked if isinstance(fact, Ending) and fact.exit.may_be_a_timeout}
     has_prefixes = any(isinstance(fact, TimedOut | Counters) or (isinstance(fact, Waited) and fact.inner is not None)
                        for _, fact in ranked)  # fmt: skip
     groups = {each.group for each in of_type(facts, Counters)}
@@ -267,11 +287,12 @@ def number(dumps: list[ProcessDump], offsets: Offsets) -> list[str]:
     candidates = [
         *dict.fromkeys([*ranks, *(dump for dump in speaking if dump not in members and not dump.threads)])
     ]
-    _by_prefix(candidates, offsets, notes)
+    _by_prefix(candidates, dumps, offsets, notes)
     _by_pid(candidates)
     _by_own_word(candidates)
     _by_device(candidates, notes)
     _by_pid(candidates)
+    _by_elimination(ranks, candidates)
     _by_inner_rank([dump for dump in dumps if dump in members], candidates, notes)
     has_errors = any(dump.rank is not None and not dump.exception for dump in speaking)
     has_waits = any(

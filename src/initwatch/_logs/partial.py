@@ -7,22 +7,33 @@ another rank's counts as not seen.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection
 from itertools import islice
 
 from .._model.claims import PEER_KINDS
 from .._model.evidence import Snapshot, Stack, Thread
-from .._waits.places import positions
+from .._waits.places import is_native, positions
 from .._waits.resolve import wait_of
 from .._waits.rules import is_idle
 
 _MOST_COMPARED = 256
+_NATIVE_ROOT = re.compile(r"^(main|_start|start_thread)$|Py")
 # Where threads other than the main one begin: Python's own, and initwatch's.
 _THREAD_STARTS = ("threading.py", "_base/threads.py")
 
 
 def _is_background(frames: Stack) -> bool:
     return bool(frames) and frames[0].file.endswith(_THREAD_STARTS)
+
+
+def _lacks_its_root(frames: Stack) -> bool:
+    """For a debugger's stack, which lists the outermost frames last."""
+    return (
+        bool(frames)
+        and is_native(frames[0])
+        and not any(_NATIVE_ROOT.search(each.function) for each in frames)
+    )
 
 
 def cut_off(snapshots: Collection[Snapshot], may_lack_top: Callable[[Thread], bool]) -> set[int]:
@@ -43,6 +54,8 @@ def cut_off(snapshots: Collection[Snapshot], may_lack_top: Callable[[Thread], bo
     inner_parts = {stack[-length:] for stack in whole[0] + whole[1] for length in lengths}
 
     def is_part(thread: Thread) -> bool:
+        if _lacks_its_root(thread.frames) and not all(map(_lacks_its_root, waiting)):
+            return True
         if thread.native:  # Its innermost frames are there, and they show no wait for other ranks.
             return False
         is_unfinished = may_lack_top(thread) and wait_of(thread).kind == "unknown"

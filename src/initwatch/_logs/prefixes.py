@@ -29,7 +29,9 @@ _CLOCK = r"\d\d?:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
 _TIME = rf"(?:\d{{2,4}}[-/]\d\d(?:[-/]\d{{2,4}})?[-T _]|[A-Z][a-z]{{2}} +\d\d? )?{_CLOCK}"
 CLOCK = re.compile(_CLOCK)
 _LEVEL = r"DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL"
-_NOT_A_HOST = rf"(?i:{_LEVEL}|initwatch|note|std(?:err|out))|[\w.]*(?:Error|Exception|Warning|Interrupt)"
+_NOT_A_HOST = (
+    rf"(?i:{_LEVEL}|initwatch|note|std(?:err|out))|[\w.]*(?:Error|Exception|Warning|Interrupt|Timeout|Exit)"
+)
 
 # A group's name is the kind of its value, with a digit that only keeps the names distinct. A `title` group is
 # searched further, by `named_in`.
@@ -62,8 +64,9 @@ _RANK = re.compile(
 _AXIS = re.compile(rf"(?<![A-Za-z])(?:DP|PP|TP)_?{_N}")
 _PID = re.compile(rf"\bpid[= :]({_N})|\w\[({_N})\]:")
 _CHANGING = re.compile(rf"{_TIME}|\d+\.\d{{3,}}(?!\.)|\d{{10,}}|{_LEVEL}|[\w./]+\.py:\d+|[^\w.]+")
-_TORCH_RANK = re.compile(rf"\[rank({_N})\]:")
-_AFTER_A_BAR = re.compile(rf'(?!.*initwatch: )[^"]*?\[rank({_N})\]:')
+_SECOND_WRITER = re.compile(
+    rf"\[rank{_N}\]:|\([A-Z][\w =]{{1,60}} pid={_N}[,)]|\[{_TIME}[ \w]* TP\d|(?:(?<=Init START)|(?<=Init COMPLETE))\S"
+)
 # Where the head of a library's message begins. Any rank in that may count within a group.
 _MESSAGE_HEAD = re.compile(r"\[(?:[EWIF]\d* |PG |Rank )|\w(?:Error|Exception): ")
 _HTML = re.compile(r"&(?:quot|lt|gt|amp|nbsp|#\w{2,5});|</?(?:pre|code|br ?/?)>")
@@ -111,10 +114,22 @@ def in_unknown_prefix(text: str) -> LineOrigin:
 
 
 def before_message(text: str) -> LineOrigin:
-    """For the text in front of a message: a prefix that is not in the table, or the end of a progress bar."""
-    if rank := _TORCH_RANK.search(text):
-        return (("rank", rank[1]),)
+    """For the text in front of a message: it may have a prefix that is not in the table."""
     return _pid_and_rank(_MESSAGE_HEAD.split(text, maxsplit=1)[0][-200:]) if text else ()
+
+
+def second_writer(text: str) -> int:
+    """Where another process's line begins within this one, as after a progress bar. 0 if none does."""
+    is_likely = "[rank" in text or " pid=" in text or " TP" in text or "- Init " in text
+    match = _SECOND_WRITER.search(text, 1) if is_likely and "initwatch: " not in text else None
+    return match.start() if match and text[: match.start()].strip() else 0
+
+
+def time_of_day(line: str) -> int | None:
+    """In seconds, by the first time in the line's head."""
+    match = CLOCK.search(line, 0, 150)
+    hours, minutes, seconds = map(int, re.findall(r"\d+", match[0])[:3]) if match else (0, 0, 0)
+    return 3600 * hours + 60 * minutes + seconds if match else None
 
 
 class Splitter:
@@ -132,10 +147,7 @@ class Splitter:
         origin, at = _known(line, self._origin, len(self._start) - 1) if is_alike else _known(line, (), 0)
         if 0 < at < len(line):
             self._start, self._origin = line[: at + 1], origin
-        rest = line[at:]
-        if "[rank" in rest and (rank := _AFTER_A_BAR.match(rest)) and "rank" not in dict(origin):
-            return (*origin, ("rank", rank[1])), rest[rank.end() :]  # A progress bar had not ended its line.
-        return origin, rest
+        return origin, line[at:]
 
 
 def _known(line: str, origin: LineOrigin, at: int) -> tuple[LineOrigin, int]:
@@ -162,4 +174,5 @@ def _origin_of(prefix: str) -> LineOrigin:
         if value is not None:
             kind = name.rstrip("1234")
             found += named_in(value) if kind == "title" else ((kind, value),)
-    return found
+    # Ray puts the host after the pid, and none on the head node, where the same pid may be another process.
+    return tuple(sorted(found, key=lambda each: each[0] != "place"))

@@ -79,6 +79,7 @@ class LoggedProcess(Struct, eq=False):
     record: Record | None = None
     exception: str = ""  # The latest that is about no wait.
     stops: list[tuple[Trace, LogLine]] = []  # The tracebacks that show where it stood, with their last lines.
+    repeats: int = 0  # How often such a traceback has come again at once, as those of several processes do.
     facts: dict[Hashable, Fact] = {}
 
     @property
@@ -100,6 +101,7 @@ class LoggedProcess(Struct, eq=False):
     def add_stop(self, trace: Trace, line: LogLine) -> None:
         """What a process raises while it handles the first error is about its teardown."""
         is_soon = self.stops and line.number - self.stops[-1][1].number < _CHAINED_LINES
+        self.repeats += bool(is_soon) and self.stops[-1][0].frames == trace.frames
         if not is_soon or self.is_nameless:
             self.stops = (
                 [*self.stops[1 - _MOST_STOPS :], (trace, line)] if self.is_nameless else [(trace, line)]

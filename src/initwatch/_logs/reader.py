@@ -8,11 +8,11 @@ from typing import IO
 
 from .._model.logged import LogLine
 from . import captions, flight_recorder, formats, json_lines, messages, records
-from .facts import Recorded
+from .facts import Recorded, Spoke
 from .formats import DEBUGGER, PY_SPY
 from .line_numbers import without_line_numbers
 from .lines import head_of, text_blocks
-from .prefixes import LineOrigin, Splitter, in_unknown_prefix, named_in, plain
+from .prefixes import LineOrigin, Splitter, in_unknown_prefix, named_in, plain, second_writer, time_of_day
 from .processes import LoggedProcesses, Trace
 from .records import Record
 from .scanning import Scanner, end_of_frames
@@ -26,8 +26,15 @@ _KEYWORDS = (
     "Pyspy dump", "]:[rank", "#0 ", "Attaching to ", "thread_name", "across cluster]", *messages.KEYWORDS,
 )  # fmt: skip
 _FENCE = re.compile(r" *(```|~~~)[\w-]*")
-_DEEPEST_JSON = 3
+_GROUPS_ERROR = re.compile(r"\[[EF][^\]]{0,40} ProcessGroup\w*\.cpp")
+_DEEPEST = 4  # Records within records, and lines within lines.
+_OF_A_LAUNCHER = ("file", "place", "job", "task", "local")
+_NUMBERS = ("rank", "task", "local")
 _AUDIT_LINES = 2048
+
+
+def _typed(line: str) -> str:
+    return plain(line).lstrip("> ").rstrip()
 
 
 class Reader:
@@ -39,6 +46,7 @@ class Reader:
         self.monitor_order = 0
         # By the origin of a host's lines, how far its global ranks lie above its local ones.
         self.offsets: dict[LineOrigin, set[int]] = {}
+        self.end_times: dict[str, int] = {}  # By file, the time of day of its last line that has one.
         self.tracebacks = self.files = 0
         self.folded = False  # Ray has left lines out.
         self._begin("")
@@ -71,15 +79,24 @@ class Reader:
             self._line(text, (), 0)
             if not count % _AUDIT_LINES:
                 self._writers.audit()
+        times = (time_of_day(plain(line[:400])) for line in self._scanner.last_lines)
+        self.end_times.update((name, each) for each in times if each is not None)
         if (last := self._writers.get(())) is not None and last.trace is not None:
             last.trace.fragile = True
 
     def _line(self, line: str, outer: LineOrigin, depth: int) -> None:
-        """`outer` is what the JSON records around it say of its writer, and `depth` how many those are."""
+        """`outer` is what the records or lines around it say of its writer, and `depth` how many those are."""
         origin, text = self._splitter.split(plain(line[: 2 * formats.LONGEST_TEXT]))
         origin = outer + origin if outer else origin
-        if '"' in text[:80] and depth < _DEEPEST_JSON and self._json(line, origin, text, depth):
+        if '"' in text[:80] and depth < _DEEPEST and self._json(line, origin, text, depth):
             return
+        if depth < _DEEPEST and (at := second_writer(text)):
+            self._text(line, origin, text[:at])
+            self._line(text[at:], tuple(each for each in origin if each[0] in _OF_A_LAUNCHER), depth + 1)
+        else:
+            self._text(line, origin, text)
+
+    def _text(self, line: str, origin: LineOrigin, text: str) -> None:
         text = text[: formats.LONGEST_TEXT].rstrip()
         if "across cluster]" in text:
             text, self.folded = formats.FOLDED.sub("", text), True
@@ -103,11 +120,11 @@ class Reader:
         if len(self._py_spy_json) > records.MOST_RANKS:
             self._py_spy_json.clear()
         for each in self._py_spy_json.setdefault(origin, json_lines.PySpyJson()).lines(line):
-            self._line(each, origin, _DEEPEST_JSON)
+            self._line(each, origin, _DEEPEST)
         return True
 
     def _gap(self, line: str, origin: LineOrigin, *, is_a_fence: bool) -> None:
-        if origin and self._caption(plain(line)):  # "rank2:" looks like the prefix of a host.
+        if origin and self._caption(_typed(line)):  # "rank2:" looks like the prefix of a host.
             return
         self._stacks.end_of_paste(origin, is_a_fence=is_a_fence)
         if is_a_fence:
@@ -156,10 +173,18 @@ class Reader:
         if ended is None and writer is not None and writer.is_captioned and not origin:
             ended = writer
         whose = ended.process.origin if ended and ended.process else writers.file + origin
-        if not messages.read(text, whose, writers.name, self._scanner.number, self.processes):
-            is_prose = not origin and text == plain(line).rstrip()
-            if is_prose and not self._caption(text):
-                self._prose = text
+        logged = LogLine(writers.name, self._scanner.number, text[:300])
+        if not messages.read(text, line, logged, whose, self.processes):
+            self._unknown_line(line, origin, logged)
+
+    def _unknown_line(self, line: str, origin: LineOrigin, logged: LogLine) -> None:
+        if origin and origin[-1][0] in _NUMBERS:
+            self.processes.add_fact(
+                self.processes.get(self._writers.file + origin, dumping=False),
+                Spoke(logged, bool(_GROUPS_ERROR.search(logged.text))),
+            )
+        elif not origin and logged.text.strip() == _typed(line) and not self._caption(logged.text):
+            self._prose = logged.text
 
     def _landmark(self, line: str, origin: LineOrigin, text: str) -> bool:
         """Handles a line that begins or ends a stack, or says whose the next one is. False for any other line."""

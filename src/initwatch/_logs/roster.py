@@ -21,6 +21,7 @@ class Roster(Struct):
     size: int  # At least so many ranks there are.
     is_size_known: bool
     log: LogEvidence
+    end_times: dict[str, int] = {}  # By file, the time of day at its end.
 
     def snapshot(self, rank: int) -> Snapshot:
         return self.snapshots.get(rank) or self.snapshots.setdefault(rank, Snapshot(rank))

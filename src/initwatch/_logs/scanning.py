@@ -17,11 +17,14 @@ _LOOK_BACK = 6  # So many lines above a stack may say whose it is.
 _WHOLE_LINES = 400  # A paste is short, and any line of its prose may be a caption.
 _WHOLE_TRACEBACKS = 100
 _FRAMES_KEPT = 2
+_LAST_LINES = 20
 _VARYING = b"0123456789abcdef"
 _PY_SPY_FRAME = re.compile(r"\.py:\d+\)")
 _TRACEBACK = "Traceback (most recent call last):"
 # An exception with one of these may show where a rank waited.
-_MAY_SHOW_A_WAIT = re.compile(r"[Gg]loo|NCCL|nccl|Dist|c10d|Barrier|MPI_|Interrupt|Signal|Socket Timeout")
+_MAY_SHOW_A_WAIT = re.compile(
+    r"[Gg]loo|NCCL|nccl|Dist|c10d|Barrier|MPI_|Interrupt|Signal|Socket Timeout|pair closure"
+)
 
 
 def _may_lead_in(line: str) -> bool:
@@ -58,6 +61,7 @@ class Scanner:
         # So many more lines are parsed, for a dump and for a traceback. The reader sets these.
         self.in_dump, self.in_traceback = _WHOLE_LINES, 0
         self._tracebacks = 0
+        self.last_lines: list[str] = []
         self._first = 1  # The number of the block's first line,
         self._at = 0  # the index of the line in hand,
         self._continued: list[int] = []  # and the indexes of those that have no number of their own.
@@ -97,7 +101,10 @@ class Scanner:
             )
             read = yield from self._of_block(lines, self._hits(text, lines))
             self._at = max(read, len(lines) - _LOOK_BACK)
-            unread = lines[self._at :]
+            unread, self.last_lines = (
+                lines[self._at :],
+                [*self.last_lines, *lines[-_LAST_LINES:]][-_LAST_LINES:],
+            )
             self._first += self._at - bisect_left(self._continued, self._at)
 
     def _of_block(self, lines: list[str], hits: list[int]) -> Generator[str, None, int]:

@@ -8,10 +8,9 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 
-from .facts import Waited, of_type
+from .facts import Ending, Remark, Spoke, Waited, of_type
 from .roster import Roster
 
-_USUAL_HOST_SIZES = (1, 2, 4, 8, 16)
 _LEAST_WAITERS = 3
 
 
@@ -20,14 +19,9 @@ def _host_sizes(roster: Roster) -> list[int]:
     by_host = defaultdict(list)
     for rank in roster.facts:
         by_host[roster.snapshot(rank).host].append(rank)
-    is_named = "" not in by_host
-    divisors = (size for size in range(1, roster.size + 1) if roster.size % size == 0)
-    sizes = divisors if roster.is_size_known else _USUAL_HOST_SIZES
-    spans = [(min(ranks), max(ranks)) for ranks in by_host.values()] if is_named else []
-    # Several ranks in one file, with no host named, are taken to share hosts at least in pairs.
-    return [
-        size for size in sizes if (is_named or size > 1) and all(a // size == b // size for a, b in spans)
-    ]
+    spans = [(min(ranks), max(ranks)) for ranks in by_host.values()]
+    sizes = (size for size in range(1, roster.size + 1) if roster.size % size == 0)
+    return [size for size in sizes if all(first // size == last // size for first, last in spans)]
 
 
 def _gaps(roster: Roster, waiters: int) -> list[int]:
@@ -35,17 +29,17 @@ def _gaps(roster: Roster, waiters: int) -> list[int]:
     files = {rank: facts[-1].line.file for rank, facts in roster.facts.items()}
     ranks_in = Counter(files.values())
     shared = [rank for rank, file in files.items() if ranks_in[file] > 1]
-    sizes = _host_sizes(roster)
-    hosts = {size: {rank // size for rank in shared} for size in sizes}
     absent = [
         rank for rank in range(roster.size) if rank not in roster.facts and rank not in roster.log.ranks
     ]
-    gaps = [rank for rank in absent if sizes and all(rank // size in hosts[size] for size in sizes)]
-    if not gaps or (roster.is_size_known and all(roster.snapshot(rank).host for rank in shared)):
-        return gaps
-    # With neither hosts nor a world size to go by, more than a few gaps mean that somebody has picked the lines.
-    inside = {rank for rank in absent if min(shared) < rank < max(shared)}
-    return gaps if inside <= set(gaps) and _LEAST_WAITERS * len(gaps) <= waiters else []
+    if roster.is_size_known and all(roster.snapshot(rank).host for rank in roster.facts):
+        hosts = {size: {rank // size for rank in shared} for size in _host_sizes(roster)}
+        return [rank for rank in absent if hosts and all(rank // size in hosts[size] for size in hosts)]
+    # With no hosts to go by, the log must run to the job's end, and lack only a few single ranks among the rest.
+    inside = [rank for rank in absent if shared and min(shared) < rank < max(shared)]
+    are_single = all(rank - 1 in files and rank + 1 in files for rank in inside)
+    has_end = any(roster.having(Ending)) or any(isinstance(each, Ending | Remark) for each in roster.unranked)
+    return inside if has_end and are_single and _LEAST_WAITERS * len(inside) <= waiters else []
 
 
 def _lacks_lines(roster: Roster, quiet: list[int]) -> bool:
@@ -62,6 +56,15 @@ def _uncounted(roster: Roster) -> int | None:
     """How many ranks have not joined, if an error counts them. Those that have may be silent too."""
     waits = of_type([*roster.unranked, *(fact for facts in roster.facts.values() for fact in facts)], Waited)
     return min((each.size - each.joined for each in waits if each.size), default=None)
+
+
+def _not_joined(roster: Roster, count: int) -> list[int]:
+    """All that logged no wait, or else all that logged nothing, if those are as many as the error has counted."""
+    waiting = {rank for rank, each in roster.log.ranks.items() if each.wait}
+    candidates = (
+        [rank for rank in range(roster.size) if rank not in shown] for shown in (waiting, roster.facts)
+    )
+    return next((ranks for ranks in candidates if len(ranks) == count), [])
 
 
 def _give_to_the_rest(roster: Roster, quiet: list[int]) -> None:
@@ -97,15 +100,13 @@ def take_absences(roster: Roster, *, is_whole: bool) -> None:
     if not (waits and is_whole) or _lacks_lines(roster, quiet):
         return
     silent = [rank for rank in quiet if roster.snapshot(rank).liveness != "dead"]
-    if all(
-        each.outcome == "lost_peer" for each in waits
-    ):  # They miss a rank that has gone, and these had not.
-        silent = [rank for rank in silent if not roster.snapshot(rank).ended_by]
+    unclear = {rank for rank, lines in roster.having(Spoke) if any(each.is_about_a_group for each in lines)}
+    silent = [rank for rank in silent if rank not in unclear]
+    if all(each.outcome == "lost_peer" for each in waits):
+        silent = []  # They miss a rank that has gone, and nothing says that these have.
     silent += _gaps(roster, len(waits))
     if (uncounted := _uncounted(roster)) is not None:
-        waiting = {rank for rank, each in roster.log.ranks.items() if each.wait}
-        others = [rank for rank in range(roster.size) if rank not in waiting]
-        silent = others if len(others) == uncounted else []
+        silent = _not_joined(roster, uncounted)
     for rank in silent:
         logged = roster.logged(rank)
         logged.absence = "silent"

@@ -9,10 +9,12 @@ from __future__ import annotations
 from collections import defaultdict
 
 from .._model.claims import Basis, Wait
-from .facts import Mark
+from .facts import Ending, Mark, Remark, of_type
 from .roster import Roster
 
 _MOST_PLACES = 64
+_LEAST_AHEAD = 3  # For each rank that is behind, where the log does not show that time has passed.
+_LONG_SEC, _DAY = 60, 86400
 _Key = tuple[str, bool]
 
 
@@ -49,11 +51,33 @@ def _least_advanced(marks: dict[int, list[Mark]]) -> list[int]:
     return sorted({rank for a, _ in pairs if a[0] not in ahead for rank in a})
 
 
+def _has_time_passed(roster: Roster, marks: dict[int, list[Mark]]) -> bool:
+    """Whether the log goes on for long after the last step. A log that stops there may be a healthy one, cut short."""
+    last = max((own[-1] for own in marks.values()), key=lambda mark: mark.line.number)
+    later = [*of_type(roster.unranked, Remark), *(own[-1] for _, own in roster.having(Ending))]
+    end = roster.end_times.get(last.line.file)
+    is_late = end is not None and last.clock is not None and _LONG_SEC <= (end - last.clock) % _DAY < _DAY / 2
+    return is_late or any(not each.line.is_before(last.line) for each in later)
+
+
+def _held_up_by(roster: Roster, marks: dict[int, list[Mark]]) -> set[int]:
+    behind = set(_least_advanced(marks))
+    # A line that has lost its prefix may be theirs.
+    nameless = {_key(mark) for mark in of_type(roster.unranked, Mark)}
+    if not behind or any(nameless - {_key(mark) for mark in marks[rank]} for rank in behind):
+        return set()
+    return (
+        behind if (1 + _LEAST_AHEAD) * len(behind) <= len(marks) or _has_time_passed(roster, marks) else set()
+    )
+
+
 def take_steps(roster: Roster) -> bool:
     """False if they show no rank that is behind, and none that waits."""
     marks = dict(roster.having(Mark))
-    behind = set(_least_advanced(marks))
+    behind = _held_up_by(roster, marks)
     is_in_step = len({_key(own[-1]) for own in marks.values()}) == 1
+    ended = {mark.step for own in marks.values() for mark in own if mark.is_end}
+    is_waiting = is_in_step and _has_time_passed(roster, marks)
     for rank, own in marks.items():
         last, snapshot, logged = own[-1], roster.snapshot(rank), roster.logged(rank)
         logged.lines = [last.line]
@@ -62,8 +86,9 @@ def take_steps(roster: Roster) -> bool:
         elif behind or is_in_step or not last.is_collective:
             snapshot.phase = (last.step,)
         if rank in behind:
-            has_ended = (last.step, True) in {_key(mark) for other in marks.values() for mark in other}
-            logged.absence = "unended" if has_ended and not last.is_end else "behind"
-        elif behind or (is_in_step and last.is_collective and not last.is_end):
-            logged.wait = Wait("peers", Basis.NAME, f"what follows {last.step}" if last.is_end else last.step)
+            logged.absence = "unended" if last.step in ended and not last.is_end else "behind"
+        elif behind or (is_waiting and last.is_collective and not last.is_end):
+            logged.wait = Wait(
+                "peers", Basis.NAME, "a later step" if last.is_end else f'the step "{last.step}"'
+            )
     return any(roster.logged(rank).wait for rank in marks)

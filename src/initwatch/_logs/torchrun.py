@@ -70,11 +70,16 @@ def _place(children: list[Child], ranks_beside: set[int]) -> int | None:
     return _offset(children, 0, ranks_beside)
 
 
-def _ending(child: Child, outer: LineOrigin, rank: int, order: int) -> ProcessDump:
-    end = child.exit or Exit(signal="SIGTERM")
-    is_sent = child.was_signalled and bool(end.signal) and end.signal != "SIGABRT"
-    # With the lines above the summary cut off, SIGTERM for all but the first is still torchrun's.
-    is_sent |= end.signal == "SIGTERM" and not child.is_first
+def _was_ended_by_torchrun(child: Child, has_signals: bool) -> bool:
+    """It sends SIGTERM, and SIGKILL to a rank that outlasts that. `has_signals`: its lines on that are in the log."""
+    signal = child.exit.signal if child.exit else "SIGTERM"
+    if child.is_first or signal not in ("SIGTERM", "SIGINT", "SIGHUP", "SIGKILL"):
+        return False
+    return child.was_signalled or signal == "SIGTERM" or not has_signals
+
+
+def _ending(child: Child, outer: LineOrigin, rank: int, order: int, has_signals: bool) -> ProcessDump:
+    end, is_sent = child.exit or Exit(signal="SIGTERM"), _was_ended_by_torchrun(child, has_signals)
     host = (("place", child.host),) if child.host else ()
     origin = (*outer, *host, ("pid", str(child.pid)), ("rank", str(rank)))
     return ProcessDump(
@@ -95,13 +100,12 @@ def endings(
     """
     found: dict[int, tuple[ProcessDump, LogLine]] = {}
     replaced: list[LogLine] = []
+    ranked = defaultdict(list)  # By file.
+    for dump in (dump for dump in dumps if dump.origin_value("rank")):
+        ranked[dump.origin[0]].append(dump)
     for agent in (dump for dump in dumps if dump.origin[-1][0] == "agent"):
         outer = tuple(each for each in agent.origin[:-1] if each[0] in ("file", "task", "place"))
-        beside = {
-            int(said)
-            for dump in dumps
-            if set(outer) <= set(dump.origin) and (said := dump.origin_value("rank"))
-        }
+        beside = {int(dump.origin_value("rank")) for dump in ranked[outer[0]] if {*outer} <= {*dump.origin}}
         children = sorted(of_type(agent.facts, Child), key=lambda child: child.first_number)
         for *earlier, attempt in _attempts(children):
             replaced += map(_last_line, earlier)
@@ -110,10 +114,10 @@ def endings(
                 offsets.setdefault(outer, set()).add(offset)
             elif offset is not None:
                 notes.append("torchrun's summary is not in the log, so these ranks count within their host")
-            last = _last_line(attempt)
+            last, has_signals = _last_line(attempt), any(child.has_own_line for child in attempt)
             for child in attempt:
                 rank = child.rank if offset is None or child.local is None else offset + child.local
                 if rank is not None:
                     replaced += [found[rank][1]] if rank in found else []
-                    found[rank] = _ending(child, outer, rank, agent.order), last
+                    found[rank] = _ending(child, outer, rank, agent.order, has_signals), last
     return [dump for dump, _ in found.values()], replaced

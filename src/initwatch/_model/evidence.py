@@ -208,6 +208,11 @@ class Exit(Struct, omit_defaults=True):
         """Also when the status was lost, as it can be before Linux 6.15."""
         return not self.signal and not self.status
 
+    @property
+    def may_be_a_timeout(self) -> bool:
+        """An uncaught timeout gives status 1, and NCCL's watchdog aborts."""
+        return self.status == 1 or self.signal == "SIGABRT"
+
 
 class Span(Struct, frozen=True, array_like=True, gc=False):
     """One phase of one rank, in seconds since that rank armed. `end` is None while it runs."""

@@ -50,5 +50,6 @@ class LogEvidence(Struct):
     remarks: list[LogLine] = []  # Lines of no rank, such as a server's that it is still waiting.
     has_store: bool = False  # Some process has opened the store, or has reached it.
     first_failed: int | None = None  # The rank that torchrun calls the root cause.
-    has_started: bool = False  # The engine says that it is up, and nothing after that is a sign of a hang.
+    shows_no_hang: bool = False  # Every step that it tells of has ended, and nothing complains.
+    notes: list[str] = []  # For the reader of the report.
     has_several_files: bool = False

@@ -59,6 +59,7 @@ WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
 }
 _MOST_PROCESSES = 64
 _WHY_INFERRED = "this is inferred from names, source text or where most ranks stand, and not seen directly"
+_WHY_ABSENT = "this is inferred from lines that the log lacks, and holds only if none were cut from it"
 
 
 def _words(parts: list[Diagnosis], job: JobState) -> Words:
@@ -81,7 +82,7 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
     culprits = [*processes, *(job.ranks[rank] for rank in ranks if rank in job.ranks)]
     if inferred := any(each.inferred for each in parts):
         summary += INFERRED
-        evidence.insert(1, _WHY_INFERRED)
+        evidence.insert(1, _WHY_ABSENT if diagnosis.reason == "not_come" else _WHY_INFERRED)
     at = 1 + inferred
     evidence[at:at] = [*logged.citations(diagnosis, job), logged.misleading_root_cause(diagnosis, job)]
     # A log does not show loops, in which a later line may be a turn behind.

@@ -59,7 +59,7 @@ def died(found: Diagnosis, job: JobState) -> Words:
         when = ", while it was armed" if job.coverage.arrivals and not snapshot.outside else ""
     process = f"pid {snapshot.pid}" if snapshot.pid else "it"
     evidence = [f"{process}{f' on {snapshot.host}' if snapshot.host else ''} {ended(end)}{when}"]
-    if end is not None and end.oom:
+    if end is not None and end.oom and job.coverage.kernel:
         evidence.append("the kernel's count of OOM kills rose at that moment")
     return Words(summary, [*evidence, _followers(found)], _after_death(snapshot))
 

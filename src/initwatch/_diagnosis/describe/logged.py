@@ -23,8 +23,10 @@ def _wait_name(state: ProcessState) -> str:
 
 def _verb(waits: list[LoggedRank]) -> str:
     """A timeout closes the connections of those who wait with it, so it stands for them too."""
-    outcome = max(each.outcome for each in waits)
-    return _VERBS.get(outcome, "waits" if len(waits) == 1 else "wait")
+    outcomes = {each.outcome for each in waits}
+    return next(
+        (verb for outcome, verb in _VERBS.items() if outcome in outcomes), "wait" if waits[1:] else "waits"
+    )
 
 
 def _unranked(job: JobState) -> list[str]:
@@ -39,9 +41,10 @@ def _unranked(job: JobState) -> list[str]:
 
 def _who_waited(group: Group, job: JobState) -> list[str]:
     """`ranks 0-2 timed out in barrier`, the largest party first."""
-    parties = defaultdict(list)
+    parties, one_in_each = defaultdict(list), {state.wait: state for state in group}
+    named = {wait: _wait_name(state) for wait, state in one_in_each.items()}
     for state in group:
-        parties[_wait_name(state)].append(state)
+        parties[named[state.wait]].append(state)
     largest = sorted(parties.items(), key=lambda item: -len(item[1]))[:3]
     ranked = [f"{names(party)} {_verb([*map(told, party)])} in {name}" for name, party in largest]
     return ranked + _unranked(job)[:2]
@@ -50,7 +53,7 @@ def _who_waited(group: Group, job: JobState) -> list[str]:
 def _why_absent(state: ProcessState) -> str:
     absence, snapshot = told(state).absence, state.snapshot
     if absence == "named":
-        return "the error of those who waited names it"
+        return "the error of those who waited says who was missing"
     if absence == "counted":
         return "its own count of collectives stops before that one"
     if snapshot.ended_by:
@@ -62,11 +65,11 @@ def _behind(found: Diagnosis) -> Words:
     first, others = found.subjects[0], names(found.waiting)
     step = first.snapshot.phase[0] if first.snapshot.phase else ""
     if told(first).absence == "unended":
-        summary = f"{names(found.subjects)} began {step} and never ended it, as {others} did"
+        summary = f"{names(found.subjects)} began {step} and never finished, while {others} finished"
     else:
         summary = f"{who(found.subjects, 'has', 'have')} not come as far as {others}"
         summary += f": the last step logged is {step or ''.join(first.snapshot.passed[-1:])}"
-    fact = "the engine's own lines stop earlier for it; they do not show whether it is stuck or only slow"
+    fact = "its progress lines stop before the others'; they do not show whether it is stuck or only slow"
     return Words(summary, [fact], f"if it still runs, `initwatch attach PID` shows why; {_COLLECT}")
 
 
@@ -112,6 +115,8 @@ def _what_is_lacking(found: Diagnosis, job: JobState, waiters: Group) -> tuple[s
         return fact, f"{step}; {_COLLECT}"
     if not waiters:
         return "no line says which rank the others waited for", _COLLECT
+    if not any(told(state).outcome for state in waiters):
+        return "no rank in the log is behind; its lines do not show whether that step has ended", _COLLECT
     fact = "no rank in the log is missing from the wait; it does not show whether the job has more hosts"
     step = (
         "give every host's output; if these are all, suspect the network, and run again with NCCL_DEBUG=INFO"
@@ -122,14 +127,9 @@ def _what_is_lacking(found: Diagnosis, job: JobState, waiters: Group) -> tuple[s
 def nobody(found: Diagnosis, job: JobState) -> Words:
     """For a log that has more than stacks, and names no culprit."""
     waiters = by_rank(state for state in job.ranks.values() if state.wait.kind in PEER_KINDS)
-    seen = (
-        _who_waited(waiters, job)
-        or _endings(job)
-        or _phases(job)
-        or ["the log shows no rank waiting for another"]
-    )
+    seen = _who_waited(waiters, job) or _endings(job) or _phases(job) or ["no line says which rank waited"]
     fact, step = _what_is_lacking(found, job, waiters)
-    evidence = [fact, *differences([state.snapshot for state in job.ranks.values()])[:2]]
+    evidence = [fact, *differences([*(state.snapshot for state in job.ranks.values()), *job.unobserved])[:2]]
     return Words(f"no culprit can be named: {'; '.join(seen[:2])}", evidence, step)
 
 
@@ -151,24 +151,19 @@ def citations(found: Diagnosis, job: JobState) -> list[str]:
     if (log := job.log) is None:
         return []
     culprits = [job.ranks[rank] for rank in found.culprits[:2] if rank in job.ranks]
+    waiting = set(found.waiting)
     others = (*found.waiting, *found.subjects, *found.related, *job.ranks.values())
     by_wait = {
         (state.wait, told(state).outcome): state for state in reversed(others) if state not in culprits
     }
-    witnesses = sorted(
-        by_wait.values(), key=lambda state: (state not in found.waiting, not told(state).awaits)
-    )
+    witnesses = sorted(by_wait.values(), key=lambda state: (state not in waiting, not told(state).awaits))
     cited: dict[LogLine, int | None] = {}
     for states, most in ((culprits, 3 - len(culprits)), (witnesses[:2], 1)):
         for state in states:
             cited.update(dict.fromkeys(_lines_of(state, found)[:most], state.rank))
     rest = [*(line for each in log.unranked[:1] for line in each.lines[:1]), *log.remarks]
-    rest += [
-        line
-        for each in job.unobserved[:1]
-        if not cited
-        for line in log.ranks.get(each.rank, LoggedRank()).lines
-    ]
+    unseen = sorted(job.unobserved, key=lambda each: bool(each.ended_by))[: 0 if cited else 2]
+    rest += [line for each in unseen for line in log.ranks.get(each.rank, LoggedRank()).lines[:1]]
     cited.update({line: None for line in rest if line not in cited})
     return [_citation(line, rank, log.has_several_files) for line, rank in list(cited.items())[:_MOST_CITED]]
 

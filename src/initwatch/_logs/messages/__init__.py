@@ -16,11 +16,11 @@ KEYWORDS = tuple(dict.fromkeys(row.keyword for row in _ROWS))
 _LONGEST_QUOTE = 330
 
 
-def read(text: str, origin: LineOrigin, file: str, number: int, processes: LoggedProcesses) -> bool:
-    """`text` is a line without its known prefixes. Returns whether a row has read it."""
+def read(text: str, whole: str, line: LogLine, origin: LineOrigin, processes: LoggedProcesses) -> bool:
+    """`text` is the `whole` line without its known prefixes. Returns whether a row has read it."""
     for keyword, pattern, take in _ROWS:
         if keyword in text and (match := pattern.search(text)):
-            line = LogLine(file, number, match[0].strip()[:_LONGEST_QUOTE])
-            take(Message(match, line, origin + before_message(text[: match.start()]), processes))
+            quoted = LogLine(line.file, line.number, match[0].strip()[:_LONGEST_QUOTE])
+            take(Message(match, whole, quoted, origin + before_message(text[: match.start()]), processes))
             return True
     return False

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from ..._engines import ENGINES
 from ..._engines.model import LoggedStep
 from ..facts import Identity, Mark, Remark
+from ..prefixes import time_of_day
 from .model import Message, N, Row, row
 
 _IDENTITY = re.compile(
@@ -17,9 +18,8 @@ _IDENTITY = re.compile(
 
 
 def _mark(step: LoggedStep, text: str, message: Message) -> None:
-    mark = Mark(
-        message.line, step.name, text in step.ends, step.is_collective, text not in step.first_rank_only
-    )
+    is_on_every_rank, clock = text not in step.first_rank_only, time_of_day(message.whole)
+    mark = Mark(message.line, step.name, text in step.ends, step.is_collective, is_on_every_rank, clock)
     if isinstance(earlier := message.process().facts.get(mark.key), Mark):
         mark.count += earlier.count
     message.add(mark)

@@ -1,6 +1,6 @@
 """What launchers say of how their ranks ended: torchrun, `torch.multiprocessing.spawn`, Open MPI and srun.
 
-torchrun tells of each rank in several lines, so its facts are kept by pid, and `endings` puts them together.
+torchrun tells of each rank in several lines, so its facts are kept by pid, and `_logs/torchrun.py` puts them together.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from collections.abc import Hashable
 from ..._model.evidence import Exit
 from ..facts import Ending, Fact, Remark
 from ..formats import rank_numbers
+from ..records import MOST_RANKS
 from .model import AGENT, Message, N, row
 
 # The numbers are Linux's, where the log was written, whatever system reads it.
@@ -19,7 +20,7 @@ _SIGNALS = {1: "SIGHUP", 2: "SIGINT", 3: "SIGQUIT", 4: "SIGILL", 6: "SIGABRT", 7
 _SRUN_SIGNALS = {"Killed": 9, "Out Of Memory": 9, "Segmentation fault": 11, "Bus error": 7, "Aborted": 6,
                  "Illegal instruction": 4, "Terminated": 15}  # fmt: skip
 _AGENT = re.compile(rf"\d ({N}) \S*torch/distributed/elastic")
-_MOST_TASKS = 1 << 16
+_MOST_TASKS = 256  # In one line, which is about one host.
 
 
 class Child(Fact):
@@ -32,12 +33,14 @@ class Child(Fact):
     rank: int | None = None
     host: str = ""
     exit: Exit | None = None
+    has_own_line: bool = False  # Above the summary.
     was_signalled: bool = False
     is_first: bool = False
 
     @property
     def key(self) -> Hashable:
-        return Child, self.pid
+        """The summary is the last word on it, and the same pid may then come from another container."""
+        return Child, self.pid, self.rank
 
 
 class Entry(Fact):
@@ -55,7 +58,7 @@ def _exit_of(code: int) -> Exit:
 
 def _child(message: Message) -> Child:
     pid = message.number("pid")
-    child = message.process(AGENT).facts.get((Child, pid))
+    child = message.process(AGENT).facts.pop((Child, pid, None), None)
     if not isinstance(child, Child):
         child = Child(message.line, pid, message.line.number)
     agent = _AGENT.search(message.match.string)
@@ -65,12 +68,14 @@ def _child(message: Message) -> Child:
 
 
 def _signalled(message: Message) -> None:
-    _child(message).was_signalled = True
+    child = _child(message)
+    child.has_own_line = child.was_signalled = True
 
 
 def _first_failure(message: Message) -> None:
     child = _child(message)
     child.line, child.local, child.is_first = message.line, message.number("local"), True
+    child.has_own_line = True
     child.exit = _exit_of(message.number("code"))
 
 
@@ -101,6 +106,8 @@ def _exit_code(message: Message) -> None:
         child.host, child.rank, child.local = entry.host, entry.rank, entry.local
         child.is_first |= entry.is_first
         child.line, child.exit = message.line, _exit_of(message.number("code"))
+        message.process(AGENT).facts.pop((Child, child.pid, None), None)
+        message.add(child, AGENT)
 
 
 def _spawned(message: Message) -> None:
@@ -128,7 +135,7 @@ def _srun(message: Message) -> None:
     is_sent = end.signal == "SIGTERM" or (
         how == "Killed" and message.line.file in message.processes.ending_files
     )
-    for task in rank_numbers(message.match["tasks"], _MOST_TASKS):
+    for task in rank_numbers(message.match["tasks"], MOST_RANKS)[:_MOST_TASKS]:
         process = message.processes.get((*message.origin[:1], ("task", str(task))), dumping=False)
         message.processes.add_fact(process, Ending(message.line, end, "Slurm" if is_sent else ""))
 

@@ -19,6 +19,7 @@ _OF_ONE_PROCESS = ("rank", "local", "named", "grid", "pid", "logged pid")
 
 class Message(NamedTuple):
     match: re.Match[str]
+    whole: str  # The line with its prefixes.
     line: LogLine
     origin: LineOrigin
     processes: LoggedProcesses

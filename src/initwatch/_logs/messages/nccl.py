@@ -10,9 +10,8 @@ from ..prefixes import LineOrigin
 from .model import Message, N, row
 
 RECENT = 32  # The collectives kept of each communicator.
-_WRITER = (
-    rf"(?P<host>[A-Za-z\d][\w.-]{{0,200}}):(?P<pid>{N}):\d+ \[(?P<device>{N})\] NCCL INFO (?:\[Rank \d+\] )?"
-)
+_WRITER = rf"(?<![\w.-])(?P<host>[A-Za-z\d][\w.-]{{0,200}}):(?P<pid>{N}):\d+ \[(?P<device>{N})\] NCCL INFO "
+_WRITER += r"(?:\[Rank \d+\] )?"
 _NAME = re.compile(r"commId (0x\w{1,32})")
 _SPLIT = re.compile(r"(?:(?:split|child)Count \d+ )?color -?\d+")
 # With these, every rank passes the same count.
@@ -48,7 +47,7 @@ def _operation(message: Message) -> None:
         found.has_messages = True
     else:
         count = int(match["opcount"], 16)
-        size = f"{match['count']} elements" if call in _CALLS else ""
+        size = f"{match['count']} elements of type {match['type']}" if call in _CALLS else ""
         size += f" from root {match['root']}" if call == "Broadcast" else ""
         found.first_count = count if found.first_count is None else found.first_count
         found.collectives += 1
@@ -71,7 +70,8 @@ def _any_line(message: Message) -> None:
 
 ROWS = (
     row("NCCL INFO", rf"{_WRITER}(?P<call>\w{{1,30}}): opCount (?P<opcount>[\da-f]{{1,16}}) .*? count "
-        rf"(?P<count>\d{{1,20}}) .*?root (?P<root>{N}) comm (?P<address>0x\w{{1,16}}) \[nranks=(?P<size>{N})\]",
+        rf"(?P<count>\d{{1,20}}) datatype (?P<type>{N}) .*?root (?P<root>{N}) "
+        rf"comm (?P<address>0x\w{{1,16}}) \[nranks=(?P<size>{N})\]",
         _operation),
     row("NCCL INFO", rf"{_WRITER}(?:\w+ )?comm (?P<address>0x\w{{1,16}}) rank (?P<inner>{N}) nranks (?P<size>{N}) "
         r".* - Init (?P<stage>START|COMPLETE)", _initialization),

@@ -62,7 +62,9 @@ def _awaited_the_id(message: Message) -> None:
     """The first rank of a group writes NCCL's id to the store as it comes to the group's first collective."""
     inner, key = message.number("inner"), _STORE_KEY.search(message.match.string)
     is_lost = error_kind(Failure(f"c10d {message.match.string}")) == "lost_rank"
-    waited = Waited(message.line, "the start of NCCL", "lost_peer" if is_lost else "timed_out", inner=inner)
+    waited = Waited(
+        message.line, "NCCL's initialization", "lost_peer" if is_lost else "timed_out", inner=inner
+    )
     waited.in_subgroup = key is not None and key["group"] != "0"
     # For a send or a receive the key has both ranks, and "from [0]" is not the writer's.
     waited.awaits = () if is_lost or ":" in message.match["key"] else (0,)
@@ -76,6 +78,7 @@ def _awaited_a_key(message: Message) -> None:
     if key is not None and key["gloo"]:
         waited.in_subgroup, waited.awaits = key["group"] != "0", (int(key["peer"]),)
         waited.call = "new_group" if waited.in_subgroup else "init_process_group"
+        waited.kind = "peers" if waited.in_subgroup else "rendezvous"
     message.add(waited)
 
 
@@ -109,6 +112,12 @@ def _gloo_timeout(message: Message) -> None:
     message.add(Waited(message.line, "", "timed_out"))
 
 
+def _watchdog_aborts(message: Message) -> None:
+    """For a rank whose timeout is cut off or torn. Without a prefix it would pass for one more process."""
+    if any(kind == "rank" for kind, _ in message.origin):
+        message.add(Waited(message.line, "", "timed_out"))
+
+
 def _agent_timeout(message: Message) -> None:
     message.add(Waited(message.line, "torchrun's rendezvous", "timed_out", "rendezvous"), AGENT)
 
@@ -120,7 +129,8 @@ _COUNTERS = (
     rf"{_GROUP}Rank (?P<inner>{N})\].{{0,300}}?[Ll]ast enqueued (?:NCCL )?work: (?P<issued>{_COUNT}),"
     rf".{{0,100}}?last completed (?:NCCL )?work: (?P<completed>{_COUNT})"
 )
-_ERROR = r"[\w.]{0,80}(?:Error|Exception): .*"
+_ERROR = r"(?<![\w.])[\w.]{0,80}(?:Error|Exception): .*"
+_IN_OTHER_ERRORS = ("imed out", "Timeout", "by peer", "NCCL", ".Dist", "pair closure", "connectFullMesh")
 
 ROWS = (
     row("WorkNCCL(", rf"\[Rank (?P<inner>{N})\] (?:Watchdog caught collective operation timeout:|Work|Caught collective"
@@ -140,6 +150,7 @@ ROWS = (
     row("imed out", rf"The client socket has timed out after \w+ while trying to connect to "
         rf"\((?P<host>[^\s,]{{1,200}}), (?P<port>{N})\)", _could_not_connect),
     row("imed out", r"Timed out waiting \d+ms for \w+ operation to complete", _gloo_timeout),
+    *(row(text, f"{text}.*", _watchdog_aborts) for text in ("Watchdog caught", "Some NCCL operations have failed")),
     row("RendezvousTimeoutError", r"^[\w.]*RendezvousTimeoutError.*", _agent_timeout),
-    *(row(keyword, _ERROR, _other_error) for keyword in ("imed out", "Timeout", "by peer", "NCCL", ".Dist")),
+    *(row(keyword, _ERROR, _other_error) for keyword in _IN_OTHER_ERRORS),
 )  # fmt: skip

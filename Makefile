@@ -36,7 +36,7 @@ soak: $(VENV)/.has-test
 	FUZZ_ROUNDS=500 $(BIN)/pytest -q --timeout 0 -k fuzz
 
 test-system: $(VENV)/.has-test-system $(VENV)/old-filelock $(VENV)/nccl
-	$(BIN)/pytest -m system $(PYTEST_ARGS)
+	$(BIN)/pytest -m system -n 2 --dist loadfile $(PYTEST_ARGS)
 
 # Real vLLM on CPUs, as root. The first run installs it: about 3.5 GB. Of SGLang, only the wheel is read.
 test-engines: $(VENV)/.has-test-core $(ENGINE_VENV)/.has-initwatch $(VENV)/sglang/.has-wheel

@@ -6,7 +6,8 @@ hands it on: to `stacks`, by the patterns in `formats` and the state in `writers
 `facts`; or to `records`, for initwatch's own. `flight_recorder` reads whole files. `processes` keeps the results.
 
 Putting together, led by `merging`. `dumps` and `torchrun` settle what counts of each process, and `numbering` gives
-it its rank. `partial` finds the stacks that are cut off. `evidence` fills in a `roster` from the facts: through
-`ledgers` and `errors` for timeouts, `communicators` and `steps` for progress lines, and last `silence`. `groups`
-turns ranks within a group into global ones.
+it its rank, first by its `labels`. `snapshots` and `from_records` take in the stacks and our own records, and
+`partial` finds the stacks that are cut off. `evidence` fills in a `roster` from the facts: through `ledgers` and
+`errors` for timeouts, `communicators` and `steps` for progress lines, and last `silence`. `groups` turns ranks
+within a group into global ones.
 """

@@ -12,7 +12,6 @@ In order of preference:
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 
 from .dumps import ProcessDump
@@ -28,108 +27,8 @@ from .facts import (
     Waited,
     of_type,
 )
-from .prefixes import LineOrigin, named_in
+from .labels import Offsets, by_label, from_the_file_name, natural_order, number_by
 from .records import MOST_RANKS
-
-_NUMBERING_KINDS = ("grid", "named", "local", "task")  # The best first.
-_TORCHRUN_LOG = re.compile(r"attempt_\d+[/\\](\d{1,6})[/\\]std\w+\.log$")
-Offsets = dict[LineOrigin, set[int]]
-
-
-def _natural_order(text: str) -> list[object]:
-    """A sort key that puts node9 before node10."""
-    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d{1,18})", text))]
-
-
-def _from_the_file_name(dump: ProcessDump) -> LineOrigin:
-    name = dump.origin_value("file")
-    if match := _TORCHRUN_LOG.search(name):
-        return (("local", match[1]),)
-    folder, base = ["", *re.split(r"[/\\]", name)][-2:]
-    named = named_in(base) or (named_in(folder) if re.fullmatch(r"(?i)rank[-_.]?\d+", folder) else ())
-    return tuple(("task" if kind == "named" else kind, value) for kind, value in named)
-
-
-def _grid_numbers(dumps: list[ProcessDump]) -> list[int]:
-    """The ranks, from positions in a parallel layout: TP alone if that is unique, else by DP, then PP, then TP."""
-    grids = [{axis[:2]: int(axis[2:]) for axis in dump.origin_value("grid").split()} for dump in dumps]
-    distinct = {tuple(sorted(grid.items())) for grid in grids}
-    if len({grid.get("TP") for grid in grids}) == len(distinct) and all(
-        "TP" in grid and not grid.get("PP") for grid in grids
-    ):
-        return [grid["TP"] for grid in grids]
-    stages, width = (1 + max(grid.get(axis, 0) for grid in grids) for axis in ("PP", "TP"))
-    return [(grid.get("DP", 0) * stages + grid.get("PP", 0)) * width + grid.get("TP", 0) for grid in grids]
-
-
-def _number(kind: str, dumps: list[ProcessDump], notes: list[str]) -> None:
-    """Sets the ranks from the values of one kind, adding an offset for each host where they start again on each."""
-    numbers = _grid_numbers(dumps) if kind == "grid" else [int(dump.origin_value(kind)) for dump in dumps]
-    outer = ("place",) if kind == "task" else ("place", "task")
-    nodes = [" ".join(value for told_kind, value in dump.origin if told_kind in outer) for dump in dumps]
-    # With no host in the prefixes, each file counts as a host, unless it is a copy with the same threads.
-    if kind == "local" and not any(nodes):
-        files: dict[object, str] = {}
-        for at, dump in enumerate(dumps):
-            name = re.sub(_TORCHRUN_LOG, "", dump.origin_value("file"))
-            nodes[at] = files.setdefault((numbers[at], dump.pid or dump.main_id or name), name)
-    clash = len(set(zip(numbers, nodes, strict=True))) > len(set(numbers))
-    index = dict.fromkeys(nodes, 0)
-    if clash or (kind == "local" and len(index) > 1 and any(dump.origin_value(*outer) for dump in dumps)):
-        index = {node: at for at, node in enumerate(sorted(index, key=_natural_order))}
-        if all(dump.origin_value("task") for dump in dumps) and kind != "task":
-            index = {node: int(dump.origin_value("task")) for node, dump in zip(nodes, dumps, strict=True)}
-        first = ", ".join(list(index)[:3]) + (", ..." if len(index) > 3 else "")
-        notes.append(f"the log has only ranks within a host, so they are counted on, host by host: {first}")
-    width = max(numbers) + 1
-    for dump, number, node in zip(dumps, numbers, nodes, strict=True):
-        dump.rank = index[node] * width + number
-
-
-def _offset_of(dump: ProcessDump, offsets: Offsets) -> set[int]:
-    """For a dump with a local rank: how far other lines of its host have shown the global ones to lie above."""
-    at = next((at for at, (kind, _) in enumerate(dump.origin) if kind == "local"), None)
-    return set() if at is None else offsets.get(dump.origin[:at], set())
-
-
-def _is_torchruns(dump: ProcessDump) -> bool:
-    return dump.origin[-1][0] == "agent" and bool(dump.facts)
-
-
-def _tasks_that_are_ranks(tasks: list[ProcessDump], everyone: list[ProcessDump]) -> list[ProcessDump]:
-    # MPI_Comm_spawn starts a second job, whose ranks begin at 0 again. The smaller job is the proxy.
-    job = Counter(dump.origin_value("job") for dump in tasks).most_common(1)[0][0]
-    tasks = [dump for dump in tasks if dump.origin_value("job") == job]
-    pids = {(dump.origin_value("task"), dump.pid) for dump in tasks if dump.pid}
-    labelled = (dump for dump in everyone if any(kind == "task" for kind, _ in dump.origin))
-    # With several pids or other ranks to a task, a task is a whole host and no rank.
-    is_a_host = any(dump.origin_value("rank") not in ("", dump.origin_value("task")) for dump in labelled)
-    # So is one that runs torchrun, or that has raised one error several times.
-    is_a_host |= any(dump.repeats for dump in tasks) or any(_is_torchruns(dump) for dump in everyone)
-    return [] if is_a_host or len(pids) > len({task for task, _ in pids}) else tasks
-
-
-def _by_prefix(
-    dumps: list[ProcessDump], everyone: list[ProcessDump], offsets: Offsets, notes: list[str]
-) -> None:
-    by_kind: dict[str, list[ProcessDump]] = defaultdict(list)
-    for dump in dumps:
-        if rank := dump.origin_value("rank"):
-            dump.rank = int(rank)
-        elif known := _offset_of(dump, offsets):
-            dump.rank = int(dump.origin_value("local")) + min(known) if len(known) == 1 else None
-        else:
-            dump.origin += () if dump.origin_value(*_NUMBERING_KINDS) else _from_the_file_name(dump)
-            by_kind[next(filter(dump.origin_value, _NUMBERING_KINDS), "")].append(dump)
-    by_kind.pop("", None)
-    if tasks := by_kind.pop("task", None):
-        by_kind["task"] = _tasks_that_are_ranks(tasks, everyone)
-    # Beside workers, a process with a replica's number alone is the one that coordinates them.
-    grid = by_kind.get("grid", [])
-    by_kind["grid"] = [dump for dump in grid if re.search("[TP]P", dump.origin_value("grid"))] or grid
-    for kind, group in by_kind.items():
-        if group:
-            _number(kind, group, notes)
 
 
 def _by_pid(dumps: list[ProcessDump]) -> None:
@@ -195,7 +94,7 @@ def _by_device(dumps: list[ProcessDump], notes: list[str]) -> None:
     if unranked and is_apart and all(dump.rank is None for dump in dumps):
         for dump in unranked:
             dump.origin += (("local", str(devices[dump])),)
-        _number("local", unranked, notes)
+        number_by("local", unranked, notes)
 
 
 def _shares_its_prefix(dumps: list[ProcessDump]) -> list[ProcessDump]:
@@ -206,7 +105,7 @@ def _shares_its_prefix(dumps: list[ProcessDump]) -> list[ProcessDump]:
     is_shared = any(group[1:] for group in by_prefix.values())
     members = [dump for group in by_prefix.values() for dump in group]
     return [
-        dump for dump in members if is_shared or not (dump.origin_value("task") or _from_the_file_name(dump))
+        dump for dump in members if is_shared or not (dump.origin_value("task") or from_the_file_name(dump))
     ]
 
 
@@ -257,19 +156,38 @@ def _in_order(dumps: list[ProcessDump]) -> None:
         )
 
     numbers: dict[object, int] = {}
-    for dump in sorted(dumps, key=lambda dump: _natural_order(" ".join(map(str, identity(dump))))):
+    for dump in sorted(dumps, key=lambda dump: natural_order(" ".join(map(str, identity(dump))))):
         dump.rank = numbers.setdefault(identity(dump), len(numbers))
 
 
 def _may_go_by_order(dump: ProcessDump) -> bool:
     """Its lines speak only of itself. An error that names another rank needs the job's own numbers."""
-    is_interrupted = any(trace.is_interrupt for trace, _ in dump.stops) and dump.origin_value(
-        "label", "place"
-    )
+    is_interrupted = any(trace.is_interrupt for trace, _ in dump.stops)
     return bool(
-        of_type(dump.facts, Mark)
-        or (dump.stops and dump.stops[0][0].is_interrupt and dump.pid)
-        or is_interrupted
+        of_type(dump.facts, Mark) or (is_interrupted and (dump.pid or dump.origin_value("label", "place")))
+    )
+
+
+def _to_number_by_order(with_stacks: list[ProcessDump], speaking: list[ProcessDump]) -> list[ProcessDump]:
+    """For a log in which no stack has a rank. Ranks that have logged a timeout keep theirs."""
+    ranked = [dump for dump in speaking if dump.rank is not None]
+    if any(isinstance(fact, Waited | TimedOut) for dump in ranked for fact in dump.facts):
+        return []
+    if with_stacks or any(not dump.exception for dump in ranked):
+        return with_stacks
+    return [*filter(_may_go_by_order, speaking)]
+
+
+def _left_out(unranked: list[ProcessDump]) -> list[str]:
+    left_out = [dump for dump in unranked if dump.record or dump.threads[0].headed]
+    names = ", ".join(
+        f"pid {dump.pid}" if dump.pid else dump.origin_value("place", "file") for dump in left_out[:4]
+    )
+    more = f" and {len(left_out) - 4} more" if len(left_out) > 4 else ""
+    return (
+        [f"left out, as launchers, helpers or of no rank under {MOST_RANKS}: {names}{more}"]
+        if left_out
+        else []
     )
 
 
@@ -277,49 +195,32 @@ def number(dumps: list[ProcessDump], offsets: Offsets) -> list[str]:
     """Sets each dump's `rank` where the log allows. Returns notes for the user on how that was done."""
     notes: list[str] = []
     with_content = [dump for dump in dumps if dump.threads or dump.record]
-    ranks = [dump for dump in with_content if dump.record or not dump.is_helper] or with_content
-    members = set(_shares_its_prefix(dumps))
+    with_stacks = [dump for dump in with_content if dump.record or not dump.is_helper] or with_content
+    members = _shares_its_prefix(dumps)
     speaking = [
         dump
         for dump in dumps
         if (dump.facts or dump.stops or dump.exception) and dump.origin[-1][0] != "agent"
     ]
-    candidates = [
-        *dict.fromkeys([*ranks, *(dump for dump in speaking if dump not in members and not dump.threads)])
-    ]
-    _by_prefix(candidates, dumps, offsets, notes)
+    apart = {*members, *with_content}
+    candidates = [*with_stacks, *(dump for dump in speaking if dump not in apart)]
+    by_label(candidates, dumps, offsets, notes)
     _by_pid(candidates)
     _by_own_word(candidates)
     _by_device(candidates, notes)
-    _by_pid(candidates)
-    _by_elimination(ranks, candidates)
-    _by_inner_rank([dump for dump in dumps if dump in members], candidates, notes)
-    has_errors = any(dump.rank is not None and not dump.exception for dump in speaking)
-    has_waits = any(
-        isinstance(fact, Waited | TimedOut) for dump in dumps if dump.rank is not None for fact in dump.facts
-    )
-    in_order = ranks if not has_waits else []
-    in_order = in_order if ranks or has_errors else [*filter(_may_go_by_order, candidates)]
-    if in_order and not any(dump.rank is not None for dump in with_content):
+    _by_pid(candidates)  # Those two have given more pids their ranks.
+    _by_elimination(with_stacks, candidates)
+    _by_inner_rank(members, candidates, notes)
+    if all(dump.rank is None for dump in with_content) and (
+        in_order := _to_number_by_order(with_stacks, speaking)
+    ):
         for dump in dumps:
             dump.rank = None
         _in_order(in_order)
-        if len(in_order) > 1:
-            by = (
-                "host and pid"
-                if any(dump.pid for dump in in_order)
-                else "host, file name and place in the log"
-            )
+        by = "host and pid" if any(dump.pid for dump in in_order) else "host, file name and place in the log"
+        if in_order[1:]:
             notes.append(f"the log names no ranks, so these numbers are not the job's: they go by {by}")
     for dump in dumps:
         if dump.rank is not None and not 0 <= dump.rank < MOST_RANKS:
             dump.rank = None
-    unranked = [dump for dump in with_content if dump.rank is None]
-    if left_out := [dump for dump in unranked if dump.record or dump.threads[0].headed]:
-        labels = [
-            f"pid {dump.pid}" if dump.pid else dump.origin_value("place", "file") for dump in left_out[:4]
-        ]
-        names = ", ".join(labels)
-        more = f" and {len(left_out) - 4} more" if len(left_out) > 4 else ""
-        notes.append(f"left out, as launchers, helpers or of no rank under {MOST_RANKS}: {names}{more}")
-    return notes
+    return notes + _left_out([dump for dump in with_content if dump.rank is None])

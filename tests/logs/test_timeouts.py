@@ -333,7 +333,7 @@ def test_the_first_line_names_the_culprit_and_the_wait_and_torchrun_is_corrected
     )
 
 
-def test_of_many_tracebacks_the_last_frames_are_read_and_a_timeout_stays_whole():
+def test_of_many_tracebacks_the_last_frame_is_read_and_a_timeout_stays_whole():
     deep = [*MAIN, *MAIN[1:] * 6, LOADING[-1]]
     noise = "".join(traceback(1, f"ValueError: {at}", deep) + CHATTER[:550] for at in range(300))
     log = noise + each(traceback, [0, 2], GLOO_TIMEOUT, [*deep[:-1], *logs.BARRIER[-2:]])

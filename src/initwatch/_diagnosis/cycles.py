@@ -51,9 +51,12 @@ def _is_a_ring(graph: Graph, collectives: set[Collective], group: Group) -> bool
 def _awaited_by_all_messages(graph: Graph, group: Group) -> Diagnosis | None:
     """A rank in a collective, with which several others have yet to exchange a message, has left them too early."""
     waiters = [state for state in group if state.wait.kind == "message" and not graph.is_in_collective(state)]
-    rest = [state for state in group if state not in waiters]
+    waiting = set(waiters)
+    rest = [state for state in group if state not in waiting]
     awaited = [
-        state for state in rest if state.wait.kind == "collective" and set(waiters) & {*graph.callers(state)}
+        state
+        for state in rest
+        if state.wait.kind == "collective" and not waiting.isdisjoint(graph.callers(state))
     ]
     if len(awaited) != 1 or len(callers := [each for each in waiters if awaited[0] in graph.edges[each]]) < 2:
         return None

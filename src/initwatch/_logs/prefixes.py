@@ -52,7 +52,8 @@ _PREFIXES = (
     rf" ?(?!(?:{_NOT_A_HOST}) *\|)(?P<place3>[A-Za-z\d][\w.-]{{0,200}}) +\|(?= |$)",  # compose
     rf" ?(?!(?:{_NOT_A_HOST}):)(?P<place4>[A-Za-z][\w.-]{{0,200}}|\d+(?:\.\d+){{3}}):(?= |$)",  # pdsh
 )
-_PREFIX = re.compile("|".join(_PREFIXES))
+# The lines of a stack are turned away at once, which saves trying each prefix.
+_PREFIX = re.compile(rf"(?! {{2,}}(?:File |[a-z_^~]))(?:{'|'.join(_PREFIXES)})")
 _MOST_PREFIXES = 16
 _COLOUR = re.compile(
     r"(?:\x1b|\^\[|\\x1b|\\033|#033|\u241b|\ufffd)\[[\d;?]{0,30}[A-Za-z]|\x1b\(B|[\0\ufeff\u200b]"

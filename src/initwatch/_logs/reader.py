@@ -20,10 +20,14 @@ from .splicing import Splicer
 from .stacks import StackReader
 from .writers import ANY, OWN, Writer, Writers
 
+_BOTH_RANKS, _ENOUGH_WITH_BOTH = (
+    "]:[rank",
+    5000,
+)  # A local rank and a global one. Some logs have that on every line.
 # Every line that begins a stack, or says whose it is, has one of these or is found by looking back from one.
 _KEYWORDS = (
     "File ", "hread ", "Process ", "initwatch:", "Stack", "Traceback ", "Timeout", "Fatal Python", "Hang detected",
-    "Pyspy dump", "]:[rank", "#0 ", "Attaching to ", "thread_name", "across cluster]", *messages.KEYWORDS,
+    "Pyspy dump", _BOTH_RANKS, "#0 ", "Attaching to ", "thread_name", "across cluster]", *messages.KEYWORDS,
 )  # fmt: skip
 _FENCE = re.compile(r" *(```|~~~)[\w-]*")
 _GROUPS_ERROR = re.compile(r"\[[EF][^\]]{0,40} ProcessGroup\w*\.cpp")
@@ -57,6 +61,7 @@ class Reader:
         self._stacks = StackReader(self._writers, self.merged)
         self._splicer, self._splitter = Splicer(), Splitter()
         self._py_spy_json: dict[LineOrigin, json_lines.PySpyJson] = {}
+        self._lines_with_both = 0
         self._prose = ""  # The line before, if it had no prefix and was none of a log's that we know.
 
     def read(self, stream: IO[bytes], name: str) -> None:
@@ -156,12 +161,18 @@ class Reader:
             return True
         return self._stacks.new_frame(origin, text)
 
+    def _learn_offset(self, origin: LineOrigin) -> None:
+        self._lines_with_both += 1
+        if self._lines_with_both > _ENOUGH_WITH_BOTH:
+            self._scanner.forget(_BOTH_RANKS)
+        elif len(self.offsets) < records.MOST_RANKS:
+            offset = int(origin[-1][1]) - int(origin[-2][1])
+            self.offsets.setdefault(self._writers.file + origin[:-2], set()).add(offset)
+
     def _other_line(self, line: str, origin: LineOrigin, text: str) -> None:
         writers, self._prose = self._writers, ""
         if len(origin) > 1 and origin[-1][0] == "rank" and origin[-2][0] == "local":
-            if len(self.offsets) < records.MOST_RANKS:
-                offsets = self.offsets.setdefault(writers.file + origin[:-2], set())
-                offsets.update([int(origin[-1][1]) - int(origin[-2][1])][: 2 - len(offsets)])
+            self._learn_offset(origin)
         writer = writers.get(origin)
         trace = writer.trace if writer else None
         is_source = trace is not None and 0 <= trace.indent < len(text) - len(text.lstrip())

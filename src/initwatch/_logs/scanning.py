@@ -9,21 +9,21 @@ from __future__ import annotations
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, repeat
 
 from .prefixes import CLOCK
 
 _LOOK_BACK = 6  # So many lines above a stack may say whose it is.
 _WHOLE_LINES = 400  # A paste is short, and any line of its prose may be a caption.
 _WHOLE_TRACEBACKS = 100
-_FRAMES_KEPT = 2
+_MOST_REMEMBERED = 8 << 20  # Bytes of text.
 _LAST_LINES = 20
 _VARYING = b"0123456789abcdef"
-_PY_SPY_FRAME = re.compile(r"\.py:\d+\)")
+_PY_SPY_KEYWORD, _PY_SPY_FRAME = ".py:1)", re.compile(r"\.py:\d+\)")
 _TRACEBACK = "Traceback (most recent call last):"
 # An exception with one of these may show where a rank waited.
-_MAY_SHOW_A_WAIT = re.compile(
-    r"[Gg]loo|NCCL|nccl|Dist|c10d|Barrier|MPI_|Interrupt|Signal|Socket Timeout|pair closure"
+MAY_SHOW_A_WAIT = re.compile(
+    r"[Gg]loo|NCCL|nccl|Dist|c10d|Barrier|MPI_|Interrupt|Signal|Socket Timeout|based barrier|pair closure"
 )
 
 
@@ -32,7 +32,7 @@ def _may_lead_in(line: str) -> bool:
 
 
 def end_of_frames(lines: Sequence[str], header: int) -> int:
-    """For a traceback that is written in one piece and is about no wait: where its last frames begin.
+    """For a traceback that is written in one piece and is about no wait: where its last frame begins.
 
     For any other, the line after its header.
     """
@@ -48,16 +48,44 @@ def end_of_frames(lines: Sequence[str], header: int) -> int:
             frames.append(at)
         at += 1
     is_whole = at < len(lines) and lines[at].startswith(tail[:-2], end) and lines[at].startswith(head)
-    if not is_whole or len(frames) <= _FRAMES_KEPT or _MAY_SHOW_A_WAIT.search(lines[at], len(prefix)):
+    if not is_whole or not frames or MAY_SHOW_A_WAIT.search(lines[at], len(prefix)):
         return header + 1
-    return frames[-_FRAMES_KEPT]
+    return frames[-1]
+
+
+class _KeywordFilter:
+    """Logs repeat themselves but for their numbers. So the words of the lines that are new tell which keywords
+    are worth a search.
+    """
+
+    def __init__(self, keywords: list[str]) -> None:
+        self._words = {each: each.encode().translate(None, _VARYING).split() for each in keywords}
+        self._lines: set[bytes] = set()
+        self._found: set[str] = set()  # The keywords that those may have.
+        self._read = 0
+
+    def forget(self, keyword: str) -> None:
+        self._words.pop(keyword, None)
+        self._found.discard(keyword)
+
+    def may_be_in(self, text: str) -> set[str]:
+        if self._read > _MOST_REMEMBERED:
+            self._lines, self._found, self._read = set(), set(), 0
+        self._read += len(text)
+        if new := set(text.encode(errors="replace").translate(None, _VARYING).split(b"\n")) - self._lines:
+            self._lines |= new
+            distinct = b" ".join(set(b" ".join(new).split()))
+            self._found.update(
+                each for each, words in self._words.items() if all(map(distinct.__contains__, words))
+            )
+        return self._found
 
 
 class Scanner:
     """For one file. In its blocks, a line that begins with a carriage return continues the line before."""
 
     def __init__(self, keywords: Iterable[str]) -> None:
-        self._keywords = [(each, each.encode().translate(None, _VARYING).split()) for each in keywords]
+        self._filter = _KeywordFilter([*keywords, _PY_SPY_KEYWORD])
         # So many more lines are parsed, for a dump and for a traceback. The reader sets these.
         self.in_dump, self.in_traceback = _WHOLE_LINES, 0
         self._tracebacks = 0
@@ -71,20 +99,22 @@ class Scanner:
         """That of the latest line, as an editor or `grep -n` counts."""
         return self._first + self._at - (bisect_right(self._continued, self._at) if self._continued else 0)
 
-    def _hits(self, text: str, lines: list[str]) -> list[int]:
-        # Logs repeat themselves but for their numbers, so their distinct words tell which keywords to search for.
-        distinct_lines = set(text.encode(errors="replace").translate(None, _VARYING).split(b"\n"))
-        distinct = b" ".join(set(b" ".join(distinct_lines).split()))
-        offsets = [match.start() for match in _PY_SPY_FRAME.finditer(text)] if b".py:)" in distinct else []
-        for keyword in (
-            keyword for keyword, words in self._keywords if all(word in distinct for word in words)
-        ):
+    def _hits(self, text: str) -> list[int]:
+        """The indexes of the lines that have a keyword, in order."""
+        offsets = []
+        for keyword in self._filter.may_be_in(text):
+            if keyword == _PY_SPY_KEYWORD:
+                offsets += [match.start() for match in _PY_SPY_FRAME.finditer(text)]
+                continue
             at = text.find(keyword)
             while at >= 0:
                 offsets.append(at)
                 at = text.find(keyword, at + len(keyword))
-        ends = list(accumulate(map((1).__add__, map(len, lines)))) if offsets else []
-        return sorted({bisect_right(ends, offset) for offset in offsets})
+        offsets.sort()
+        return [*accumulate(map(text.count, repeat("\n"), [0, *offsets], offsets))]
+
+    def forget(self, keyword: str) -> None:
+        self._filter.forget(keyword)
 
     def may_shorten(self, line: str) -> bool:
         """Whether this is a traceback's header, in a log that has so many that their outer frames are skipped."""
@@ -99,7 +129,7 @@ class Scanner:
             self._continued = (
                 [at for at, line in enumerate(lines) if line[:1] == "\r"] if "\r" in text else []
             )
-            read = yield from self._of_block(lines, self._hits(text, lines))
+            read = yield from self._of_block(lines, self._hits(text))
             self._at = max(read, len(lines) - _LOOK_BACK)
             unread, self.last_lines = (
                 lines[self._at :],
@@ -114,7 +144,12 @@ class Scanner:
             if self.in_dump <= 0 and self.in_traceback <= 0:
                 if (following := bisect_left(hits, at)) == len(hits):
                     break
-                for self._at in range(max(at, hits[following] - _LOOK_BACK), hits[following]):
+                is_one_of_many = self._tracebacks >= _WHOLE_TRACEBACKS and lines[hits[following]].endswith(
+                    _TRACEBACK
+                )
+                for self._at in (
+                    () if is_one_of_many else range(max(at, hits[following] - _LOOK_BACK), hits[following])
+                ):
                     if _may_lead_in(lines[self._at]):
                         yield lines[self._at].lstrip("\r")
                 at = hits[following]

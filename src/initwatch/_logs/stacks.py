@@ -13,12 +13,20 @@ from .facts import Raised
 from .formats import DEBUGGER, PY_BT, PY_SPY, TRACEBACK
 from .prefixes import LineOrigin, in_unknown_prefix
 from .processes import FRAME_BYTES, THREAD_BYTES, Trace
+from .scanning import MAY_SHOW_A_WAIT
 from .writers import OWN, Writer, Writers
 
 _MOST_CACHED = 1 << 21  # Roughly in bytes, for the cache of parsed frames.
 _MOST_NATIVE = 256
 _OF_A_LAUNCHER = re.compile(r"[\w.]*(ChildFailedError|Process(Exited|Raised)Exception|CalledProcessError)")
 _INTERRUPT = re.compile(r"KeyboardInterrupt|[\w.]*SignalException")
+
+
+def _points_at_a_rank(exception: str) -> bool:
+    return bool(MAY_SHOW_A_WAIT.search(exception)) and error_kind(Failure(exception)) in (
+        "timed_out",
+        "lost_rank",
+    )
 
 
 class StackReader:
@@ -204,7 +212,7 @@ class StackReader:
         line = LogLine(writers.name, writers.scanner.number, trace.exception)
         failure = Failure(trace.exception, () if trace.is_mixed else trace.stack)
         trace.is_interrupt = bool(_INTERRUPT.match(exception))
-        if trace.is_interrupt or error_kind(Failure(exception)) in ("timed_out", "lost_rank"):
+        if trace.is_interrupt or _points_at_a_rank(exception):
             process.add_stop(trace, line)
         elif not _OF_A_LAUNCHER.match(exception):
             process.exception = trace.exception

@@ -195,6 +195,13 @@ def test_the_one_worker_that_has_not_said_its_rank_has_the_one_that_is_left():
     assert logs.culprits(said + logs.in_turn(logs.faulthandler, ONE_LATE, "(Worker pid=8{r}) ")) == [1]
 
 
+def test_a_stack_that_has_lost_its_innermost_line_is_not_blamed():
+    wrapped = [*BARRIER[:-1], (f"{TORCH}/distributed/c10d_logger.py", 83, "wrapper", ""), BARRIER[-1]]
+    assert logs.culprits(
+        logs.in_turn(logs.faulthandler, {0: wrapped[:-1], 1: wrapped, 2: LOADING}, "{r}: ")
+    ) == [2]
+
+
 def test_a_logs_own_line_about_a_rank_is_no_caption():
     log = "starting rank 7 of 8\n" + logs.in_turn(logs.py_spy, ONE_LATE)
     assert logs.verdict(log) == RANK_2_IS_LATE

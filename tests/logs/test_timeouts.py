@@ -322,6 +322,11 @@ def test_a_wrapped_log_reads_like_the_clean_one(case, wrapper):
     )
 
 
+def test_carriage_returns_alone_end_lines_too():
+    log, expected = CASES["gloo, with no prefix"]
+    assert logs.culprits((CHATTER * 20 + log).replace("\n", "\r")) == expected
+
+
 def test_the_first_line_names_the_culprit_and_the_wait_and_torchrun_is_corrected():
     [found] = logs.findings(CASES["in a subgroup"][0])
     assert (

@@ -78,10 +78,10 @@ def text_blocks(head: bytes, stream: IO[bytes]) -> Iterator[str]:
     for block in filter(None, blocks):
         decoder = decoder or codecs.getincrementaldecoder(encoding_of(block))("initwatch-cp1252")
         text = decoder.decode(block).replace("\xa0", " ")
+        if "\n" not in text:  # Carriage returns are then the only line breaks.
+            text = text.replace("\r", "\n")
         whole, line_break, unfinished = (rest + text).rpartition("\n")
         if line_break:
             yield _plain_breaks(whole + "\n")[:-1]
-        if len(unfinished) > LONGEST_LINE:  # Of a progress bar, the end may have another's message.
-            unfinished = unfinished[max(unfinished.rfind("\r"), 0) :][:LONGEST_LINE]
-        rest = unfinished
+        rest = unfinished[:LONGEST_LINE]
     yield _plain_breaks(rest)

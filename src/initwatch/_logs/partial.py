@@ -58,7 +58,11 @@ def cut_off(snapshots: Collection[Snapshot], may_lack_top: Callable[[Thread], bo
             return True
         if thread.native:  # Its innermost frames are there, and they show no wait for other ranks.
             return False
-        is_unfinished = may_lack_top(thread) and wait_of(thread).kind == "unknown"
+        # torch's decorator does nothing but call on, so a stack that ends there has lost a line.
+        ends_early = may_lack_top(thread) or any(
+            each.file.endswith("c10d_logger.py") for each in thread.frames[-1:]
+        )
+        is_unfinished = ends_early and wait_of(thread).kind == "unknown"
         return positions(thread.frames) in inner_parts or (
             is_unfinished and positions(thread.frames) in outer_parts
         )

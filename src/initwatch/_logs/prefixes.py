@@ -158,7 +158,10 @@ def _known(line: str, origin: LineOrigin, at: int) -> tuple[LineOrigin, int]:
         if match is None:
             break
         at = match.end()
-        if match.lastgroup is not None:
+        # After a rank, what looks like a host is a logger's name.
+        if match.lastgroup is not None and not (
+            match.lastgroup == "place4" and origin[-1:] and origin[-1][0] == "rank"
+        ):
             # A prefix with a time in it differs on every line, so it would only flood the cache.
             more = _origin_of(match[0]) if match.lastgroup != "title1" else named_in(match["title1"])
             if origin and match["pid"]:  # The outer process only passes the inner one's lines on.

@@ -20,10 +20,8 @@ from .splicing import Splicer
 from .stacks import StackReader
 from .writers import ANY, OWN, Writer, Writers
 
-_BOTH_RANKS, _ENOUGH_WITH_BOTH = (
-    "]:[rank",
-    5000,
-)  # A local rank and a global one. Some logs have that on every line.
+_BOTH_RANKS = "]:[rank"  # A local rank and then a global one.
+_ENOUGH_WITH_BOTH = 5000  # Some logs have them on every line.
 # Every line that begins a stack, or says whose it is, has one of these or is found by looking back from one.
 _KEYWORDS = (
     "File ", "hread ", "Process ", "initwatch:", "Stack", "Traceback ", "Timeout", "Fatal Python", "Hang detected",

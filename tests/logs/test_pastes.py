@@ -198,7 +198,7 @@ def test_the_one_worker_that_has_not_said_its_rank_has_the_one_that_is_left():
 def test_a_stack_that_has_lost_its_innermost_line_is_not_blamed():
     wrapped = [*BARRIER[:-1], (f"{TORCH}/distributed/c10d_logger.py", 83, "wrapper", ""), BARRIER[-1]]
     assert logs.culprits(
-        logs.in_turn(logs.faulthandler, {0: wrapped[:-1], 1: wrapped, 2: LOADING}, "{r}: ")
+        logs.in_turn(logs.faulthandler, {0: wrapped[:-1], 1: wrapped, 2: LOADING, 3: wrapped}, "{r}: ")
     ) == [2]
 
 

@@ -17,7 +17,7 @@ from .._base.pids import ancestors
 from .._base.settings import details_after
 from .._diagnosis.summary import idle_sec
 from .._model.claims import DELEGATING_KINDS, IDLE_KINDS
-from .._model.evidence import Snapshot, Thread
+from .._model.evidence import Snapshot, Stack, Thread
 from .._probes import blocked, links, procfs
 from .._probes.limit import Limiter
 from .._waits.resolve import wait_of
@@ -68,6 +68,8 @@ class Helpers:
         self._began = time.monotonic()
         self._read_at = 0.0
         self._snapshots: tuple[Snapshot, ...] = ()
+        self._places: list[tuple[int, Stack, str]] = []  # Of the threads, when their `_awaits` were found.
+        self._awaits: list[tuple[int, ...]] = []
 
     def look(self, evidence: Snapshot, period: float) -> tuple[Snapshot, ...]:
         """`evidence` is the rank's latest sample."""
@@ -80,11 +82,25 @@ class Helpers:
         ):
             self._read_at = 0.0
             return ()
-        note_awaited(evidence, self._pid, self._limit)
-        if not self._read_at or now - self._read_at > period:
+        is_due = not self._read_at or now - self._read_at > period
+        self._note_awaited(evidence, may_reuse=not is_due)
+        if is_due:
             self._snapshots = self._read({pid for thread in evidence.threads for pid in thread.awaits})
             self._read_at = time.monotonic()
         return self._snapshots
+
+    def _note_awaited(self, evidence: Snapshot, *, may_reuse: bool) -> None:
+        """The search reads every relative's descriptors. A thread that has not woken still waits for the same."""
+        places = [(each.tid, each.frames, each.blocked) for each in evidence.threads]
+        has_woken = any(
+            each.wakes and _does_the_work(each) and each.blocked in _ON_A_PROCESS for each in evidence.threads
+        )
+        if may_reuse and places == self._places and not has_woken:
+            for thread, awaits in zip(evidence.threads, self._awaits, strict=True):
+                thread.awaits = awaits
+            return
+        note_awaited(evidence, self._pid, self._limit)
+        self._places, self._awaits = places, [each.awaits for each in evidence.threads]
 
     def _read(self, awaited: set[int]) -> tuple[Snapshot, ...]:
         """Those that are not idle. The awaited are read first, then those that wait unlike the rest."""

@@ -334,7 +334,7 @@ def test_the_first_line_names_the_culprit_and_the_wait_and_torchrun_is_corrected
         == "rank 6 did not come: ranks 4-5,7 timed out in all_reduce, number 9 of group tp (inferred)"
     )
     assert found.waiting == [4, 5, 7] and any(
-        '"Root Cause", rank 4, is only' in each for each in found.evidence
+        '"Root Cause", rank 4, is a victim' in each for each in found.evidence
     )
 
 

@@ -160,7 +160,7 @@ def take_watchdogs(roster: Roster) -> None:
             records.append(
                 GroupRecord(
                     name,
-                    counters.title or counters.group or "of unknown name",
+                    counters.title or counters.group or members[rank, counters.group],
                     members[rank, counters.group],
                     issued,
                     operations,

@@ -13,7 +13,7 @@ from .failures import ended
 from .phrases import Words, differences, name_of, names, says, unobserved, who
 
 _MOST_CITED = 5
-_COLLECT = "next time, start it with `initwatch run`, or take `py-spy dump` of each rank while it hangs"
+_COLLECT = "next time, use `initwatch run`, or take `py-spy dump` of each rank while the job hangs"
 _VERBS = {"timed_out": "timed out", "lost_peer": "lost a peer"}
 
 
@@ -152,7 +152,8 @@ def citations(found: Diagnosis, job: JobState) -> list[str]:
         return []
     culprits = [job.ranks[rank] for rank in found.culprits[:2] if rank in job.ranks]
     waiting = set(found.waiting)
-    others = (*found.waiting, *found.subjects, *found.related, *job.ranks.values())
+    in_a_wait = (state for state in job.ranks.values() if told(state).wait)
+    others = (*found.waiting, *found.subjects, *found.related, *in_a_wait)
     by_wait = {
         (state.wait, told(state).outcome): state for state in reversed(others) if state not in culprits
     }
@@ -163,7 +164,9 @@ def citations(found: Diagnosis, job: JobState) -> list[str]:
             cited.update(dict.fromkeys(_lines_of(state, found)[:most], state.rank))
     rest = [*(line for each in log.unranked[:1] for line in each.lines[:1]), *log.remarks]
     unseen = sorted(job.unobserved, key=lambda each: bool(each.ended_by))[: 0 if cited else 2]
-    rest += [line for each in unseen for line in log.ranks.get(each.rank, LoggedRank()).lines[:1]]
+    cited.update(
+        {line: each.rank for each in unseen for line in log.ranks.get(each.rank, LoggedRank()).lines[:1]}
+    )
     cited.update({line: None for line in rest if line not in cited})
     return [_citation(line, rank, log.has_several_files) for line, rank in list(cited.items())[:_MOST_CITED]]
 
@@ -180,4 +183,4 @@ def misleading_root_cause(found: Diagnosis, job: JobState) -> str:
     state = None if first is None or first in found.culprits else job.ranks.get(first)
     if state is None or not told(state).outcome:
         return ""
-    return f'torchrun\'s "Root Cause", rank {first}, is only the first of those who waited to exit'
+    return f'torchrun\'s "Root Cause", rank {first}, is a victim: it only exited first'

@@ -70,7 +70,8 @@ def test_with_a_url_the_ranks_alone_make_nothing_ready_and_the_wait_is_logged(jo
     job = serve(
         jobs, body + f"server = socket.create_server(('127.0.0.1', {port})); input()", period=0.5, port=port
     )
-    job.expect(f"has not completed after .* All ranks {said}, but --ready-url does not answer")
+    # It is a note if the command's own wait for the test is already seen as a stall.
+    job.expect(f"(has not completed after .*|note +) All ranks {said}, but --ready-url does not answer")
     assert never_ready(jobs, job.output)
     job.tell()
     job.expect("initialization completed")

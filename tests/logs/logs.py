@@ -3,10 +3,9 @@
 import io
 import random
 
-from initwatch._diagnosis.verdict import diagnose
+from initwatch._cli.explain import findings_in
 from initwatch._logs.merging import merge
 from initwatch._logs.reader import Reader
-from initwatch._model.evidence import LOGGED
 
 LIB = "/env/lib/python3.11"
 TORCH = f"{LIB}/site-packages/torch"
@@ -150,17 +149,7 @@ def read(*logs, names=None):
 
 
 def findings(*logs, **options):
-    found = read(*logs, **options)
-    if found.monitor:
-        return found.monitor.findings()
-    return diagnose(
-        found.snapshots,
-        None,
-        coverage=LOGGED,
-        unobserved=found.unobserved,
-        quotes=found.quotes,
-        log=found.log,
-    )
+    return findings_in(read(*logs, **options))
 
 
 def verdict(*logs, **options):

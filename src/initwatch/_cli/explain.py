@@ -15,10 +15,10 @@ from .._base.errors import UsageError
 from .._base.formatting import clean, labelled, seconds
 from .._diagnosis.verdict import diagnose, state_of
 from .._logs.flight_recorder import NoDumpError
-from .._logs.merging import merge
+from .._logs.merging import Merged, merge
 from .._logs.reader import Reader
 from .._model.evidence import LOGGED
-from .._model.report import Report
+from .._model.report import Finding, Report
 from .._render import page, text, timeline, trace
 from .._render.overview import Overview
 from .._render.stacks import EVERYTHING, USUAL, stack_lines
@@ -91,6 +91,19 @@ def _no_stack_dump(inputs: list[str], has_tracebacks: bool, notes: list[str]) ->
     )
 
 
+def findings_in(found: Merged) -> list[Finding]:
+    if found.monitor is not None:
+        return found.monitor.findings()
+    return diagnose(
+        found.snapshots,
+        None,
+        coverage=LOGGED,
+        unobserved=found.unobserved,
+        quotes=found.quotes,
+        log=found.log,
+    )
+
+
 def _from_logs(inputs: list[str]) -> Report:
     reader = Reader()
     for name in inputs:
@@ -116,7 +129,7 @@ def _from_logs(inputs: list[str]) -> Report:
             record.state,
             record.elapsed,
             size,
-            record.findings(),
+            findings_in(found),
             found.snapshots,
             notes,
             found.processes,
@@ -124,14 +137,7 @@ def _from_logs(inputs: list[str]) -> Report:
         )
     if found.log is None:
         raise _no_stack_dump(inputs, bool(reader.tracebacks), found.notes)
-    findings = diagnose(
-        found.snapshots,
-        None,
-        coverage=LOGGED,
-        unobserved=found.unobserved,
-        quotes=found.quotes,
-        log=found.log,
-    )
+    findings = findings_in(found)
     elapsed = max((seen.elapsed_sec for seen in found.snapshots), default=0.0)
     notes = found.notes if findings else [_NO_HANG, *found.notes]
     return Report(state_of(findings), elapsed, size, findings, found.snapshots, notes)

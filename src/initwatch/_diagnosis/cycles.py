@@ -8,7 +8,7 @@ from .._model.claims import LOCK_KINDS, Basis
 from .._waits.places import positions
 from . import ledgers, rendezvous
 from .graph import UNSPECIFIED, Collective, Graph, Node
-from .logged import told
+from .logged import logged_of
 from .model import Diagnosis, Group, JobState, ProcessState, blame, by_rank, ranks_of
 
 _LEAST_MAJORITY = 3
@@ -99,7 +99,7 @@ def name_closed_set(graph: Graph, nodes: set[Node]) -> Diagnosis | None:
         return found
     if len(nodes) == 1 and collectives:
         # If every rank of the job receives, nobody will send, whatever the communicators are.
-        receiving = sum(state.wait.call.lower() == "recv" and not told(state).wait for state in group)
+        receiving = sum(state.wait.call.lower() == "recv" and not logged_of(state).wait for state in group)
         if job.unobserved or not receiving == len(job.ranks) > 1:
             return rendezvous.no_store(job, group) or ledgers.absent(graph, group)
     elif found := _awaited_by_all_messages(graph, group):

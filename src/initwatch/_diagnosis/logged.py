@@ -26,7 +26,7 @@ _LOOPBACK = re.compile(r"localhost|127\.|::1")
 _NOTHING = LoggedRank()
 
 
-def told(state: ProcessState) -> LoggedRank:
+def logged_of(state: ProcessState) -> LoggedRank:
     return state.logged or _NOTHING
 
 
@@ -38,7 +38,7 @@ def all_waits(job: JobState) -> list[LoggedRank]:
 
 def failures(job: JobState) -> list[Diagnosis]:
     """The ranks that raised or died, and not because of a wait for others or at their launcher's hand."""
-    own = [state for state in job.ranks.values() if not told(state).outcome]
+    own = [state for state in job.ranks.values() if not logged_of(state).outcome]
     raised = defaultdict(list)
     for state in own:
         if failure := state.snapshot.failure:
@@ -69,7 +69,11 @@ def unexplained(job: JobState) -> list[int]:
         state.rank
         for state in job.ranks.values()
         if not (
-            state.thread.frames or state.thread.call or state.quote or told(state).wait or told(state).absence
+            state.thread.frames
+            or state.thread.call
+            or state.quote
+            or logged_of(state).wait
+            or logged_of(state).absence
         )
     ]
 
@@ -90,11 +94,11 @@ def presume_backward_waits(job: JobState) -> None:
 
 def cut_off_from_store(job: JobState) -> Diagnosis | None:
     """Ranks that could not connect to a store that was there. If most could not, the fault may be its host's."""
-    cut_off = [state for state in job.ranks.values() if told(state).store]
+    cut_off = [state for state in job.ranks.values() if logged_of(state).store]
     if not cut_off or job.log is None or not job.log.has_store:
         return None
     size = len(job.ranks) + len(job.unobserved)
-    dial_themselves = all(_LOOPBACK.match(told(state).store) for state in cut_off)
+    dial_themselves = all(_LOOPBACK.match(logged_of(state).store) for state in cut_off)
     return blame("cut_off", cut_off) if dial_themselves or 2 * len(cut_off) <= size else None
 
 
@@ -121,7 +125,8 @@ def _are_few(group: Group, graph: Graph) -> bool:
         len(graph.job.log.unranked) if graph.job.log else 0
     )
     is_vague = all(
-        told(state).absence == "silent" and graph.callers(state) in ([], [UNSPECIFIED]) for state in group
+        logged_of(state).absence == "silent" and graph.callers(state) in ([], [UNSPECIFIED])
+        for state in group
     )
     return len(group) < waiters or (len(group) == waiters and (waiters == 1 or not is_vague))
 
@@ -129,9 +134,11 @@ def _are_few(group: Group, graph: Graph) -> bool:
 def _to_blame(absent: Group, graph: Graph) -> tuple[Group, Group]:
     """Those that are blamed, and those that are not although somebody waits for them."""
     has_unranked = bool(graph.job.log and graph.job.log.unranked)
-    named = [state for state in absent if told(state).absence == "named"]
+    named = [state for state in absent if logged_of(state).absence == "named"]
     rest = [
-        state for state in absent if told(state).absence != "named" and (has_unranked or graph.callers(state))
+        state
+        for state in absent
+        if logged_of(state).absence != "named" and (has_unranked or graph.callers(state))
     ]
     # The store's error names only the first that is missing. Beside any other name, silence adds nothing.
     if named and not any(each.wait and each.wait.kind == "rendezvous" for each in all_waits(graph.job)):
@@ -152,13 +159,13 @@ def weigh_absences(graph: Graph, found: list[Diagnosis]) -> list[Diagnosis]:
     if mismatches := [*filter(None, (ledgers.mismatched(graph, each) for each in missed if each.group))]:
         absent = [state for state in absent if state.snapshot.ended_by]
     blamed, spared = _to_blame(absent, graph)
-    is_inferred = any(told(state).absence not in ("named", "counted") for state in blamed)
+    is_inferred = any(logged_of(state).absence not in ("named", "counted") for state in blamed)
     kept += [*mismatches, *([Diagnosis("not_come", blamed, ranks_of(blamed), is_inferred)] if blamed else [])]
     return kept or [Diagnosis("unknown", [], [], related=spared)]
 
 
 def conclude(job: JobState, found: list[Diagnosis]) -> list[Diagnosis]:
-    """A log always gets an answer, if only that it names nobody. It gets none if it shows no hang."""
+    """A log with any sign of a hang gets a finding, if only one that names nobody."""
     if any(each.culprits for each in found):
         return [each for each in found if each.reason != "unknown"]
     if mismatch := _odd_network(job):

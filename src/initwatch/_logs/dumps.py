@@ -44,6 +44,10 @@ class ProcessDump(Struct, eq=False):
         return next((trace.ident for trace in self.threads if trace.is_main), "")
 
     @property
+    def is_from_a_traceback(self) -> bool:
+        return bool(self.stops) and self.threads == [self.stops[-1][0]]
+
+    @property
     def is_helper(self) -> bool:
         """`py-spy dump --subprocesses` shows launchers and helper processes beside the ranks."""
         return any(map(is_of_a_helper, [trace for trace in self.threads if trace.is_main][:1]))

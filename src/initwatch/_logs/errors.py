@@ -53,7 +53,7 @@ def _members_by_key(chosen: dict[int, Waited], world: int) -> dict[int, range]:
     by_key = defaultdict(list)
     for rank, each in sorted(chosen.items()):
         if each.in_subgroup and each.inner is None and each.awaits:
-            by_key[each.line.text.rpartition(" ")[2], each.awaits[0]].append(rank)
+            by_key[each.store_key, each.awaits[0]].append(rank)
     found: dict[int, range] = {}
     for (_, missing), ranks in by_key.items():
         inner = {rank: at + (at >= missing) for at, rank in enumerate(ranks)}

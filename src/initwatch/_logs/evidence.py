@@ -17,15 +17,15 @@ from .facts import (
     Network,
     Raised,
     Remark,
-    Spoke,
     TimedOut,
+    UnknownLine,
     Waited,
     of_type,
 )
+from .prefixes import LAUNCHER_NUMBERS
 from .records import MOST_RANKS
 from .roster import Roster
 
-_NUMBERS = ("rank", "task", "local")
 _FEW_RANKS = 16
 
 
@@ -35,20 +35,18 @@ def _world_size(facts: list[Fact]) -> int:
     return max((size for size in sizes if size <= MOST_RANKS), default=0)
 
 
-def drop_other_lines(dumps: list[ProcessDump]) -> None:
+def drop_needless_unknown_lines(dumps: list[ProcessDump]) -> None:
     """That a process has logged something matters only beside a timeout, and under the same kind of prefix."""
     waiters = [dump for dump in dumps if any(isinstance(fact, Waited | TimedOut) for fact in dump.facts)]
     kinds = {kind for dump in waiters for kind, _ in dump.origin}
-    # "404: not found" looks like srun's label.
+    numbers = (int(value) for dump in waiters for kind, value in dump.origin if kind in LAUNCHER_NUMBERS)
     most = (
-        2
-        * max((int(value) for dump in waiters for kind, value in dump.origin if kind in _NUMBERS), default=0)
-        + 1
-    )
+        2 * max(numbers, default=0) + 1
+    )  # A number far above those is no rank: "404: not found" looks like one.
     for dump in dumps:
         kind, value = dump.origin[-1]
         if kind not in kinds or (kind in ("task", "local") and int(value) > max(most, _FEW_RANKS)):
-            dump.facts = [fact for fact in dump.facts if not isinstance(fact, Spoke)]
+            dump.facts = [fact for fact in dump.facts if not isinstance(fact, UnknownLine)]
 
 
 def _roster(dumps: list[ProcessDump], snapshots: dict[int, Snapshot], log: LogEvidence) -> Roster:
@@ -98,7 +96,7 @@ def _take_progress(roster: Roster) -> None:
 def has_signs_of_a_job(dumps: list[ProcessDump]) -> bool:
     """An exception alone is none: any program may log one."""
     return any(
-        dump.stops or not all(isinstance(fact, Raised | Spoke) for fact in dump.facts) for dump in dumps
+        dump.stops or not all(isinstance(fact, Raised | UnknownLine) for fact in dump.facts) for dump in dumps
     )
 
 

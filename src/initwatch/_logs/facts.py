@@ -34,14 +34,14 @@ class Identity(Fact):
     world_size: int
 
 
-class Spoke(Fact):
+class UnknownLine(Fact):
     """Any other line. It shows that the log has this process's output."""
 
     is_about_a_group: bool = False  # It is an error of torch's process group, in a wording that is not known.
 
     @property
     def key(self) -> Hashable:
-        return Spoke, self.is_about_a_group
+        return UnknownLine, self.is_about_a_group
 
 
 class Waited(Fact):
@@ -54,6 +54,7 @@ class Waited(Fact):
     awaits: tuple[int, ...] = ()  # The ranks in the group that the error names as missing.
     in_subgroup: bool = False  # The line shows that the group is not the default one.
     store: str = ""  # The address to which it could not connect.
+    store_key: str = ""  # The key that it waited for.
     has_store: bool = False  # It has opened the store, or has reached it.
     joined: int = 0  # How many ranks had come, of `size`.
     size: int = 0

@@ -9,7 +9,7 @@ from .._model.logged import LogEvidence, LoggedRank, LogLine
 from .._model.report import Quote
 from . import torchrun
 from .dumps import ProcessDump, dumps_of, with_captions_expanded, without_mixed_stacks
-from .evidence import drop_other_lines, has_signs_of_a_job, take_facts
+from .evidence import drop_needless_unknown_lines, has_signs_of_a_job, take_facts
 from .facts import Waited
 from .from_records import blamed_processes, keep_first_ending, monitor_stands, take_monitor, take_record
 from .numbering import number
@@ -56,7 +56,7 @@ def _numbered_dumps(reader: Reader) -> tuple[list[ProcessDump], list[str]]:
     """Of the job's last attempt, with notes for the user."""
     dumps = [dump for process in reader.processes.by_origin.values() for dump in dumps_of(process)]
     notes: list[str] = []
-    drop_other_lines(dumps)
+    drop_needless_unknown_lines(dumps)
     ended, replaced = torchrun.endings(dumps, reader.offsets, notes)
     ends = {line.file: line for line in sorted(replaced, key=lambda line: line.number)}
     for dump in dumps if ends else ():
@@ -94,9 +94,7 @@ def merge(reader: Reader) -> Merged:
     ranks, threads, log = Snapshots(), Threads(), LogEvidence(has_several_files=reader.files > 1)
     quotes: dict[int, Quote] = {}
     with_stacks = [dump for dump in dumps if dump.rank is not None and (dump.threads or dump.record)]
-    for dump in sorted(
-        with_stacks, key=lambda each: (bool(each.stops and each.threads == [each.stops[-1][0]]), each.order)
-    ):
+    for dump in sorted(with_stacks, key=lambda each: (each.is_from_a_traceback, each.order)):
         assert dump.rank is not None
         if dump.pid and ranks[dump.rank].pid not in (0, dump.pid):  # A restart.
             del ranks[dump.rank]

@@ -23,6 +23,7 @@ import re
 #   inner       the rank in some group, for a line that has no prefix of one process
 #   agent       it is torchrun's own line
 LineOrigin = tuple[tuple[str, str], ...]
+LAUNCHER_NUMBERS = ("rank", "task", "local")  # The kinds by which torch and launchers number a process.
 
 _N = r"\d{1,9}"
 _CLOCK = r"\d\d?:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"

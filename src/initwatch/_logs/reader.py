@@ -8,11 +8,20 @@ from typing import IO
 
 from .._model.logged import LogLine
 from . import captions, flight_recorder, formats, json_lines, messages, records
-from .facts import Recorded, Spoke
+from .facts import Recorded, UnknownLine
 from .formats import DEBUGGER, PY_SPY
 from .line_numbers import without_line_numbers
 from .lines import head_of, text_blocks
-from .prefixes import LineOrigin, Splitter, in_unknown_prefix, named_in, plain, second_writer, time_of_day
+from .prefixes import (
+    LAUNCHER_NUMBERS,
+    LineOrigin,
+    Splitter,
+    in_unknown_prefix,
+    named_in,
+    plain,
+    second_writer,
+    time_of_day,
+)
 from .processes import LoggedProcesses, Trace
 from .records import Record
 from .scanning import Scanner, end_of_frames
@@ -31,7 +40,6 @@ _FENCE = re.compile(r" *(```|~~~)[\w-]*")
 _GROUPS_ERROR = re.compile(r"\[[EF][^\]]{0,40} ProcessGroup\w*\.cpp")
 _DEEPEST = 4  # Records within records, and lines within lines.
 _OF_A_LAUNCHER = ("file", "place", "job", "task", "local")
-_NUMBERS = ("rank", "task", "local")
 _AUDIT_LINES = 2048
 
 
@@ -187,10 +195,10 @@ class Reader:
             self._unknown_line(line, origin, logged)
 
     def _unknown_line(self, line: str, origin: LineOrigin, logged: LogLine) -> None:
-        if origin and origin[-1][0] in _NUMBERS:
+        if origin and origin[-1][0] in LAUNCHER_NUMBERS:
             self.processes.add_fact(
                 self.processes.get(self._writers.file + origin, dumping=False),
-                Spoke(logged, bool(_GROUPS_ERROR.search(logged.text))),
+                UnknownLine(logged, bool(_GROUPS_ERROR.search(logged.text))),
             )
         elif not origin and logged.text.strip() == _typed(line) and not self._caption(logged.text):
             self._prose = logged.text

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 
-from .facts import Ending, Remark, Spoke, Waited, of_type
+from .facts import Ending, Remark, UnknownLine, Waited, of_type
 from .roster import Roster
 
 _LEAST_WAITERS = 3
@@ -100,7 +100,9 @@ def take_absences(roster: Roster, *, is_whole: bool) -> None:
     if not (waits and is_whole) or _lacks_lines(roster, quiet):
         return
     silent = [rank for rank in quiet if roster.snapshot(rank).liveness != "dead"]
-    unclear = {rank for rank, lines in roster.having(Spoke) if any(each.is_about_a_group for each in lines)}
+    unclear = {
+        rank for rank, lines in roster.having(UnknownLine) if any(each.is_about_a_group for each in lines)
+    }
     silent = [rank for rank in silent if rank not in unclear]
     if all(each.outcome == "lost_peer" for each in waits):
         silent = []  # They miss a rank that has gone, and nothing says that these have.

@@ -61,14 +61,19 @@ class MonitorClient:
     def is_one_of_many(self) -> bool:
         return self.receipt.pace > _CROWDED_PACE_SEC
 
+    @property
+    def _answer_sec(self) -> float:
+        """A monitor that is there answers within this time."""
+        return 3 * self.heartbeat + 1
+
     def is_heard(self, now: float) -> bool:
         """Whether the monitor has answered lately, and is not closing."""
-        is_recent = self.heard is not None and now - self.heard < 3 * self.heartbeat + 1
+        is_recent = self.heard is not None and now - self.heard < self._answer_sec
         return is_recent and not self.receipt.closing
 
     def may_yet_answer(self, now: float) -> bool:
         """Whether it is too early to tell that no monitor is there."""
-        return self.heard is None and now - self.started < 3 * self.heartbeat + 1
+        return self.heard is None and now - self.started < self._answer_sec
 
     def add_spans(self, spans: list[Span]) -> None:
         """Of more than fit in a snapshot, the longest are kept."""

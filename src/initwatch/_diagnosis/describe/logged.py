@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from ..._model.claims import PEER_KINDS
 from ..._model.logged import LoggedRank, LogLine
-from ..logged import all_waits, told
+from ..logged import all_waits, logged_of
 from ..model import Diagnosis, Group, JobState, ProcessState, by_rank, ranks_of
 from .collectives import numbered
 from .failures import ended
@@ -46,12 +46,12 @@ def _who_waited(group: Group, job: JobState) -> list[str]:
     for state in group:
         parties[named[state.wait]].append(state)
     largest = sorted(parties.items(), key=lambda item: -len(item[1]))[:3]
-    ranked = [f"{names(party)} {_verb([*map(told, party)])} in {name}" for name, party in largest]
+    ranked = [f"{names(party)} {_verb([*map(logged_of, party)])} in {name}" for name, party in largest]
     return ranked + _unranked(job)[:2]
 
 
 def _why_absent(state: ProcessState) -> str:
-    absence, snapshot = told(state).absence, state.snapshot
+    absence, snapshot = logged_of(state).absence, state.snapshot
     if absence == "named":
         return "the error of those who waited says who was missing"
     if absence == "counted":
@@ -64,7 +64,7 @@ def _why_absent(state: ProcessState) -> str:
 def _behind(found: Diagnosis) -> Words:
     first, others = found.subjects[0], names(found.waiting)
     step = first.snapshot.phase[0] if first.snapshot.phase else ""
-    if told(first).absence == "unended":
+    if logged_of(first).absence == "unended":
         summary = f"{names(found.subjects)} began {step} and never finished, while {others} finished"
     else:
         summary = f"{who(found.subjects, 'has', 'have')} not come as far as {others}"
@@ -75,7 +75,7 @@ def _behind(found: Diagnosis) -> Words:
 
 def not_come(found: Diagnosis, job: JobState) -> Words:
     first = found.subjects[0]
-    if told(first).absence in ("unended", "behind"):
+    if logged_of(first).absence in ("unended", "behind"):
         return _behind(found)
     waiters = [state for state in found.waiting if state.wait.kind in PEER_KINDS]
     summary = f"{names(found.subjects)} did not come: {'; '.join(_who_waited(waiters, job)[:2])}"
@@ -84,7 +84,7 @@ def not_come(found: Diagnosis, job: JobState) -> Words:
 
 
 def cut_off(found: Diagnosis, job: JobState) -> Words:
-    store = told(found.subjects[0]).store
+    store = logged_of(found.subjects[0]).store
     summary = f"{names(found.subjects)} could not connect to the store at {store}, so the group cannot form"
     step = "check its MASTER_ADDR and MASTER_PORT: they must lead from its host to rank 0's"
     return Words(summary, ["the store was there, as the other ranks' lines show"], step)
@@ -115,7 +115,7 @@ def _what_is_lacking(found: Diagnosis, job: JobState, waiters: Group) -> tuple[s
         return fact, f"{step}; {_COLLECT}"
     if not waiters:
         return "no line says which rank the others waited for", _COLLECT
-    if not any(told(state).outcome for state in waiters):
+    if not any(logged_of(state).outcome for state in waiters):
         return "no rank in the log is behind; its lines do not show whether that step has ended", _COLLECT
     fact = "no rank in the log is missing from the wait; it does not show whether the job has more hosts"
     step = (
@@ -140,7 +140,7 @@ def has_more_than_stacks(job: JobState) -> bool:
 
 
 def _lines_of(state: ProcessState, found: Diagnosis) -> list[LogLine]:
-    logged = told(state)
+    logged = logged_of(state)
     if found.mismatch and logged.setting_line:
         return [logged.setting_line]
     return logged.lines or [line for line in logged.stack_lines[state.index :][:1] if line]
@@ -152,12 +152,14 @@ def citations(found: Diagnosis, job: JobState) -> list[str]:
         return []
     culprits = [job.ranks[rank] for rank in found.culprits[:2] if rank in job.ranks]
     waiting = set(found.waiting)
-    in_a_wait = (state for state in job.ranks.values() if told(state).wait)
+    in_a_wait = (state for state in job.ranks.values() if logged_of(state).wait)
     others = (*found.waiting, *found.subjects, *found.related, *in_a_wait)
     by_wait = {
-        (state.wait, told(state).outcome): state for state in reversed(others) if state not in culprits
+        (state.wait, logged_of(state).outcome): state for state in reversed(others) if state not in culprits
     }
-    witnesses = sorted(by_wait.values(), key=lambda state: (state not in waiting, not told(state).awaits))
+    witnesses = sorted(
+        by_wait.values(), key=lambda state: (state not in waiting, not logged_of(state).awaits)
+    )
     cited: dict[LogLine, int | None] = {}
     for states, most in ((culprits, 3 - len(culprits)), (witnesses[:2], 1)):
         for state in states:
@@ -181,6 +183,6 @@ def _citation(line: LogLine, rank: int | None, with_file: bool) -> str:
 def misleading_root_cause(found: Diagnosis, job: JobState) -> str:
     first = job.log.first_failed if job.log else None
     state = None if first is None or first in found.culprits else job.ranks.get(first)
-    if state is None or not told(state).outcome:
+    if state is None or not logged_of(state).outcome:
         return ""
     return f'torchrun\'s "Root Cause", rank {first}, is a victim: it only exited first'

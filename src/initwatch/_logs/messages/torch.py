@@ -76,6 +76,7 @@ def _awaited_a_key(message: Message) -> None:
     key = _STORE_KEY.search(message.match[0])
     waited = Waited(message.line, "a wait on the store", "timed_out", has_store=True)
     if key is not None and key["gloo"]:
+        waited.store_key = message.match[0].split()[-1]
         waited.in_subgroup, waited.awaits = key["group"] != "0", (int(key["peer"]),)
         waited.call = "new_group" if waited.in_subgroup else "init_process_group"
         waited.kind = "peers" if waited.in_subgroup else "rendezvous"

@@ -130,6 +130,13 @@ def test_less_evidence_may_lose_a_culprit_but_never_names_an_innocent(name):
         )
 
 
+def test_a_rank_is_not_alone_in_its_call_because_only_the_others_there_show_their_group():
+    hang = HANGS["strided groups in two calls"](Builder(list(range(6))))
+    snapshots = [LOSSES["locals"](each) for each in hang.snapshots]
+    snapshots = [LOSSES["source"](each) if each.rank in (0, 1, 3) else each for each in snapshots]
+    assert not any(named(snapshots).values())
+
+
 @pytest.mark.parametrize("name", cases.LIVE)
 def test_less_of_a_recorded_hangs_evidence_never_names_an_innocent(name):
     snapshots, guilty = (

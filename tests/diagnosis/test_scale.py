@@ -5,6 +5,7 @@ import cProfile
 import pytest
 
 from benchmarks.diagnosis import SHAPES, a_lock_on_each_host
+from initwatch._diagnosis.model import ProcessState
 from initwatch._diagnosis.verdict import diagnose, state_of
 from initwatch._model.report import Report
 from initwatch._render import text
@@ -20,7 +21,9 @@ def calls(shape, cause, size):
 
 
 @pytest.mark.parametrize(("shape", "cause"), SHAPES)
-def test_ten_times_the_ranks_take_at_most_twelve_times_the_calls(shape, cause):
+def test_ten_times_the_ranks_take_at_most_twelve_times_the_calls(shape, cause, monkeypatch):
+    # Searching a list is one call however long it is, unless each comparison is a call too.
+    monkeypatch.setattr(ProcessState, "__eq__", lambda one, other: one is other)
     calls(shape, cause, 320)  # Fills the caches.
     assert calls(shape, cause, 3200) <= 12 * calls(shape, cause, 320)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from .._model.claims import LOCK_KINDS, Basis
 from .._waits.places import positions
@@ -73,7 +73,8 @@ def _diverged(graph: Graph, collectives: set[Collective], group: Group) -> Diagn
     smaller = parties[1:] if len(parties[1]) < len(parties[0]) else []  # On a tie, nobody is named.
     # Several ranks in one call may be a whole group of their own, but one is not.
     if assumes_the_world(group):
-        smaller = [party for party in smaller if len(party) == 1]
+        in_call = Counter(state.wait.call.lower() for state in graph.job.ranks.values())
+        smaller = [party for party in smaller if in_call[party[0].wait.call.lower()] == 1]
     culprits = ranks_of([state for party in smaller for state in party])
     return Diagnosis("diverged", group, culprits, _is_a_guess(group), parties=parties)
 

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -54,6 +55,15 @@ def test_a_multiprocessing_worker_keeps_its_exit_code(jobs, method):
                 print(monitor.poll(None).findings[0].summary, worker.exitcode)
     """)
     assert job.finish().endswith("rank 0 died: exited with status 3, before it had armed 3\n")
+
+
+def test_a_status_that_comes_after_the_exit_is_waited_for(jobs, log):
+    (gone := jobs.start("true")).finish()
+    answers = iter([None] * 4)
+    worker = SimpleNamespace(pid=gone.pid, poll=lambda: next(answers, 3))
+    with initwatch.Monitor(1, logger=log) as monitor:
+        monitor.watch(worker)
+        assert failure(monitor)[2] == "rank 0 died: exited with status 3, before it had armed"
 
 
 def test_a_pid_that_is_no_child_is_seen_to_end(jobs, log):

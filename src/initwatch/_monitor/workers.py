@@ -105,10 +105,11 @@ class Workers:
         if now >= self._polled_at + _POLL_SEC:
             self._polled_at = now
             for worker in self._pending:
-                if worker.end is None and (end := worker.poll()) is not None:
-                    if end == Exit():  # Another thread has reaped it, and may have the status now.
-                        end = worker.poll() or end
-                    worker.end, worker.ended_at = end, now
+                # A status may come after the exit, from a fork server or from another thread that reaped it.
+                if worker.end in (None, Exit()) and (end := worker.poll()) is not None:
+                    if worker.end is None:
+                        worker.ended_at = now
+                    worker.end = end
 
     def report_exits(self, world: World, now: float, deaf_at: float) -> None:
         """Call it under the poller's lock. `deaf_at` is the last time at which no rank could be heard."""

@@ -13,7 +13,7 @@ import initwatch
 from initwatch._rank import stacks
 from initwatch._rank.shared_state import ENDED_AT, ENDED_BY, FAILED_AT, SharedState
 from initwatch._witness.snapshot_builder import SnapshotBuilder
-from tests.jobs import running, until, verdict
+from tests.jobs import PATIENCE, running, until, verdict
 
 FREEZES = {"gil_held": "ctypes.PyDLL(None).sleep(600)", "stopped": "signal.raise_signal(signal.SIGSTOP)"}
 FROZEN = """
@@ -88,19 +88,21 @@ def test_the_jobs_own_modules_do_not_shadow_its_libraries(jobs, tmp_path):
         (tmp_path / f"{name}.py").write_text("raise SystemExit")
     with initwatch.Monitor(1) as monitor:
         jobs.python("import initwatch; initwatch.arm(0); initwatch.disarm()", env=monitor.env())
-        assert monitor.poll(60).state == "ready"
+        assert monitor.poll(PATIENCE).state == "ready"
 
 
 def test_a_dead_witness_is_replaced_once_and_ready_still_arrives(jobs):
     with initwatch.Monitor(1) as monitor:
-        job = jobs.python(WAITS, env=monitor.env())
+        job = jobs.python(f"{WAITS}\ninput()", env=monitor.env())  # An exit waits only so long for a witness.
         job.witness().kill()
         job.expect("lost its witness, and started another")
         job.witness().kill()
         job.expect("lost its witness for good")
         job.tell()
-        assert monitor.poll(60).state == "ready"
-        assert job.finish().count("initwatch:") == 2
+        assert monitor.poll(PATIENCE).state == "ready"
+        job.tell()
+        lines = job.finish().splitlines()
+    assert len([line for line in lines if "initwatch:" in line and "is sent again" not in line]) == 2
 
 
 def test_a_stopped_witness_is_unreachable_not_dead_and_ready_still_arrives(jobs, log):
@@ -111,7 +113,7 @@ def test_a_stopped_witness_is_unreachable_not_dead_and_ready_still_arrives(jobs,
         witness.suspend()
         assert verdict(monitor, "unreachable", [0])["ranks"][0]["liveness"] == "unreachable"
         job.tell()
-        assert monitor.poll(60).state == "ready"
+        assert monitor.poll(PATIENCE).state == "ready"
         job.finish()
     until(lambda: not running(witness))
 

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 # poll too. Once it has shown that it sends each change of period, the watcher polls less often.
 TICK_SEC, _RESTING_TICK_SEC = 0.15, 0.7
 _DELIVERY_SEC = 0.8  # How long the job's thread waits for the monitor to get the outcome.
-_EXIT_DELIVERY_SEC = 3.0  # The same at exit, for a witness process that is slow to start.
+_EXIT_DELIVERY_SEC = 3.0  # The same at exit, for a witness that is still starting.
 
 
 class Watcher:
@@ -124,7 +124,7 @@ class Watcher:
         elif not self._witness.as_process:
             if was_armed:
                 self._witness.send(("finished", None))
-            wait_until(self._delivered.is_set, _DELIVERY_SEC)
+            wait_until(self._delivered.is_set, _EXIT_DELIVERY_SEC if self._tried_a_thread else _DELIVERY_SEC)
             self.stop()
         elif not was_armed and self._thread.is_alive():
             # When a container's first process exits, its witness is killed. So that process waits on,

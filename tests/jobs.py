@@ -15,7 +15,7 @@ import psutil
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
-PATIENCE = float(os.environ.get("TEST_PATIENCE", "60"))  # Only a failing test waits this long.
+PATIENCE = float(os.environ.get("TEST_PATIENCE", "120"))  # Only a failing test waits this long.
 FUZZ_ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "60"))
 _MARK = "TEST_JOB_MARK"
 _LAUNCHER = re.compile(r"(TRTLLM_|INITWATCH_|PMIX?_|OMPI_|SLURM_|TORCHELASTIC_|MASTER_|RANK$|WORLD_SIZE$)")

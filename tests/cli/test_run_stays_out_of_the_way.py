@@ -74,7 +74,9 @@ def test_an_existing_sitecustomize_still_runs(tmp_path, body):
 def test_an_interpreter_without_initwatch_runs_on_after_one_line(jobs):
     venv.create(jobs.folder / "bare", symlinks=True)
     source = "import subprocess, sys; subprocess.run([sys.executable, '-c', 'print(42)']); sys.exit(3)"
-    notice, answer = run(jobs, jobs.folder / "bare/bin/python", "-c", source, env=RANK).finish(3).splitlines()
+    output = run(jobs, jobs.folder / "bare/bin/python", "-c", source, env=RANK).finish(3)
+    # If the rank lived long enough to be seen from outside, its failure is reported too.
+    notice, answer = re.split(r"\ninitwatch: .*FAILED", output)[0].splitlines()
     assert "bare/bin/python can be watched only from outside, because initwatch is not installed" in notice
     assert answer == "42"
 

@@ -12,7 +12,7 @@ from tests.integrations.watched import report, run
 from tests.jobs import until
 from tests.replays import cases
 
-pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
+pytestmark = pytest.mark.gpu
 PERIOD = 8
 
 

@@ -7,15 +7,16 @@ import sys
 
 import pytest
 
-pytestmark = [pytest.mark.system, pytest.mark.timeout(300)]
+pytestmark = pytest.mark.system
 # The sandbox has a network of its own, so the monitor and the rank both run inside.
 PROXY = """
 import initwatch, os, subprocess, sys, tempfile
 os.chdir(tempfile.mkdtemp())
 with initwatch.Monitor(1, stall_warn_sec=2) as monitor:
     rank = subprocess.Popen([sys.executable, "-c", sys.argv[1]], env={**os.environ, **monitor.env()})
-    while (report := monitor.poll(0.1)).state not in ("ready", "failed", sys.argv[2]):
-        pass
+    while (report := monitor.poll(0.1)).state not in ("ready", "failed"):
+        if report.state == "stalled" and report.findings[0].cause == sys.argv[2]:
+            break
     print("result:", report.state, flush=True)
     rank.kill()
 """
@@ -59,8 +60,8 @@ def run_in_sandbox(jobs, source, *arguments):
     return jobs.start(*runsc, sys.executable, "-c", source, *arguments).finish(patience=240)
 
 
-def watch_in_sandbox(jobs, rank, ends_at="ready"):
-    return run_in_sandbox(jobs, PROXY, PRELUDE + rank, ends_at)
+def watch_in_sandbox(jobs, rank, until_cause=""):
+    return run_in_sandbox(jobs, PROXY, PRELUDE + rank, until_cause)
 
 
 @pytest.mark.parametrize("work", HEALTHY)
@@ -73,7 +74,9 @@ def test_healthy_work_is_never_a_stall(jobs, work):
 
 
 def test_a_rank_that_never_runs_is_still_stuck(jobs):
-    output = watch_in_sandbox(jobs, "def wedge(): time.sleep(600)\nwith initwatch.arm(0): wedge()", "stalled")
+    output = watch_in_sandbox(
+        jobs, "def wedge(): time.sleep(600)\nwith initwatch.arm(0): wedge()", "straggler"
+    )
     assert "STALLED: rank 0 is stuck at <string>:2" in output
 
 

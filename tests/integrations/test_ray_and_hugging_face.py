@@ -44,7 +44,7 @@ def test_the_ray_hook_takes_an_actors_rank_but_not_the_nodes(jobs, node, actor, 
 def test_ray_actors_are_armed_by_the_hook(jobs):
     with two_hosts() as hosts:
         job = jobs.start(*hosts.a.prefix, PYTHON, ROOT / "examples/ray_actors.py")
-        output = job.finish(patience=110)
+        output = job.finish()
     assert re.search(r"STALLED: rank 1 is stuck at ray_actors.py:\d+", output)
     assert re.search(r"waiting +rank 0 in barrier", output)
     assert "state: ready" in output

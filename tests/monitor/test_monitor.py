@@ -9,7 +9,7 @@ import stat
 import pytest
 
 import initwatch
-from tests.jobs import running, until, verdict
+from tests.jobs import PATIENCE, running, until, verdict
 
 INCOMPLETE = "initialization has not completed after"
 TOLD = """
@@ -33,7 +33,7 @@ def started(jobs, monitor, count, source=TOLD):
 
 
 def failure(monitor):
-    assert monitor.poll(60).state == "failed"
+    assert monitor.poll(PATIENCE).state == "failed"
     with pytest.raises(initwatch.StartupFailed) as raised:
         monitor.wait()
     return raised.value, [
@@ -52,7 +52,7 @@ def test_ranks_that_arm_disarm_and_exit_at_once_are_counted_ready(jobs, log, wit
     with initwatch.Monitor(3, logger=log) as monitor:
         source = f"import initwatch\ninitwatch.arm()\ninitwatch.disarm()\n{leave}"
         ranks = jobs.ranks(source, 3, env={**monitor.env(), "INITWATCH_WITNESS": witness})
-        assert monitor.poll(60).state == monitor.wait().state == "ready"
+        assert monitor.poll(PATIENCE).state == monitor.wait().state == "ready"
     assert log.records == [] and all(rank.finish() is not None for rank in ranks)
 
 
@@ -180,7 +180,7 @@ def test_a_ready_signal_that_cannot_be_delivered_is_logged_and_retried(jobs, mon
     witness = job.witness()
     monkeypatch.setenv("INITWATCH_TOKEN", "shared")
     with initwatch.Monitor(1, listen=address) as monitor:
-        assert monitor.poll(60).state == "ready"
+        assert monitor.poll(PATIENCE).state == "ready"
         until(lambda: not job.popen.poll() and not witness.is_running(), "the witness to be reaped")
 
 
@@ -198,7 +198,7 @@ def test_a_ticket_serves_a_worker_that_was_started_first(jobs):
         job.tell(monitor.ticket)
         job.expect("has not finished initialization")  # With the monitor's period.
         job.tell()
-        assert monitor.poll(60).state == "ready"
+        assert monitor.poll(PATIENCE).state == "ready"
 
 
 def test_env_carries_both_spellings_and_either_suffices(jobs):
@@ -207,7 +207,7 @@ def test_env_carries_both_spellings_and_either_suffices(jobs):
         assert environ["INITWATCH_STALL_WARN_SEC"] == environ["TRTLLM_INITWATCH_STALL_WARN_SEC"] == "600.0"
         forwarded = {name: value for name, value in environ.items() if name.startswith("TRTLLM")}
         jobs.python("import initwatch\nwith initwatch.arm(): pass", env=forwarded)
-        assert monitor.poll(60).state == "ready"
+        assert monitor.poll(PATIENCE).state == "ready"
 
 
 def test_with_no_period_it_still_learns_of_death(jobs, log):
@@ -271,7 +271,7 @@ def test_a_handler_or_provider_that_hangs_or_raises_does_not_stop_reports(jobs, 
         job.tell()
         log.expect("in later")
         job.tell()
-        assert monitor.poll(60).state == "ready"
+        assert monitor.poll(PATIENCE).state == "ready"
         job.finish()
 
 

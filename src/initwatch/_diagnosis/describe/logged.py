@@ -50,15 +50,16 @@ def _who_waited(group: Group, job: JobState) -> list[str]:
     return ranked + _unranked(job)[:2]
 
 
-def _why_absent(state: ProcessState) -> str:
-    absence, snapshot = logged_of(state).absence, state.snapshot
+def _why_absent(absent: Group) -> str:
+    absence, snapshot = logged_of(absent[0]).absence, absent[0].snapshot
+    it, its = ("each", "each one's") if absent[1:] else ("it", "its")
     if absence == "named":
         return "the error of those who waited says who was missing"
     if absence == "counted":
-        return "its own count of collectives stops before that one"
+        return f"{its} own count of collectives stops before that one"
     if snapshot.ended_by:
-        return f"it logged no such wait, and ran until {snapshot.ended_by} ended it"
-    return "it logged no such wait, although the log has the output of its host"
+        return f"{it} logged no such wait, and ran until {snapshot.ended_by} ended it"
+    return f"{it} logged no such wait, although the log has the output of its host"
 
 
 def _behind(found: Diagnosis) -> Words:
@@ -80,7 +81,7 @@ def not_come(found: Diagnosis, job: JobState) -> Words:
     waiters = [state for state in found.waiting if state.wait.kind in PEER_KINDS]
     summary = f"{names(found.subjects)} did not come: {'; '.join(_who_waited(waiters, job)[:2])}"
     step = f"read the last lines of {names(found.subjects)}; {_COLLECT}"
-    return Words(summary, [_why_absent(first)], step)
+    return Words(summary, [_why_absent(found.subjects)], step)
 
 
 def cut_off(found: Diagnosis, job: JobState) -> Words:

@@ -6,7 +6,7 @@ These lines tell of what a rank has begun, and not of a wait. So they count only
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from msgspec import structs
@@ -28,13 +28,32 @@ class _Shared(NamedTuple):
     of_ranks: dict[int, Communicator]
 
 
-def _shared(roster: Roster) -> Iterator[_Shared]:
+def _sizes_of_unknown_order(roster: Roster) -> set[int]:
+    """The sizes of which a rank has several communicators, if the log does not show which came first.
+
+    It shows that by the initialization of each, or where none is logged, by the first collective of each.
+    """
+    repeated: set[int] = set()
+    by_size: dict[int, list[Communicator]] = defaultdict(list)
+    for _, own in roster.having(Communicator):
+        repeated |= {size for size, count in Counter(each.size for each in own).items() if count > 1}
+        for each in own:
+            by_size[each.size].append(each)
+    return {
+        size
+        for size in repeated
+        if not all(each.inner is not None for each in by_size[size])
+        and not all(each.inner is None and not each.first_count for each in by_size[size])
+    }
+
+
+def _shared(roster: Roster, is_wanted: Callable[[Communicator], bool]) -> Iterator[_Shared]:
     """Ranks make their communicators in one order, so the nth of a size is alike on all of them."""
     alike: dict[tuple[int, int], dict[int, Communicator]] = defaultdict(dict)
     named: dict[tuple[int, str], dict[int, int]] = defaultdict(dict)
     for rank, own in roster.having(Communicator):
         made = Counter[int]()
-        for each in sorted(own, key=lambda each: each.first_number):
+        for each in sorted(filter(is_wanted, own), key=lambda each: each.first_number):
             made[each.size] += 1
             alike[each.size, made[each.size]][rank] = each
             if each.name.startswith("commId") and each.inner is not None:
@@ -58,8 +77,10 @@ def _shared(roster: Roster) -> Iterator[_Shared]:
 
 def take_initializations(roster: Roster) -> bool:
     """False if every communicator that was begun is complete."""
-    is_open = False
-    for _, members, of_ranks in _shared(roster):
+    is_open, unordered = False, _sizes_of_unknown_order(roster)
+    for _, members, of_ranks in _shared(
+        roster, lambda each: each.inner is not None or each.size not in unordered
+    ):
         starting = {rank for rank, each in of_ranks.items() if not each.is_complete}
         is_open |= bool(starting)
         for rank, each in of_ranks.items() if starting else ():
@@ -103,7 +124,8 @@ def take_collectives(roster: Roster) -> bool:
     """False if all members have issued the same."""
     records: dict[int, list[GroupRecord]] = defaultdict(list)
     lines: dict[tuple[int, str, int], LogLine] = {}
-    for name, members, of_ranks in _shared(roster):
+    unordered = _sizes_of_unknown_order(roster)
+    for name, members, of_ranks in _shared(roster, lambda each: each.size not in unordered):
         for rank, recent in _numbered(of_ranks).items() if members else ():
             assert members is not None
             title = DEFAULT_GROUP if len(members) == roster.size else ""

@@ -233,7 +233,7 @@ def test_a_kill_from_a_finalizer_at_shutdown_is_still_sent(jobs):
             def __del__(self): self.child.terminate(); print(self.child.wait())
         server = Server()
     """
-    assert run(jobs, PYTHON, jobs.script(source)).finish() == "-15\n"
+    assert run(jobs, PYTHON, jobs.script(source), period=600).finish() == "-15\n"
 
 
 def test_ranks_that_a_shell_ends_together_are_not_blamed(jobs):
@@ -253,7 +253,7 @@ def test_the_wrapped_kill_works_as_the_native_one(jobs):
         try: os.kill(2**22 + 1, 15)
         except ProcessLookupError: print("no such process")
     """
-    assert run(jobs, PYTHON, "-c", source).finish() == "True kill\nno such process\n"
+    assert run(jobs, PYTHON, "-c", source, period=600).finish() == "True kill\nno such process\n"
 
 
 def under_mpiexec(jobs, fault, then):

@@ -74,7 +74,7 @@ def test_an_existing_sitecustomize_still_runs(tmp_path, body):
 def test_an_interpreter_without_initwatch_runs_on_after_one_line(jobs):
     venv.create(jobs.folder / "bare", symlinks=True)
     source = "import subprocess, sys; subprocess.run([sys.executable, '-c', 'print(42)']); sys.exit(3)"
-    output = run(jobs, jobs.folder / "bare/bin/python", "-c", source, env=RANK).finish(3)
+    output = run(jobs, jobs.folder / "bare/bin/python", "-c", source, env=RANK, period=600).finish(3)
     # If the rank lived long enough to be seen from outside, its failure is reported too.
     notice, answer = re.split(r"\ninitwatch: .*FAILED", output)[0].splitlines()
     assert "bare/bin/python can be watched only from outside, because initwatch is not installed" in notice
@@ -85,7 +85,7 @@ def test_a_script_with_no_interpreter_line_runs_as_in_a_shell(jobs):
     script = jobs.script("echo $1")
     assert "Permission denied" in run(jobs, script).finish(126)
     script.chmod(0o700)
-    assert run(jobs, script, "hello").finish() == "hello\n"
+    assert run(jobs, script, "hello", period=600).finish() == "hello\n"
     assert run(jobs, "no-such-program").finish(127) == "initwatch run: no-such-program: command not found\n"
 
 
@@ -96,7 +96,7 @@ def test_each_signal_arrives_once(jobs, send):
     names = ["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1"]
     for name in names:
         send(job.pid, signal.Signals[name])
-        job.expect(name)
+        job.expect(f"got {name}")
     os.kill(job.pid, signal.SIGRTMIN)
     assert re.findall(r"got (\w+)", job.finish()) == names
     until(lambda: not jobs.survivors(), "all to end")
@@ -108,9 +108,9 @@ def test_the_command_has_the_terminal_and_gets_one_ctrl_c(jobs):
     os.close(terminal)
     job.expect(r"^up \d+ True")
     os.write(keyboard, b"\x03")
-    job.expect("SIGINT")
+    job.expect("got SIGINT")
     os.close(keyboard)  # A hang-up goes to the session's leader alone.
-    job.expect("SIGHUP")
+    job.expect("got SIGHUP")
     os.kill(job.pid, signal.SIGRTMIN)
     assert re.findall(r"got (\w+)", job.finish()) == ["SIGINT", "SIGHUP"]
 

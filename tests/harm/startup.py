@@ -11,7 +11,7 @@ WORKS = """
         time.sleep(0.6)
     print("finished")
 """
-_REPORT = f"{STALL}|is ready after|progress again|initialization (has not )?completed"
+_REPORT = f"{STALL}|is ready after|progress again|stall has cleared|initialization (has not )?completed"
 
 
 def complaints(output):

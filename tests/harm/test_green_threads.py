@@ -8,7 +8,7 @@ import initwatch
 from tests.harm.startup import STALL, complaints
 from tests.integrations.watched import PYTHON, report, run
 from tests.integrations.watched import verdict as saved_verdict
-from tests.jobs import PATIENCE, verdict
+from tests.jobs import PATIENCE, until, verdict
 
 PATCHES = {
     "gevent": "import gevent.monkey, gevent as green; gevent.monkey.patch_all()",
@@ -71,8 +71,7 @@ def test_a_rank_that_blocks_its_event_loop_still_reports(jobs, patch):
 def test_under_run_a_rank_may_patch_after_it_was_armed(jobs):
     script = jobs.script(WEDGED.format(PATCHES["gevent"], "wedge()"))
     job = run(jobs, PYTHON, script, env={"RANK": 0, "WORLD_SIZE": 1})
-    saved_verdict(jobs, "straggler", [0])
-    assert "job1.py:4" in report(jobs)["findings"][0]["summary"]
+    until(lambda: "job1.py:4" in saved_verdict(jobs, "straggler", [0])["findings"][0]["summary"], "line 4")
     (jobs.folder / "go").touch()
     assert "finished\n" in job.finish() and "Traceback" not in job.output and not complaints(job.output)
     assert report(jobs)["state"] == "ready"

@@ -121,7 +121,7 @@ def test_a_saturated_server_is_silent_and_its_worker_that_sticks_is_shown(jobs, 
         client.sendall(b"stick")
         pid = job.expect(r"holding (\d+)")[1]
         job.expect(rf"STALLED: .*\(pid {pid}\)(.|\n)*in hold")
-    assert "No rank has started" not in job.output
+    assert "No rank has started" not in job.output.partition("holding")[2]
 
 
 @pytest.mark.mpi

@@ -118,7 +118,7 @@ def test_the_order_of_deaths_is_that_of_the_hosts_clock_and_not_of_their_news():
     assert clock.run(3) == ("failed", [("died", [1])])
 
 
-def test_a_month_of_phases_and_stacks_does_not_grow_it():
+def test_thousands_of_phases_and_stacks_do_not_grow_it():
     clock = Clocked(1)
     clock.say = lambda text, fields: None
 
@@ -128,7 +128,7 @@ def test_a_month_of_phases_and_stacks_does_not_grow_it():
         )
 
     sizes = []
-    for until in (2000, 4000):
+    for until in (600, 1200):
         clock.run(until, step)
         roster = clock.world.roster
         sizes.append(

@@ -120,7 +120,7 @@ NOISE = (
 
 
 def interleaved(form, prefix, stacks, seed=0):
-    """MessageSocket by line, with other output in between."""
+    """Line by line, with other output in between."""
     rng = random.Random(seed)
     pending = {rank: form(rank, stack) for rank, stack in stacks.items()}
     lines = []

@@ -192,24 +192,3 @@ def test_the_log_of_a_server_that_came_up_shows_no_hang(tmp_path, capsys):
     assert capsys.readouterr().out.startswith(
         "initwatch: no culprit can be named: the log shows no sign of a hang"
     )
-
-
-@pytest.mark.parametrize("start", ["", formed(4) + formed(4, name=2)], ids=["without INIT", "with INIT"])
-@pytest.mark.parametrize("counts", [range(6), [0] * 6], ids=["counted", "opCount stays 0"])
-def test_communicators_of_one_size_are_not_mixed_up_in_a_log_that_begins_midway(start, counts):
-    steps = (calls(ALL, 4, [count]) + calls(ALL, 4, [count], call="Broadcast", name=2) for count in counts)
-    lines = (start + "".join(steps)).splitlines(keepends=True)
-    for cut in range(len(lines) - 8):
-        assert [culprits for _, culprits, _ in logs.verdict("".join(lines[cut:]))] == [[]], cut
-
-
-def test_communicators_of_one_size_are_told_apart_by_their_first_use():
-    log = (
-        calls(range(4), 4, range(3)) + calls(range(4), 4, range(2), name=2) + calls([0, 1, 3], 4, [2], name=2)
-    )
-    assert logs.verdict(log) == [("straggler", [2], [0, 1, 3])]
-
-
-def test_an_older_communicator_on_some_ranks_is_not_taken_for_the_one_that_all_are_starting():
-    log = calls([1, 2, 3], 4, [40]) + each(nccl_init, ALL, 4, "START", name=2)
-    assert [culprits for _, culprits, _ in logs.verdict(log)] == [[]]

@@ -5,9 +5,7 @@ These lines tell of what a rank has begun, and not of a wait. So they count only
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections import defaultdict
 
 from msgspec import structs
 
@@ -18,74 +16,19 @@ from .._waits.from_native import NCCL_INIT
 from . import groups, ledgers
 from .facts import DEFAULT_GROUP, Communicator
 from .roster import Roster
+from .shared_communicators import Shared, begins_midway, shared
 
 
-class _Shared(NamedTuple):
-    """One communicator, on all the ranks that have logged it."""
-
-    name: str
-    members: range | None
-    of_ranks: dict[int, Communicator]
-
-
-def _sizes_of_unknown_order(roster: Roster) -> set[int]:
-    """The sizes of which a rank has several communicators, if the log does not show which came first.
-
-    It shows that by the initialization of each, or where none is logged, by the first collective of each.
-    """
-    repeated: set[int] = set()
-    by_size: dict[int, list[Communicator]] = defaultdict(list)
-    for _, own in roster.having(Communicator):
-        repeated |= {size for size, count in Counter(each.size for each in own).items() if count > 1}
-        for each in own:
-            by_size[each.size].append(each)
-    return {
-        size
-        for size in repeated
-        if not all(each.inner is not None for each in by_size[size])
-        and not all(each.inner is None and not each.first_count for each in by_size[size])
-    }
-
-
-def _shared(roster: Roster, is_wanted: Callable[[Communicator], bool]) -> Iterator[_Shared]:
-    """Ranks make their communicators in one order, so the nth of a size is alike on all of them."""
-    alike: dict[tuple[int, int], dict[int, Communicator]] = defaultdict(dict)
-    named: dict[tuple[int, str], dict[int, int]] = defaultdict(dict)
-    for rank, own in roster.having(Communicator):
-        made = Counter[int]()
-        for each in sorted(filter(is_wanted, own), key=lambda each: each.first_number):
-            made[each.size] += 1
-            alike[each.size, made[each.size]][rank] = each
-            if each.name.startswith("commId") and each.inner is not None:
-                named[each.size, each.name][rank] = each.inner
-    by_name = {key: groups.members(inner, roster.size, key[0], is_one=True) for key, inner in named.items()}
-    found: dict[tuple[str, range | None], dict[int, Communicator]] = defaultdict(dict)
-    for (size, nth), of_ranks in alike.items():
-        inner = {rank: rank if each.inner is None else each.inner for rank, each in of_ranks.items()}
-        is_known = size == roster.size or all(each.inner is not None for each in of_ranks.values())
-        members = groups.members(inner, roster.size, size) if is_known else {}
-        are_named = all(each.name.startswith("commId") for each in of_ranks.values())
-        for rank, each in of_ranks.items():
-            ranks = by_name.get((size, each.name), {}).get(rank) or members.get(rank)
-            found[each.name if are_named else f"{nth} of size {size}", ranks][rank] = each
-    return (
-        _Shared(name, ranks, of_ranks)
-        for (name, ranks), of_ranks in found.items()
-        if ranks is None or ranks[1:]
-    )
-
-
-def take_initializations(roster: Roster) -> bool:
+def _take_initializations(roster: Roster, communicators: list[Shared]) -> bool:
     """False if every communicator that was begun is complete."""
-    is_open, unordered = False, _sizes_of_unknown_order(roster)
-    for _, members, of_ranks in _shared(
-        roster, lambda each: each.inner is not None or each.size not in unordered
-    ):
+    is_open = False
+    for _, members, of_ranks in communicators:
         starting = {rank for rank, each in of_ranks.items() if not each.is_complete}
         is_open |= bool(starting)
         for rank, each in of_ranks.items() if starting else ():
             logged = roster.logged(rank)
-            if rank in starting and len(starting) <= len(of_ranks) - len(starting):
+            # More ranks than it holds are those of several groups, whose members the log does not show.
+            if rank in starting and 2 * len(starting) <= len(of_ranks) <= each.size:
                 roster.snapshot(rank).phase = ("initializing NCCL",)
                 logged.lines, logged.wait, logged.absence = [each.line], None, "unended"
             elif rank in starting:
@@ -120,12 +63,11 @@ def _numbered(of_ranks: dict[int, Communicator]) -> dict[int, dict[int, tuple[Op
     return found
 
 
-def take_collectives(roster: Roster) -> bool:
+def _take_collectives(roster: Roster, communicators: list[Shared]) -> bool:
     """False if all members have issued the same."""
     records: dict[int, list[GroupRecord]] = defaultdict(list)
     lines: dict[tuple[int, str, int], LogLine] = {}
-    unordered = _sizes_of_unknown_order(roster)
-    for name, members, of_ranks in _shared(roster, lambda each: each.size not in unordered):
+    for name, members, of_ranks in communicators:
         for rank, recent in _numbered(of_ranks).items() if members else ():
             assert members is not None
             title = DEFAULT_GROUP if len(members) == roster.size else ""
@@ -152,11 +94,46 @@ def take_collectives(roster: Roster) -> bool:
     return bool(open_ones)
 
 
+def _last_in_uncompared(roster: Roster, communicators: list[Shared]) -> set[int]:
+    """The ranks whose latest line may be a wait, as it cannot be compared with those of their peers."""
+    compared = {
+        (rank, each.address)
+        for _, members, of_ranks in communicators
+        if members and _numbered(of_ranks)
+        for rank, each in of_ranks.items()
+    }
+    latest = {rank: own[-1] for rank, own in roster.having(Communicator)}
+    return {
+        rank
+        for rank, each in latest.items()
+        if (rank, each.address) not in compared
+        and each.size > 1
+        and (each.first_count is not None or each.has_messages or not each.is_complete)
+    }
+
+
+def take_waits(roster: Roster) -> bool:
+    """False if no rank is seen to be behind."""
+    communicators = shared(roster)
+    is_open = _take_collectives(roster, communicators) | _take_initializations(roster, communicators)
+    unclear = _last_in_uncompared(roster, communicators)
+    roster.log.has_uncompared_lines = bool(unclear)
+    if begins_midway(roster):
+        unclear |= {*range(roster.size)} - {rank for rank, _ in roster.having(Communicator)}
+    # If all ranks but one wait, that one has nobody left to wait for.
+    if is_open and len(roster.waits) < roster.size - 1:
+        roster.may_be_waiting = unclear
+    return is_open
+
+
 def take_last_collectives(roster: Roster) -> None:
     """For a log in which nobody is behind: each rank is in the last collective that it has begun, or past it."""
+    is_some_missing = any(len(each.of_ranks) < len(each.members or ()) for each in shared(roster))
     for rank, own in roster.having(Communicator):
         if last := max(
             (each.recent[-1] for each in own if each.recent), key=lambda each: each[2].number, default=None
         ):
             logged = roster.logged(rank)
             logged.lines, logged.wait = [last[2]], Wait("peers", Basis.DECLARED, last[1].name)
+    if roster.waits and not is_some_missing:
+        roster.may_be_waiting = {*range(roster.size)}

@@ -81,7 +81,7 @@ def _take_progress(roster: Roster) -> None:
     remarks = of_type(roster.unranked, Remark)
     marks = [own[-1].line for _, own in roster.having(Mark)]
     is_serving = any(each.is_serving and not any(map(each.line.is_before, marks)) for each in remarks)
-    if communicators.take_initializations(roster) or communicators.take_collectives(roster):
+    if communicators.take_waits(roster):
         return
     if not is_serving and not steps.take_steps(roster):
         communicators.take_last_collectives(roster)

@@ -107,6 +107,7 @@ class Communicator(Fact):
     size: int = 0
     device: int = 0
     first_number: int = 0  # Of its first line.
+    has_start: bool = False  # The log has its `Init START`.
     is_complete: bool = True
     has_messages: bool = False
     first_count: int | None = None  # NCCL's `opCount` for the first collective in the log.

@@ -22,6 +22,7 @@ class Roster(Struct):
     is_size_known: bool
     log: LogEvidence
     end_times: dict[str, int] = {}  # By file, the time of day at its end.
+    may_be_waiting: set[int] = set()  # Ranks whose wait, if they are in one, the log would not show.
 
     def snapshot(self, rank: int) -> Snapshot:
         return self.snapshots.get(rank) or self.snapshots.setdefault(rank, Snapshot(rank))

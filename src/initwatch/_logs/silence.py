@@ -90,7 +90,7 @@ def take_absences(roster: Roster, *, is_whole: bool) -> None:
     quiet = []
     for rank in [*roster.facts] if waits else ():
         snapshot, logged = roster.snapshot(rank), roster.logged(rank)
-        if logged.wait or logged.absence or snapshot.threads:
+        if logged.wait or logged.absence or snapshot.threads or rank in roster.may_be_waiting:
             continue
         if snapshot.ledger and any(snapshot.ledger.group(group) for group in awaited_groups):
             logged.absence = "counted"
@@ -106,7 +106,7 @@ def take_absences(roster: Roster, *, is_whole: bool) -> None:
     silent = [rank for rank in silent if rank not in unclear]
     if all(each.outcome == "lost_peer" for each in waits):
         silent = []  # They miss a rank that has gone, and nothing says that these have.
-    silent += _gaps(roster, len(waits))
+    silent += [rank for rank in _gaps(roster, len(waits)) if rank not in roster.may_be_waiting]
     if (uncounted := _uncounted(roster)) is not None:
         silent = _not_joined(roster, uncounted)
     for rank in silent:

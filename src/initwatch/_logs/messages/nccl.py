@@ -31,7 +31,7 @@ def _initialization(message: Message) -> None:
         name = _SPLIT.search(match[0]) or _NAME.search(match[0])
         found = Communicator(message.line, match["address"], name[0] if name else "", message.number("inner"))
         found.size, found.device = message.number("size"), message.number("device")
-        found.first_number = message.line.number
+        found.first_number, found.has_start = message.line.number, not is_complete
     found.line, found.is_complete = message.line, is_complete
     message.processes.add_fact(process, found)
 

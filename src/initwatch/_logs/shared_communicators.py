@@ -1,0 +1,112 @@
+"""Finds which of the ranks' NCCL communicators are one and the same. Their addresses differ from rank to rank."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from . import groups
+from .facts import Communicator
+from .roster import Roster
+
+_ByRank = dict[int, list[Communicator]]
+
+
+class Shared(NamedTuple):
+    """One communicator, on all the ranks that have logged it."""
+
+    name: str
+    members: range | None
+    of_ranks: dict[int, Communicator]
+
+
+def begins_midway(roster: Roster) -> bool:
+    """Whether some communicator lacks the first line that others have. Older NCCL logs no `Init START`,
+    and with `NCCL_DEBUG_SUBSYS=COLL` alone there is no line on initialization.
+    """
+    logged = [each for _, own in roster.having(Communicator) for each in own]
+    if any(each.has_start for each in logged):
+        return not all(each.has_start for each in logged)
+    if any(each.inner is not None for each in logged):
+        return any(each.inner is None for each in logged)
+    return any(each.first_count for each in logged)
+
+
+def _matched(by_rank: _ByRank, world: int) -> Iterator[Shared]:
+    """Ranks make their communicators in one order, so the nth of a size is alike on all of them.
+
+    A name, where all have one, counts for more. That of a split may come again, from another parent.
+    """
+    alike: dict[tuple[int, int], dict[int, tuple[Communicator, str]]] = defaultdict(dict)
+    named: dict[tuple[int, str], dict[int, int]] = defaultdict(dict)
+    for rank, own in by_rank.items():
+        of_size, of_name = Counter[int](), Counter[str]()
+        for each in sorted(own, key=lambda each: each.first_number):
+            of_size[each.size] += 1
+            of_name[each.name] += 1
+            name = each.name if of_name[each.name] == 1 else f"{each.name} ({of_name[each.name]})"
+            alike[each.size, of_size[each.size]][rank] = each, name
+            if each.name and each.inner is not None:
+                named[each.size, name][rank] = each.inner
+    by_name = {key: groups.members(inner, world, key[0], is_one=True) for key, inner in named.items()}
+    found: dict[tuple[str, range | None], dict[int, Communicator]] = defaultdict(dict)
+    for (size, nth), of_ranks in alike.items():
+        inner = {rank: rank if each.inner is None else each.inner for rank, (each, _) in of_ranks.items()}
+        is_known = size == world or all(each.inner is not None for each, _ in of_ranks.values())
+        members = groups.members(inner, world, size) if is_known else {}
+        are_named = all(each.name for each, _ in of_ranks.values())
+        for rank, (each, name) in of_ranks.items():
+            ranks = by_name.get((size, name), {}).get(rank) or members.get(rank)
+            found[name if are_named else f"{nth} of size {size}", ranks][rank] = each
+    return (Shared(name, ranks, of_ranks) for (name, ranks), of_ranks in found.items())
+
+
+def _has_enough_lines(older: Shared, by_rank: _ByRank) -> bool:
+    """Whether the ranks are seen to have used one communicator, and a missing line is not just before the log."""
+    own = older.of_ranks.values()
+    missing = [rank for rank in older.members or () if rank not in older.of_ranks]
+    if not missing and all(each.inner is not None for each in own):
+        return True
+    if not all(each.recent for each in own) or any(rank in by_rank for rank in missing):
+        return False
+    overlap = max(each.first_count or 0 for each in own) <= min(each.recent[-1][1].number for each in own)
+    return overlap and (not missing or any(each.collectives > 1 for each in own))
+
+
+def _of_later_part(by_rank: _ByRank, world: int) -> Iterator[Shared]:
+    """No rank completes a communicator before all have started it. So a log with one rank's start of it has
+    all that followed. The others are older than the log, which does not show their order.
+    """
+    logged = [each for own in by_rank.values() for each in own]
+    started = {(each.size, each.name) for each in logged if each.has_start}
+    # With no name, a lone `Init COMPLETE` may be of a newer one or of an older one.
+    unclear = {each.size for each in logged if each.inner is not None and not (each.has_start or each.name)}
+    unclear &= {size for size, _ in started}
+    newer: _ByRank = defaultdict(list)
+    older: _ByRank = defaultdict(list)
+    for rank, own in by_rank.items():
+        for each in own:
+            if each.size not in unclear:
+                is_newer = each.inner is not None and (each.size, each.name) in started
+                (newer if is_newer else older)[rank].append(each)
+            elif not each.is_complete:
+                yield Shared("", None, {rank: each})  # The rank waits there, whoever its peers are.
+    yield from _matched(newer, world)
+    repeated = {
+        size
+        for own in older.values()
+        for size, count in Counter(each.size for each in own).items()
+        if count > 1
+    }
+    single = {rank: [each for each in own if each.size not in repeated] for rank, own in older.items()}
+    for found in _matched(single, world):
+        if found.members and _has_enough_lines(found, by_rank):
+            yield found._replace(name=f"older {found.name}")
+
+
+def shared(roster: Roster) -> list[Shared]:
+    """Leaves out those that cannot be told apart, and those of one rank."""
+    match = _of_later_part if begins_midway(roster) else _matched
+    found = match(dict(roster.having(Communicator)), roster.size)
+    return [each for each in found if each.members is None or each.members[1:]]

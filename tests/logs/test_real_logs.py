@@ -97,13 +97,17 @@ def test_py_spy_and_ctrl_c(jobs):
 @pytest.mark.slow
 def test_the_flight_recorders_pickles(jobs):
     source = """
-        import os, pathlib, torch, torch.distributed as dist
+        import os, pathlib, pickle, torch, torch.distributed as dist
+        dump = torch._C._distributed_c10d._dump_fr_trace
         dist.init_process_group("gloo")
         rank = dist.get_rank()
         dist.all_reduce(torch.ones(3), group=dist.new_group([0, 1, 2]))
         dist.barrier()
+        # gloo's own thread marks a collective as ended, a moment after the call has returned.
+        while not all(entry["retired"] for entry in pickle.loads(dump())["entries"]):
+            os.sched_yield()
         work = rank != 2 and dist.all_reduce(torch.ones(4), async_op=True)
-        pathlib.Path(f"trace_{rank}").write_bytes(torch._C._distributed_c10d._dump_fr_trace())
+        pathlib.Path(f"trace_{rank}").write_bytes(dump())
         print("written", flush=True)
         input()
     """

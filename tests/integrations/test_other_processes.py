@@ -88,7 +88,7 @@ def test_a_job_that_closes_every_descriptor_keeps_its_new_ones(jobs, env):
         os.closerange(3, 100)
         files = [os.open(os.devnull, os.O_RDONLY) for _ in range(4)]
         if not os.fork():
-            print(len([os.fstat(each) for each in files]))
+            os.write(1, b"%d\\n" % len([os.fstat(each) for each in files]))  # In one piece, beside a warning.
             os._exit(0)
         os.wait()
     """

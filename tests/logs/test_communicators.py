@@ -139,4 +139,42 @@ def test_lines_that_cannot_be_compared_are_not_said_to_show_that_nobody_is_behin
     (log := tmp_path / "tail.log").write_text("".join(steps) + calls([0, 1, 3], 4, [42]))
     assert main(["explain", str(log)]) == 0
     report = capsys.readouterr().out
-    assert "cannot be compared between ranks" in report and "give the log from its start" in report
+    assert "cannot be compared between ranks" in report and "log from its start" in report
+
+
+def test_a_host_whose_log_begins_later_than_anothers_is_not_blamed():
+    def host(ranks):
+        log = ""
+        for name, count in ((1, 3), (2, 10)):
+            log += "".join(each(nccl_init, ranks, 16, stage, name=name) for stage in ("START", "COMPLETE"))
+            log += calls(ranks, 16, range(count), name=name)
+        return log.splitlines(keepends=True)
+
+    first, second = host(range(8)), host(range(8, 16))
+    for cut in range(len(second) - 8):
+        assert logs.culprits("".join(first), "".join(second[cut:])) == [], cut
+
+
+@pytest.mark.parametrize(
+    ("ranks", "stuck", "step", "expected"),
+    [
+        (range(8), [3], 0, [3]),
+        (range(16), [3, 11], 0, [3, 11]),
+        (range(8), [3], 1, []),
+        (range(8), [3, 4], 0, []),
+    ],
+    ids=["one host of two", "one on each host", "its group may span hosts", "one may wait for the other"],
+)
+def test_a_rank_that_was_last_in_a_group_within_its_host(ranks, stuck, step, expected):
+    log = "".join(calls(ranks, 16, [at]) + calls(ranks, 8, [at * step], name=2) for at in range(40, 50))
+    assert logs.culprits(log + calls([rank for rank in ranks if rank not in stuck], 16, [50])) == expected
+
+
+def test_a_log_that_has_its_start_is_not_said_to_lack_it(tmp_path, capsys):
+    text = "".join(each(nccl_init, range(8), 16, stage) for stage in ("START", "COMPLETE"))
+    text += calls(range(8), 16, [0])
+    text += "".join(nccl_init(7, 2, stage, inner=0, name=2) for stage in ("START", "COMPLETE"))
+    (log := tmp_path / "host0.log").write_text(text + calls([7], 2, [0, 1], call="Send", name=2))
+    assert main(["explain", str(log)]) == 0
+    report = capsys.readouterr().out
+    assert "does not show where ranks 8-15 stood" in report and "from its start" not in report

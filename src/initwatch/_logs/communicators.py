@@ -5,7 +5,7 @@ These lines tell of what a rank has begun, and not of a wait. So they count only
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from msgspec import structs
 
@@ -94,8 +94,8 @@ def _take_collectives(roster: Roster, communicators: list[Shared]) -> bool:
     return bool(open_ones)
 
 
-def _last_in_uncompared(roster: Roster, communicators: list[Shared]) -> set[int]:
-    """The ranks whose latest line may be a wait, as it cannot be compared with those of their peers."""
+def _last_in_uncompared(roster: Roster, communicators: list[Shared]) -> dict[int, Communicator]:
+    """By rank, where its latest line may be a wait, as it cannot be compared with those of their peers."""
     compared = {
         (rank, each.address)
         for _, members, of_ranks in communicators
@@ -104,7 +104,7 @@ def _last_in_uncompared(roster: Roster, communicators: list[Shared]) -> set[int]
     }
     latest = {rank: own[-1] for rank, own in roster.having(Communicator)}
     return {
-        rank
+        rank: each
         for rank, each in latest.items()
         if (rank, each.address) not in compared
         and each.size > 1
@@ -112,17 +112,32 @@ def _last_in_uncompared(roster: Roster, communicators: list[Shared]) -> set[int]
     }
 
 
+def _with_nobody_to_wait_for(roster: Roster, uncompared: dict[int, Communicator]) -> set[int]:
+    """The ranks whose peers, whoever they are, all wait elsewhere. A count that stays at 0 puts those on its host."""
+    waiting = {rank for rank, each in roster.log.ranks.items() if each.wait}
+    if len(waiting) >= roster.size - 1:
+        return {*range(roster.size)}
+    hosts = {rank: roster.snapshot(rank).host for rank in roster.facts}
+    logged = Counter(hosts.values())
+    waiters = Counter(host for rank, host in hosts.items() if rank in waiting)
+    return {
+        rank
+        for rank, each in uncompared.items()
+        if each.collectives > 1
+        and not each.recent[-1][1].number
+        and each.size <= logged[hosts[rank]] == waiters[hosts[rank]] + 1
+    }
+
+
 def take_waits(roster: Roster) -> bool:
     """False if no rank is seen to be behind."""
-    communicators = shared(roster)
+    communicators, is_midway = shared(roster), begins_midway(roster)
     is_open = _take_collectives(roster, communicators) | _take_initializations(roster, communicators)
-    unclear = _last_in_uncompared(roster, communicators)
-    roster.log.has_uncompared_lines = bool(unclear)
-    if begins_midway(roster):
-        unclear |= {*range(roster.size)} - {rank for rank, _ in roster.having(Communicator)}
-    # If all ranks but one wait, that one has nobody left to wait for.
-    if is_open and len(roster.waits) < roster.size - 1:
-        roster.may_be_waiting = unclear
+    uncompared = _last_in_uncompared(roster, communicators)
+    roster.log.lacks_nccl_start = any(is_midway or each.inner is None for each in uncompared.values())
+    if is_open:
+        unseen = {*range(roster.size if is_midway else 0)} - dict(roster.having(Communicator)).keys()
+        roster.may_be_waiting = (uncompared.keys() | unseen) - _with_nobody_to_wait_for(roster, uncompared)
     return is_open
 
 

@@ -62,16 +62,22 @@ def _matched(by_rank: _ByRank, world: int) -> Iterator[Shared]:
     return (Shared(name, ranks, of_ranks) for (name, ranks), of_ranks in found.items())
 
 
+def _lacks_a_logged_rank(found: Shared, by_rank: _ByRank) -> bool:
+    members = found.members or range(0)
+    fewer = members if len(members) < len(by_rank) else by_rank
+    return any(rank in members and rank in by_rank and rank not in found.of_ranks for rank in fewer)
+
+
 def _has_enough_lines(older: Shared, by_rank: _ByRank) -> bool:
     """Whether the ranks are seen to have used one communicator, and a missing line is not just before the log."""
     own = older.of_ranks.values()
-    missing = [rank for rank in older.members or () if rank not in older.of_ranks]
-    if not missing and all(each.inner is not None for each in own):
+    has_all = len(own) == len(older.members or ())
+    if has_all and all(each.inner is not None for each in own):
         return True
-    if not all(each.recent for each in own) or any(rank in by_rank for rank in missing):
+    if not all(each.recent for each in own) or _lacks_a_logged_rank(older, by_rank):
         return False
     overlap = max(each.first_count or 0 for each in own) <= min(each.recent[-1][1].number for each in own)
-    return overlap and (not missing or any(each.collectives > 1 for each in own))
+    return overlap and (has_all or any(each.collectives > 1 for each in own))
 
 
 def _of_later_part(by_rank: _ByRank, world: int) -> Iterator[Shared]:
@@ -105,8 +111,18 @@ def _of_later_part(by_rank: _ByRank, world: int) -> Iterator[Shared]:
             yield found._replace(name=f"older {found.name}")
 
 
+def _has_lost_lines(found: Shared, by_rank: _ByRank) -> bool:
+    """All members have started a communicator that one has completed. One host's log may begin later than another's."""
+    has_formed = any(each.inner is not None and each.is_complete for each in found.of_ranks.values())
+    return has_formed and _lacks_a_logged_rank(found, by_rank)
+
+
 def shared(roster: Roster) -> list[Shared]:
-    """Leaves out those that cannot be told apart, and those of one rank."""
-    match = _of_later_part if begins_midway(roster) else _matched
-    found = match(dict(roster.having(Communicator)), roster.size)
-    return [each for each in found if each.members is None or each.members[1:]]
+    """Leaves out those that cannot be told apart, those that have lost lines, and those of one rank."""
+    by_rank = dict(roster.having(Communicator))
+    found = (_of_later_part if begins_midway(roster) else _matched)(by_rank, roster.size)
+    return [
+        each
+        for each in found
+        if (each.members is None or each.members[1:]) and not _has_lost_lines(each, by_rank)
+    ]

@@ -51,6 +51,6 @@ class LogEvidence(Struct):
     has_store: bool = False  # Some process has opened the store, or has reached it.
     first_failed: int | None = None  # The rank that torchrun calls the root cause.
     shows_no_hang: bool = False  # Every step that it tells of has ended, and nothing complains.
-    has_uncompared_lines: bool = False  # Some rank was last in a communicator that cannot be compared.
+    lacks_nccl_start: bool = False  # For want of it, some rank's last line cannot be compared with others'.
     notes: list[str] = []  # For the reader of the report.
     has_several_files: bool = False

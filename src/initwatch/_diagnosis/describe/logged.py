@@ -111,9 +111,13 @@ def _what_is_lacking(found: Diagnosis, job: JobState, waiters: Group) -> tuple[s
     if found.related:
         fact = f"{says(ranks_of(found.related), 'was', 'were')} not there, but those are most of the ranks"
         return fact, f"check whether {names(waiters)} alone made a call too many; {_COLLECT}"
-    if job.log and job.log.has_uncompared_lines:
-        fact = "some of NCCL's lines cannot be compared between ranks, so it does not show who is behind"
-        return fact, "give the log from its start, with NCCL_DEBUG=INFO and NCCL_DEBUG_SUBSYS=INIT,COLL"
+    if job.log and job.log.lacks_nccl_start:
+        fact = unobserved(job)[0] if job.unobserved else "the log does not show who is behind"
+        fact += ": it lacks the start of NCCL's communicators, so some lines cannot be compared between ranks"
+        return (
+            fact,
+            "give every host's log from its start, with NCCL_DEBUG=INFO and NCCL_DEBUG_SUBSYS=INIT,COLL",
+        )
     if job.unobserved:
         fact, step = unobserved(job)
         return fact, f"{step}; {_COLLECT}"

@@ -178,3 +178,13 @@ def test_a_log_that_has_its_start_is_not_said_to_lack_it(tmp_path, capsys):
     assert main(["explain", str(log)]) == 0
     report = capsys.readouterr().out
     assert "does not show where ranks 8-15 stood" in report and "from its start" not in report
+
+
+@pytest.mark.parametrize(("ranks", "size", "is_noted"), [(range(8, 16), 16, True), (range(8), 8, False)])
+def test_it_says_when_devices_stand_for_the_ranks_of_one_host_of_several(
+    ranks, size, is_noted, tmp_path, capsys
+):
+    (log := tmp_path / "tail.log").write_text(calls(ranks, size, [40, 41]) + calls(ranks[:-1], size, [42]))
+    assert main(["explain", str(log)]) == 0
+    report = capsys.readouterr().out
+    assert f"pid {700 + ranks[-1]})" in report and ("only if it is the first host" in report) == is_noted

@@ -95,6 +95,12 @@ def _by_device(dumps: list[ProcessDump], notes: list[str]) -> None:
         for dump in unranked:
             dump.origin += (("local", str(devices[dump])),)
         number_by("local", unranked, notes)
+        sizes = [each.size for dump in unranked for each in of_type(dump.facts, Communicator)]
+        if len(offsets) == 1 and max(sizes, default=0) >= 2 * (1 + max(devices.values())):
+            notes.append(
+                "the log has one host of a larger job, and only its devices' numbers: "
+                "these are the job's ranks only if it is the first host"
+            )
 
 
 def _shares_its_prefix(dumps: list[ProcessDump]) -> list[ProcessDump]:

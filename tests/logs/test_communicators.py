@@ -68,8 +68,8 @@ def test_a_whole_log_gives_the_rank_that_stopped(seed):
     assert logs.culprits("".join(lines)) == ([] if stuck is None else [stuck])
 
 
-def could_be_whole(log):
-    """Of a job with other steps, so that no reader can tell that lines are lost."""
+def is_ambiguous(log):
+    """It has no line of some rank, or it looks like the whole log of a job with other steps."""
     lacks_a_rank = any(f"[{rank}] NCCL" not in log for rank in ALL)
     first_lines = dict(reversed(re.findall(r"(?m)^(?=.*comm (\w+))(.*)$", log))).values()
     return lacks_a_rank or any(all(word in line for line in first_lines) for word in ("START", "opCount 0"))
@@ -79,7 +79,7 @@ def could_be_whole(log):
 def test_a_log_that_begins_midway_blames_no_other_rank(seed):
     lines, stuck = job(seed)
     for cut in range(1, len(lines)):
-        if not could_be_whole(log := "".join(lines[cut:])):
+        if not is_ambiguous(log := "".join(lines[cut:])):
             assert logs.culprits(log) in ([], [stuck]), cut
 
 

@@ -16,7 +16,7 @@ from .._waits.from_native import NCCL_INIT
 from . import groups, ledgers
 from .facts import DEFAULT_GROUP, Communicator
 from .roster import Roster
-from .shared_communicators import Shared, begins_midway, shared
+from .shared_communicators import Matching, Shared
 
 
 def _take_initializations(roster: Roster, communicators: list[Shared]) -> bool:
@@ -27,7 +27,7 @@ def _take_initializations(roster: Roster, communicators: list[Shared]) -> bool:
         is_open |= bool(starting)
         for rank, each in of_ranks.items() if starting else ():
             logged = roster.logged(rank)
-            # More ranks than it holds are those of several groups, whose members the log does not show.
+            # If `of_ranks` is larger than the communicator, it mixes several groups, and nobody is blamed.
             if rank in starting and 2 * len(starting) <= len(of_ranks) <= each.size:
                 roster.snapshot(rank).phase = ("initializing NCCL",)
                 logged.lines, logged.wait, logged.absence = [each.line], None, "unended"
@@ -44,17 +44,25 @@ def _take_initializations(roster: Roster, communicators: list[Shared]) -> bool:
     return is_open
 
 
-def _numbered(of_ranks: dict[int, Communicator]) -> dict[int, dict[int, tuple[Operation, LogLine]]]:
-    """By rank, its latest collectives under numbers that mean the same on all ranks. Empty if there are none such.
+def _has_all_lines(of_ranks: dict[int, Communicator]) -> bool:
+    return all(each.inner is not None and not each.first_count for each in of_ranks.values())
+
+
+def _is_comparable(shared: Shared) -> bool:
+    """Whether its members are known, and its collectives have numbers that mean the same on all of them.
 
     NCCL's own count moves with sends and receives too, and on one host it may stay at 0. Counting lines is right
     only if the log has them all.
     """
-    own = of_ranks.values()
-    has_all_lines = all(each.inner is not None and not each.first_count for each in own)
+    own = shared.of_ranks.values()
     is_counted = any(operation.number for each in own for _, operation, _ in each.recent[-1:])
-    if not has_all_lines and (not is_counted or any(each.has_messages for each in own)):
-        return {}
+    has_good_count = is_counted and not any(each.has_messages for each in own)
+    return bool(shared.members) and (has_good_count or _has_all_lines(shared.of_ranks))
+
+
+def _numbered(of_ranks: dict[int, Communicator]) -> dict[int, dict[int, tuple[Operation, LogLine]]]:
+    """By rank, its latest collectives by their numbers."""
+    has_all_lines = _has_all_lines(of_ranks)
     found: dict[int, dict[int, tuple[Operation, LogLine]]] = {rank: {} for rank in of_ranks}
     for rank, each in of_ranks.items():
         for nth, operation, line in each.recent:
@@ -63,13 +71,13 @@ def _numbered(of_ranks: dict[int, Communicator]) -> dict[int, dict[int, tuple[Op
     return found
 
 
-def _take_collectives(roster: Roster, communicators: list[Shared]) -> bool:
+def _take_collectives(roster: Roster, comparable: list[Shared]) -> bool:
     """False if all members have issued the same."""
     records: dict[int, list[GroupRecord]] = defaultdict(list)
     lines: dict[tuple[int, str, int], LogLine] = {}
-    for name, members, of_ranks in communicators:
-        for rank, recent in _numbered(of_ranks).items() if members else ():
-            assert members is not None
+    for name, members, of_ranks in comparable:
+        assert members is not None
+        for rank, recent in _numbered(of_ranks).items():
             title = DEFAULT_GROUP if len(members) == roster.size else ""
             operations = tuple(operation for operation, _ in recent.values())
             record = GroupRecord(
@@ -94,14 +102,9 @@ def _take_collectives(roster: Roster, communicators: list[Shared]) -> bool:
     return bool(open_ones)
 
 
-def _last_in_uncompared(roster: Roster, communicators: list[Shared]) -> dict[int, Communicator]:
-    """By rank, where its latest line may be a wait, as it cannot be compared with those of their peers."""
-    compared = {
-        (rank, each.address)
-        for _, members, of_ranks in communicators
-        if members and _numbered(of_ranks)
-        for rank, each in of_ranks.items()
-    }
+def _last_in_uncompared(roster: Roster, comparable: list[Shared]) -> dict[int, Communicator]:
+    """By rank, the communicator of its latest line, if that one is not compared and the rank may wait in it."""
+    compared = {(rank, each.address) for shared in comparable for rank, each in shared.of_ranks.items()}
     latest = {rank: own[-1] for rank, own in roster.having(Communicator)}
     return {
         rank: each
@@ -113,7 +116,10 @@ def _last_in_uncompared(roster: Roster, communicators: list[Shared]) -> dict[int
 
 
 def _with_nobody_to_wait_for(roster: Roster, uncompared: dict[int, Communicator]) -> set[int]:
-    """The ranks whose peers, whoever they are, all wait elsewhere. A count that stays at 0 puts those on its host."""
+    """The ranks whose possible peers are all seen to wait elsewhere.
+
+    Any rank is a possible peer, unless the communicator's `opCount` stays at 0: then all members are on one host.
+    """
     waiting = {rank for rank, each in roster.log.ranks.items() if each.wait}
     if len(waiting) >= roster.size - 1:
         return {*range(roster.size)}
@@ -129,11 +135,13 @@ def _with_nobody_to_wait_for(roster: Roster, uncompared: dict[int, Communicator]
     }
 
 
-def take_waits(roster: Roster) -> bool:
+def take_waits(roster: Roster, matching: Matching) -> bool:
     """False if no rank is seen to be behind."""
-    communicators, is_midway = shared(roster), begins_midway(roster)
-    is_open = _take_collectives(roster, communicators) | _take_initializations(roster, communicators)
-    uncompared = _last_in_uncompared(roster, communicators)
+    is_midway, comparable = matching.begins_midway, [*filter(_is_comparable, matching.shared)]
+    is_open = _take_collectives(roster, comparable)
+    # This comes second, so that a rank's wait in an initialization replaces what its collectives show.
+    is_open |= _take_initializations(roster, matching.shared)
+    uncompared = _last_in_uncompared(roster, comparable)
     roster.log.lacks_nccl_start = any(is_midway or each.inner is None for each in uncompared.values())
     if is_open:
         unseen = {*range(roster.size if is_midway else 0)} - dict(roster.having(Communicator)).keys()
@@ -141,9 +149,9 @@ def take_waits(roster: Roster) -> bool:
     return is_open
 
 
-def take_last_collectives(roster: Roster) -> None:
+def take_last_collectives(roster: Roster, matching: Matching) -> None:
     """For a log in which nobody is behind: each rank is in the last collective that it has begun, or past it."""
-    is_some_missing = any(len(each.of_ranks) < len(each.members or ()) for each in shared(roster))
+    is_some_missing = any(len(each.of_ranks) < len(each.members or ()) for each in matching.shared)
     for rank, own in roster.having(Communicator):
         if last := max(
             (each.recent[-1] for each in own if each.recent), key=lambda each: each[2].number, default=None

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from .._model.evidence import Snapshot
 from .._model.logged import NETWORK_SETTING, LogEvidence, LogLine
-from . import communicators, errors, ledgers, silence, steps
+from . import communicators, errors, ledgers, shared_communicators, silence, steps
 from .dumps import ProcessDump
 from .facts import (
     Communicator,
@@ -81,10 +81,11 @@ def _take_progress(roster: Roster) -> None:
     remarks = of_type(roster.unranked, Remark)
     marks = [own[-1].line for _, own in roster.having(Mark)]
     is_serving = any(each.is_serving and not any(map(each.line.is_before, marks)) for each in remarks)
-    if communicators.take_waits(roster):
+    matching = shared_communicators.match(roster)
+    if communicators.take_waits(roster, matching):
         return
     if not is_serving and not steps.take_steps(roster):
-        communicators.take_last_collectives(roster)
+        communicators.take_last_collectives(roster, matching)
     complaints = [each.line for each in remarks if not each.is_serving]
     if is_serving:
         complaints = [line for line in complaints if any(each.line.is_before(line) for each in remarks)]

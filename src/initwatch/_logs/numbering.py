@@ -96,7 +96,8 @@ def _by_device(dumps: list[ProcessDump], notes: list[str]) -> None:
             dump.origin += (("local", str(devices[dump])),)
         number_by("local", unranked, notes)
         sizes = [each.size for dump in unranked for each in of_type(dump.facts, Communicator)]
-        if len(offsets) == 1 and max(sizes, default=0) >= 2 * (1 + max(devices.values())):
+        hosts = {dump.origin_value("place") for dump in unranked}
+        if len(hosts) == 1 and max(sizes, default=0) >= 2 * (1 + max(devices.values())):
             notes.append(
                 "the log has one host of a larger job, and only its devices' numbers: "
                 "these are the job's ranks only if it is the first host"

@@ -21,11 +21,16 @@ class Shared(NamedTuple):
     of_ranks: dict[int, Communicator]
 
 
-def begins_midway(roster: Roster) -> bool:
+class Matching(NamedTuple):
+    shared: list[Shared]
+    begins_midway: bool
+
+
+def _begins_midway(by_rank: _ByRank) -> bool:
     """Whether some communicator lacks the first line that others have. Older NCCL logs no `Init START`,
     and with `NCCL_DEBUG_SUBSYS=COLL` alone there is no line on initialization.
     """
-    logged = [each for _, own in roster.having(Communicator) for each in own]
+    logged = [each for own in by_rank.values() for each in own]
     if any(each.has_start for each in logged):
         return not all(each.has_start for each in logged)
     if any(each.inner is not None for each in logged):
@@ -36,7 +41,7 @@ def begins_midway(roster: Roster) -> bool:
 def _matched(by_rank: _ByRank, world: int) -> Iterator[Shared]:
     """Ranks make their communicators in one order, so the nth of a size is alike on all of them.
 
-    A name, where all have one, counts for more. That of a split may come again, from another parent.
+    Where all have a name, they are matched by that. Splits of two parents may have one name, so repeats are numbered.
     """
     alike: dict[tuple[int, int], dict[int, tuple[Communicator, str]]] = defaultdict(dict)
     named: dict[tuple[int, str], dict[int, int]] = defaultdict(dict)
@@ -80,9 +85,11 @@ def _has_enough_lines(older: Shared, by_rank: _ByRank) -> bool:
     return overlap and (has_all or any(each.collectives > 1 for each in own))
 
 
-def _of_later_part(by_rank: _ByRank, world: int) -> Iterator[Shared]:
-    """No rank completes a communicator before all have started it. So a log with one rank's start of it has
-    all that followed. The others are older than the log, which does not show their order.
+def _matched_midway(by_rank: _ByRank, world: int) -> Iterator[Shared]:
+    """For a log that begins midway, in which newer and older communicators are matched apart.
+
+    A newer one has some rank's `Init START` in the log. No rank completes it before all have started, so the log
+    has every `Init COMPLETE` too. The older ones began before the log, which does not show their order.
     """
     logged = [each for own in by_rank.values() for each in own]
     started = {(each.size, each.name) for each in logged if each.has_start}
@@ -117,12 +124,14 @@ def _has_lost_lines(found: Shared, by_rank: _ByRank) -> bool:
     return has_formed and _lacks_a_logged_rank(found, by_rank)
 
 
-def shared(roster: Roster) -> list[Shared]:
-    """Leaves out those that cannot be told apart, those that have lost lines, and those of one rank."""
+def match(roster: Roster) -> Matching:
+    """Leaves out the communicators that cannot be told apart, that have lost lines, or that have one rank."""
     by_rank = dict(roster.having(Communicator))
-    found = (_of_later_part if begins_midway(roster) else _matched)(by_rank, roster.size)
-    return [
+    begins_midway = _begins_midway(by_rank)
+    found = (_matched_midway if begins_midway else _matched)(by_rank, roster.size)
+    shared = [
         each
         for each in found
         if (each.members is None or each.members[1:]) and not _has_lost_lines(each, by_rank)
     ]
+    return Matching(shared, begins_midway)

@@ -51,6 +51,6 @@ class LogEvidence(Struct):
     has_store: bool = False  # Some process has opened the store, or has reached it.
     first_failed: int | None = None  # The rank that torchrun calls the root cause.
     shows_no_hang: bool = False  # Every step that it tells of has ended, and nothing complains.
-    lacks_nccl_start: bool = False  # For want of it, some rank's last line cannot be compared with others'.
+    lacks_nccl_start: bool = False  # It lacks the start of the communicator in which some rank was last.
     notes: list[str] = []  # For the reader of the report.
     has_several_files: bool = False

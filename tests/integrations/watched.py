@@ -4,9 +4,9 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import sys
 
+from tests.corpus.hangs import free_ports
 from tests.jobs import until
 
 PYTHON = sys.executable
@@ -89,5 +89,4 @@ def straggles_then_finishes(jobs, job, size=2):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    return free_ports(1)[0]

@@ -3,12 +3,12 @@
 import json
 import os
 import signal
-import socket
 import stat
 
 import pytest
 
 import initwatch
+from tests.corpus.hangs import free_ports
 from tests.jobs import PATIENCE, running, until, verdict
 
 INCOMPLETE = "initialization has not completed after"
@@ -39,11 +39,6 @@ def failure(monitor):
     return raised.value, [
         (each["cause"], each["culprits"]) for each in raised.value.report.to_dict()["findings"]
     ]
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return f"tcp://127.0.0.1:{server.getsockname()[1]}"
 
 
 @pytest.mark.parametrize("witness", ["process", "thread"])
@@ -172,7 +167,7 @@ def test_the_hosts_own_error_and_ready_signals_end_the_wait(log):
 
 def test_a_ready_signal_that_cannot_be_delivered_is_logged_and_retried(jobs, monkeypatch):
     """PR 16973: the leader's ready signal was lost in silence. Here the rank starts before the monitor."""
-    address = free_address()
+    address = f"tcp://127.0.0.1:{free_ports(1)[0]}"
     job = jobs.python(TOLD, env={"INITWATCH_MONITOR": address, "INITWATCH_TOKEN": "shared"})
     job.tell("pass")
     job.expect("ready signal of rank 0 could not be delivered")

@@ -3,6 +3,9 @@
 `ncclCommInitRank` needs a driver, so this calls the function below it on a zeroed communicator. The offsets are
 those of the one build that the Makefile installs. Past the bootstrap it would crash, so some rank must be absent.
 One beyond the world stands for a broken link: every rank of the job then waits.
+
+Before 2.27.3, RAS read a communicator's table of peers before it was there. The flag that guards it since is set here
+from the start, so a status query crashes this build as it did those.
 """
 
 import ctypes
@@ -12,7 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-RANK_AT, SIZE_AT, ABORT_FLAG_AT = 0x120F28, 0x120F2C, 0x1220B0
+RANK_AT, SIZE_AT, ABORT_FLAG_AT, HAS_PEERS_AT = 0x120F28, 0x120F2C, 0x1220B0, 0x70D0
 BOOTSTRAP, EXPORTED = "_Z13bootstrapInitiPvP8ncclCommS1_", "ncclGetUniqueId"
 
 library, absent = sys.argv[1], int(sys.argv[2])
@@ -34,6 +37,7 @@ communicator, abort_flag = ctypes.create_string_buffer(1 << 22), ctypes.c_uint()
 ctypes.c_int.from_buffer(communicator, RANK_AT).value = rank
 ctypes.c_int.from_buffer(communicator, SIZE_AT).value = max(size, absent + 1)
 ctypes.c_void_p.from_buffer(communicator, ABORT_FLAG_AT).value = ctypes.addressof(abort_flag)
+ctypes.c_bool.from_buffer(communicator, HAS_PEERS_AT).value = True
 
 if rank == absent:
     time.sleep(3600)

@@ -5,12 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from initwatch._probes.native.elf import short_name
 from initwatch._waits.from_native import RULES
 from tests.corpus.hangs import free_ports
-from tests.integrations.watched import run, verdict
+from tests.integrations.watched import report, run, verdict
 
 pytestmark = pytest.mark.system
 RANK = Path(__file__).with_name("nccl_rank.py")
@@ -45,12 +46,12 @@ def test_the_rank_that_has_not_entered_its_initialization_is_named(jobs, library
     assert "inferred" not in found
     job.expect(r"waiting  ranks 0,2 in ncclCommInitRank")
     job.expect(r"Native bootstrapInit, in libnccl\.so\.2")
-    assert "RAS" not in job.output
 
 
-def test_its_ras_is_asked_when_all_ranks_wait(jobs, library):
+def test_ranks_that_a_query_to_ras_would_crash_outlive_the_report_and_attach(jobs, library):
     job = start(jobs, library, absent=3)
     job.expect(r"STALLED: no culprit can be named: ranks 0-2 in ncclCommInitRank")
-    assert "could not be asked" not in job.expect(r"NCCL's RAS says: .*")[0]
+    ranks = [psutil.Process(rank["pid"]) for rank in report(jobs)["ranks"]]
     attached = jobs.start("initwatch", "attach", "--seconds", 2, job.pid).finish(None)
-    assert "NCCL's RAS says" in attached and "could not be asked" not in attached
+    assert all(rank.is_running() and rank.status() != psutil.STATUS_ZOMBIE for rank in ranks), job.output
+    assert "ranks 0-2 in ncclCommInitRank" in attached

@@ -23,7 +23,7 @@ from .._base.settings import details_after
 from .._base.threads import accept_signals
 from .._model.evidence import Exit, Snapshot
 from .._model.report import Report
-from .._probes import procfs, ras
+from .._probes import procfs
 from .._probes.exits import exit_of_zombie
 from .._probes.limit import Limiter
 from .._sampling import roles
@@ -84,16 +84,7 @@ def attach(pids: Sequence[int], period: float) -> list[Report]:
         _watch([*watched.values(), *others], period, until=period)
         if any(_needs_longer(conclude(scene_of(world)), period) for world in worlds):
             _watch([*watched.values(), *others], period, until=2 * period)
-        return [_final(scene_of(world), watched) for world in _renumbered(candidates, watched) or worlds]
-
-
-def _final(scene: Scene, ranks: dict[int, OutsideProcess]) -> Report:
-    report = conclude(scene)
-    for snapshot in scene.snapshots if report.waits_with_nobody_missing else ():
-        if address := ranks[snapshot.pid].ras_address:
-            snapshot.ras = ras.ask(snapshot.pid, address, [each.pid for each in scene.snapshots])
-            return conclude(scene)
-    return report
+        return [conclude(scene_of(world)) for world in _renumbered(candidates, watched) or worlds]
 
 
 def _may_matter(process: OutsideProcess) -> bool:

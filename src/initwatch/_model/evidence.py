@@ -264,8 +264,6 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     ledger: Ledger | None = None
     raised: Annotated[tuple[Raised, ...], _BOUNDED] = ()
     tasks: Annotated[tuple[Task, ...], _BOUNDED] = ()
-    ras_address: str = ""  # Where it listens for clients of NCCL's RAS,
-    ras: Annotated[tuple[str, ...], _BOUNDED] = ()  # and what that has said, if the monitor had it asked.
     settings: dict[str, str] = {}  # The group's variables and library versions.
     status: tuple[str, ...] = ()  # From status providers.
     missing: tuple[str, ...] = ()  # Evidence that could not be had, and why.

@@ -53,16 +53,6 @@ _EARLY_EVALUATIONS = 3  # For news of a stall, this many may be made ahead of th
 _LARGE_WORLD = 4000
 UNWATCHED = "nothing is watched now: the watching ends at readiness, unless --keep-watching is given"
 
-
-def _rank_to_ask_ras(report: Report) -> int | None:
-    """Any rank's RAS answers for the whole job."""
-    if not report.waits_with_nobody_missing:
-        return None
-    return next(
-        (each.rank for each in report.snapshots if each.ras_address and each.liveness == "alive"), None
-    )
-
-
 Listener = Callable[["World"], None]  # Called when a report is new. It must not block.
 
 
@@ -114,7 +104,6 @@ class World:
         self._next_early_evaluation = now
         self._has_new_suspect = False  # Since the last evaluation.
         self._candidate: tuple[object, float] | None = None  # A new stall, and when it was first found.
-        self._ask_ras: int | None = None  # As in a receipt.
         self._thread_witnessed = ThreadWitnessed(self.roster)
         self.report = Report("starting", 0.0, self.roster.size, [], [], self._notes)
         self.tick(now)
@@ -205,7 +194,6 @@ class World:
             folder,
             curious=curious,
             over=self.over,
-            ask_ras=self._ask_ras,
             keep_watching=self.is_serving,
         )
 
@@ -426,8 +414,7 @@ class World:
             self._begin_serving(now)
         else:
             self.over |= report.state == "ready"
-        asked, self._ask_ras = self._ask_ras, _rank_to_ask_ras(report)
-        self.must_broadcast |= self.is_final or self._ask_ras not in (None, asked)
+        self.must_broadcast |= self.is_final
         if is_new:
             self._recording.add([layout.verdict_event(report)])
         self._announce(self._announcer.consider(report, self.label) if may_log else None)

@@ -98,10 +98,6 @@ class OutsideProcess:
         """Without stacks, the kernel can still say what the main thread does."""
         return self.stacks.threads if self.stacks else [raw_thread("MainThread", 0, self.pid)]
 
-    @property
-    def ras_address(self) -> str:
-        return self._sampler.ras_address(self.environ.get("NCCL_RAS_ADDR", ""))
-
     def close(self) -> None:
         self._sampler.close()
 

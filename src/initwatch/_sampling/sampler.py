@@ -18,7 +18,6 @@ from .._base.raw_stacks import MOST_THREADS, shortened
 from .._base.threads import is_own_thread
 from .._model.claims import LOCK_KINDS, NETWORK_KINDS, PEER_KINDS, THREAD_KINDS, Wait
 from .._model.evidence import Failure, Frame, Snapshot, Stack, Thread
-from .._probes import ras
 from .._probes.limit import Limiter
 from .._probes.source import read_source
 from .._waits.places import innermost_index, users_index
@@ -79,9 +78,6 @@ class Sampler:
     def close(self) -> None:
         self.limit.close()
         self._native_limit.close()
-
-    def ras_address(self, variable: str) -> str:
-        return ras.address_among(self._process.sockets.values(), variable)
 
     def _context(self, file: str, line: int) -> SourceContext:
         if (file, line) not in self._contexts:

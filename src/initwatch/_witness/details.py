@@ -1,4 +1,4 @@
-"""The evidence that is asked for only once a rank has stopped advancing: its ledger, its tasks, and NCCL's RAS."""
+"""The evidence that is asked for only once a rank has stopped advancing: its ledger and its tasks."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from msgspec import structs
 from .._base.formatting import clean
 from .._base.masking import without_tokens
 from .._model.evidence import Raised, Snapshot, Task
-from .._probes import ras
 from .._sampling.sampler import Sampler, failure_of
 from .._waits.flight_recorder import ledger_of
 
@@ -22,25 +21,20 @@ if TYPE_CHECKING:
     Answer = tuple[RawLedger | None, list[RawRaised], list[RawTask]]
 
 _ANSWER_SEC = 3.0
-_RAS_HOLDS_SEC = 60.0  # Each question makes RAS ask every rank of the job.
-
-_ranks_here: set[int] = set()  # The pids of the ranks that this process watches.
 
 
 class Details:
-    """For the sampler's thread, but for `take_answer` and `is_ras_wanted`."""
+    """For the sampler's thread, but for `take_answer`."""
 
     def __init__(self, pid: int, sampler: Sampler, ask: Callable[[bool], None]) -> None:
         self._pid, self._sampler, self._ask = pid, sampler, ask
         self._answers: SimpleQueue[Answer] = SimpleQueue()
-        self.is_ras_wanted = False
         self._found = Snapshot(0)
         self._mark: int | None = None  # The recorder's, when the ledger was read.
-        self._read_at = self._ras_at = 0.0
-        _ranks_here.add(pid)
+        self._read_at = 0.0
 
     def close(self) -> None:
-        _ranks_here.discard(self._pid)
+        pass
 
     def take_answer(self, answer: Answer) -> None:
         self._answers.put(answer)
@@ -76,17 +70,7 @@ class Details:
         if mark is not None:
             is_due = self._mark is None or (mark != self._mark and now - self._read_at > holds_sec)
             self._read(evidence, mark, is_due and with_ledger)
-        address = self._sampler.ras_address(evidence.settings.get("NCCL_RAS_ADDR", ""))
-        if address and self.is_ras_wanted and (not found.ras or now - self._ras_at > _RAS_HOLDS_SEC):
-            found.ras, self._ras_at = ras.ask(self._pid, address, _ranks_here.copy()), time.monotonic()
-        return structs.replace(
-            evidence,
-            ledger=found.ledger,
-            raised=found.raised,
-            tasks=found.tasks,
-            ras_address=address,
-            ras=found.ras,
-        )
+        return structs.replace(evidence, ledger=found.ledger, raised=found.raised, tasks=found.tasks)
 
 
 def _name(text: str) -> str:

@@ -195,7 +195,6 @@ class Witness:
                     self._client.must_deliver()
         for receipt in self._client.collect(now) if self._client else ():
             self._send_once(("heard",))
-            self._sampler.details.is_ras_wanted = receipt.ask_ras == self._config["rank"]
             self._builder.keeps_watching = receipt.keep_watching
             if receipt.keep_watching:
                 self._send_once(("keep_watching",))

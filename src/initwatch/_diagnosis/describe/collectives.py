@@ -152,8 +152,3 @@ def awaited_of(culprit: ProcessState, waiters: Group) -> str:
     members = waiter.wait.members
     is_member = isinstance(members, str) or any(culprit.rank in run for run in members)
     return f"rank {culprit.rank} has not issued {numbered(waiter)}" if is_member else ""
-
-
-def ras_lines(job: JobState) -> list[str]:
-    answer = next((state.snapshot.ras for state in job.ranks.values() if state.snapshot.ras), ())
-    return [f"NCCL's RAS says: {' | '.join(answer)}"] if answer else []

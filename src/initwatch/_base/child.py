@@ -181,12 +181,12 @@ def start_detached_witness(listener: int) -> int:
         group = _spawn_witness([_SHELL, "-c", '"$@" &', "sh"], "detached", [listener])
     else:
         group = _spawn_witness([], "fork", [listener])
-    if _await_exit(group):
+    if await_exit(group):
         raise BlockingIOError(errno.EAGAIN, "no process can start")
     return group
 
 
-def _await_exit(pid: int) -> int:
+def await_exit(pid: int) -> int:
     """Reaps that child, and returns its wait status. Kills it if it is slow, as bash is when it cannot fork."""
     statuses = []
 

@@ -10,6 +10,7 @@ import errno
 import itertools
 import os
 import pickle
+import random
 import select
 import signal
 import stat
@@ -48,32 +49,38 @@ class Mount:
 
 
 @contextlib.contextmanager
-def fuse_mount(folder, *, files=None, lock_errno=None):
-    """Mounts on `folder`, which is made if missing. With `lock_errno`, flock and fcntl locks fail with it."""
+def fuse_mount(folder, *, files=None, lock_errno=None, also_on=None, cache_sec=0):
+    """Mounts on `folder`, which is made if missing. With `lock_errno`, flock and fcntl locks fail with it.
+
+    `also_on` gives more folders, each with its `lock_errno`, that show the same files as other hosts would: each
+    has its own locks, and its own cache of names and attributes, which lasts `cache_sec`.
+    """
     import pytest
 
     if sys.platform != "linux" or os.geteuid() != 0:
         pytest.skip("mounting FUSE needs root on Linux")
     if not os.path.exists("/dev/fuse"):
         pytest.skip("there is no /dev/fuse")
-    path = Path(folder).resolve()
-    path.mkdir(parents=True, exist_ok=True)
-    command = [sys.executable, "-I", "-S", __file__, path]
+    errnos = {Path(each).resolve(): code for each, code in {folder: lock_errno, **(also_on or {})}.items()}
+    for path in errnos:
+        path.mkdir(parents=True, exist_ok=True)
+    command = [sys.executable, "-I", "-S", __file__]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd="/") as daemon:
         try:
-            pickle.dump((files or {}, lock_errno), daemon.stdin)
+            pickle.dump((files or {}, errnos, cache_sec), daemon.stdin)
             daemon.stdin.flush()
             answer = daemon.stdout.readline().decode().strip()
             assert answer, "the FUSE daemon ended before it mounted"
             if answer != "mounted":
                 pytest.skip(f"FUSE cannot be mounted here: {answer}")
-            yield Mount(path, daemon)
+            yield Mount(Path(folder).resolve(), daemon)
         finally:
             # The daemon's end, stopped or not, fails every call that still waits on the mount.
             daemon.send_signal(signal.SIGCONT)
             daemon.kill()
             daemon.wait()
-            _unmount(path)
+            for path in errnos:
+                _unmount(path)
 
 
 def _unmount(path):
@@ -119,18 +126,19 @@ class _Node:
             0,
         )
 
-    def entry(self):
-        # Valid for no time at all, so that a stopped daemon hangs even a repeated stat.
-        return struct.pack("<4Q2I", self.number, 0, 0, 0, 0, 0) + self.attributes()
+    def entry(self, cache_sec):
+        # By default valid for no time at all, so that a stopped daemon hangs even a repeated stat.
+        return struct.pack("<4Q2I", self.number, 0, cache_sec, cache_sec, 0, 0) + self.attributes()
 
 
 class _FileSystem:
     """One method an operation: each takes the node and the request's body, and returns the reply's body."""
 
-    def __init__(self, files, lock_errno):
+    def __init__(self, files, cache_sec):
         root = _Node(stat.S_IFDIR | 0o777)
         self.nodes = {root.number: root}
-        self.lock_errno = lock_errno
+        self.cache_sec = cache_sec
+        self.lock_errno = None  # Of the mount whose request is being answered.
         for name, data in files.items():
             *folders, leaf = os.fsencode(name).split(b"/")
             parent = root
@@ -161,10 +169,10 @@ class _FileSystem:
         _fail(self.lock_errno)
 
     def lookup(self, node, body):
-        return self._child(node, _names(body)[0]).entry()
+        return self._child(node, _names(body)[0]).entry(self.cache_sec)
 
     def getattr(self, node, _body):
-        return bytes(16) + node.attributes()
+        return struct.pack("<Q8x", self.cache_sec) + node.attributes()
 
     def setattr(self, node, body):
         valid, size, mode = struct.unpack_from("<I12xQ44xI", body)
@@ -179,11 +187,13 @@ class _FileSystem:
 
     def mkdir(self, node, body):
         (mode,) = struct.unpack_from("<I", body)
-        return self._add(node, _names(body[8:])[0], stat.S_IFDIR | mode).entry()
+        return self._add(node, _names(body[8:])[0], stat.S_IFDIR | mode).entry(self.cache_sec)
 
     def create(self, node, body):
-        (mode,) = struct.unpack_from("<I", body, 4)
-        return self._add(node, _names(body[16:])[0], mode).entry() + self.open(node, body)
+        (flags, mode), name = struct.unpack_from("<2I", body), _names(body[16:])[0]
+        # Another mount may have made it since this one looked.
+        existing = None if flags & os.O_EXCL else node.children.get(name)
+        return (existing or self._add(node, name, mode)).entry(self.cache_sec) + self.open(node, body)
 
     def link(self, node, body):
         target, name = self.nodes[struct.unpack_from("<Q", body)[0]], _names(body[8:])[0]
@@ -191,7 +201,7 @@ class _FileSystem:
             _fail(errno.EEXIST)
         node.children[name] = target
         target.links += 1
-        return target.entry()
+        return target.entry(self.cache_sec)
 
     def unlink(self, node, body):
         name = _names(body)[0]
@@ -236,9 +246,11 @@ class _FileSystem:
         return listing
 
 
-def _serve(device, file_system):
+def _serve(devices, file_system):
     # The test holds our stdin: at its end of file the test is gone, however it ended.
-    while sys.stdin not in select.select([device, sys.stdin], [], [])[0]:
+    while sys.stdin not in (ready := select.select([*devices, sys.stdin], [], [])[0]):
+        device = random.choice(ready)
+        file_system.lock_errno = devices[device]
         try:
             request = os.read(device, _MAX_WRITE + 4096)
         except (BlockingIOError, FileNotFoundError):  # The caller gave up first.
@@ -248,32 +260,38 @@ def _serve(device, file_system):
             continue
         try:
             operation = getattr(file_system, _OPCODES.get(opcode) or _fail(errno.ENOSYS))
-            code, reply = 0, operation(file_system.nodes.get(number), request[_REQUEST.size :])
+            node = file_system.nodes.get(number)
+            if node and stat.S_ISDIR(node.mode) and not node.links:  # Removed through another mount.
+                _fail(errno.ESTALE)
+            code, reply = 0, operation(node, request[_REQUEST.size :])
         except OSError as error:
             code, reply = -error.errno, b""
         with contextlib.suppress(FileNotFoundError):
             os.write(device, struct.pack("<IiQ", 16 + len(reply), code, unique) + reply)
 
 
-def _daemon(path):
-    file_system = _FileSystem(*pickle.load(sys.stdin.buffer))
+def _daemon():
+    files, errnos, cache_sec = pickle.load(sys.stdin.buffer)
     libc = ctypes.CDLL(None, use_errno=True)
     libc.prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)  # A killed test must not leave a hung mount behind.
+    devices = {}
     try:
-        device = os.open("/dev/fuse", os.O_RDWR | os.O_NONBLOCK)
-        options = f"fd={device},rootmode=40000,user_id=0,group_id=0,allow_other".encode()
-        if libc.mount(b"initwatch-test", os.fsencode(path), b"fuse", 0, options):
-            _fail(ctypes.get_errno())
+        for path, lock_errno in errnos.items():
+            devices[device := os.open("/dev/fuse", os.O_RDWR | os.O_NONBLOCK)] = lock_errno
+            options = f"fd={device},rootmode=40000,user_id=0,group_id=0,allow_other".encode()
+            if libc.mount(b"initwatch-test", os.fsencode(path), b"fuse", 0, options):
+                _fail(ctypes.get_errno())
     except OSError as error:
         print(error, flush=True)
         return
     print("mounted", flush=True)
     try:
-        _serve(device, file_system)
+        _serve(devices, _FileSystem(files, cache_sec))
     finally:
-        os.close(device)
-        _unmount(path)
+        for device, path in zip(devices, errnos, strict=True):
+            os.close(device)
+            _unmount(path)
 
 
 if __name__ == "__main__":
-    _daemon(sys.argv[1])
+    _daemon()

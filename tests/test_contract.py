@@ -26,7 +26,7 @@ def test_public_names_and_signatures():
         "checkpoint": "()",
         "disarm": "()",
         "fail": "(exception)",
-        "file_lock": "(path, *, timeout=None, fallback='local')",
+        "file_lock": "(path, *, timeout=None, fallback='claim')",
         "pause": "()",
         "phase": "(name, *, stall_warn_sec=None)",
         "publish": "(path, data)",

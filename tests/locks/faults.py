@@ -30,6 +30,11 @@ def failing(real, error, times=float("inf")):
     return stand_in
 
 
+def keep_the_gil():
+    """For ever: no other Python thread of this process runs again."""
+    ctypes.PyDLL(None).pause()
+
+
 def obey_permissions():
     """Drops this thread's capabilities, so that modes bind root too."""
     header, no_capabilities = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()

@@ -3,18 +3,16 @@ import fcntl
 import json
 import os
 import shutil
+import signal
 import stat
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from initwatch import build_once
-from initwatch._locks import building
-from initwatch._locks.locking import Acquisition
 from tests.locks import stress
 from tests.locks.faults import failing
 
@@ -83,32 +81,45 @@ def test_a_later_job_cleans_up_after_a_killed_one(cache, peers, broken):
     assert sorted(os.listdir(cache)) == ["k", "k.build.lock"]
 
 
-@KINDS
-@pytest.mark.parametrize(
-    "fault", [{"broken": "ENOLCK"}, {"FLOCK_DOES_NOTHING": 1}], ids=["fallback", "nolock"]
-)
-def test_two_hosts_that_both_build_leave_each_other_alone_and_the_first_result_stays(
-    cache, peers, kind, fault
-):
-    slow = peers.builder(cache / "k", host="node1", **fault, **kind)
-    scratch = scratch_of(slow)
-    fast = peers.builder(cache / "k", host="node2", **kind)
-    fast.tell()
-    whole = "got ['begun by node2', 'ended by node2', '']"
-    assert whole in fast.finish()
-    assert scratch.exists()
-    slow.tell()
-    assert whole in slow.finish()
+@pytest.mark.parametrize(("first", "second"), [("ENOLCK", "ESTALE"), (None, "ENOLCK"), ("ENOSYS", None)])
+def test_of_two_hosts_one_builds_wherever_flock_fails(cache, peers, first, second):
+    builder = peers.builder(cache / "k", host="node1", broken=first)
+    scratch_of(builder)
+    waiter = peers.builder(cache / "k", host="node2", broken=second)
+    assert waiter.expect(f"^building|held by pid {builder.pid} on host node1")[0] != "building"
+    builder.tell()
+    assert "got ['begun by node1', 'ended by node1', '']" in waiter.finish()
+
+
+def test_another_host_cleans_up_after_a_builder_that_was_killed_without_flock(cache, peers):
+    killed = peers.builder(cache / "k", host="node1", broken="ENOLCK", FOLDER=1)
+    scratch_of(killed)
+    killed.popen.kill()
+    build_once(cache / "k", write)
     assert sorted(os.listdir(cache)) == ["k", "k.build.lock"]
 
 
-def test_deleting_the_lock_file_does_not_cost_a_running_build_its_work(cache, peers):
+@KINDS
+def test_a_builder_that_was_cut_off_until_it_lost_the_lock_gets_the_others_result(cache, peers, kind):
+    slow = peers.builder(cache / "k", host="node1", broken="ENOLCK", INITWATCH_WITNESS="thread", **kind)
+    scratch_of(slow)
+    slow.popen.send_signal(signal.SIGSTOP)
+    fast = peers.builder(cache / "k", host="node2", HASTY=0.01, **kind)
+    scratch_of(fast)
+    slow.popen.send_signal(signal.SIGCONT)
+    slow.tell()
+    slow.expect(f"was removed while pid {slow.pid} held it(.*\n)*.*held by pid {fast.pid}")
+    fast.tell()
+    assert all("got ['begun by node2', 'ended by node2', '']" in job.finish() for job in (fast, slow))
+    assert sorted(os.listdir(cache)) == ["k", "k.build.lock"]
+
+
+def test_deleting_the_lock_file_lets_no_second_builder_in(cache, peers):
     running = peers.builder(cache / "k", host="node1")
     scratch = scratch_of(running)
-    waiter = peers.builder(cache / "k", host="node2")
-    waiter.expect("(held by .* node1.*\n.*){2}")
     (cache / "k.build.lock").unlink()
-    scratch_of(waiter)
+    waiter = peers.builder(cache / "k", host="node2")
+    assert waiter.expect("^building|held by .* node1")[0] != "building"
     assert scratch.exists()
 
 
@@ -225,25 +236,6 @@ def test_a_later_container_cleans_up_after_a_killed_one_of_another_name(cache, p
     killed.finish(None)
     build_once(cache / "k", write)
     assert sorted(os.listdir(cache)) == ["k", "k.build.lock"]
-
-
-@pytest.mark.parametrize("other", ["machine", "device"])
-def test_a_host_of_the_same_name_with_its_own_tmp_keeps_its_running_build(cache, monkeypatch, other):
-    """Clones of one image have one name, and a fresh /tmp gives the local lock the same inode in each."""
-
-    def build_as(machine, device, build):
-        hold = Acquisition(str(cache / "k.build.lock"))
-        hold.taken.append(SimpleNamespace(path="/tmp/twin.lock", device=device, inode=3))
-        monkeypatch.setattr(building, "boot_id", lambda: machine)
-        building._build_under(hold, str(cache / "k"), build)
-
-    def slow(temp):
-        write(temp)
-        build_as(*{"machine": ("two", 1), "device": ("one", 2)}[other], write)
-        assert temp.exists()
-
-    build_as("one", 1, slow)
-    assert os.listdir(cache) == ["k"]
 
 
 @pytest.mark.parametrize("real", ["k.so.1", "../elsewhere"])

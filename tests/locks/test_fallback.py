@@ -31,13 +31,13 @@ def break_locks(cache, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["ENOLCK", "ESTALE", "EOPNOTSUPP", "EROFS"])
-def test_a_broken_lock_falls_back_to_a_private_local_one_and_warns_once(cache, break_locks, caplog, name):
+def test_the_local_fallback_takes_a_private_lock_and_warns_once(cache, break_locks, caplog, name):
     break_locks(getattr(errno, name))
     (cache.parent / "link").symlink_to(cache)
     for _ in range(2):
-        with file_lock(cache / "a.lock"):
+        with file_lock(cache / "a.lock", fallback="local"):
             with pytest.raises(TimeoutError, match=f"pid {os.getpid()} on .*, since 2"):
-                with file_lock(cache.parent / "link" / "a.lock", timeout=0):
+                with file_lock(cache.parent / "link" / "a.lock", timeout=0, fallback="local"):
                     pass
     (message,) = caplog.messages
     assert str(cache / "a.lock") in message and os.strerror(getattr(errno, name)) in message
@@ -57,8 +57,11 @@ def test_raise_and_unlocked_do_as_they_say(cache, break_locks, caplog):
 
 @pytest.mark.parametrize(("first", "second"), [("ENOLCK", None), (None, "ESTALE"), ("ENOLCK", "ENOLCK")])
 def test_one_host_stays_exclusive_whomever_the_error_strikes(cache, peers, tmp_path, first, second):
-    holder = peers.holder(cache / "a.lock", broken=first, RANK=1)
-    waiter = peers.contender(cache / "a.lock", broken=second, TMPDIR=tmp_path)
+    """The healthy one of the two asks for no fallback."""
+    holder = peers.holder(cache / "a.lock", broken=first, RANK=1, **{"FALLBACK": "local"} if first else {})
+    waiter = peers.contender(
+        cache / "a.lock", broken=second, TMPDIR=tmp_path, **{"FALLBACK": "local"} if second else {}
+    )
     waiter.expect(f"has waited .* held by pid {holder.pid} on .*, rank 1, since")
     assert "holding" not in waiter.output
     holder.tell()
@@ -90,13 +93,22 @@ def test_a_lock_file_that_we_may_not_write_is_still_respected_while_it_is_held(c
     assert job.finish().endswith("ran\n")
 
 
-def test_without_flock_it_still_excludes(cache, peers):
-    """A new filelock turns to a soft lock on ENOSYS. With an old one, our fallback does."""
-    holder = peers.holder(cache / "a.lock", broken="ENOSYS")
-    waiter = peers.contender(cache / "a.lock", broken="ENOSYS")
-    waiter.expect(f"held by pid {holder.pid} on")
+@pytest.mark.skipif(
+    not hasattr(filelock, "lock_descriptor"), reason="this filelock may have no soft fallback"
+)
+@pytest.mark.parametrize(("first", "second"), [({"PLAIN": 1}, {}), ({}, {"PLAIN": 1})])
+def test_without_flock_it_and_a_plain_filelocks_soft_lock_exclude_each_other(cache, peers, first, second):
+    holder = peers.holder(cache / "a.lock", broken="ENOSYS", **first)
+    tried = """
+try:
+    with (filelock.FileLock if "PLAIN" in os.environ else initwatch.file_lock)(path, timeout=0):
+        print("beside the holder")
+except TimeoutError:
+    print("refused")
+"""
+    assert peers.start(tried, cache / "a.lock", broken="ENOSYS", **second).finish().endswith("refused\n")
     holder.tell()
-    waiter.expect("^holding")
+    peers.holder(cache / "a.lock", broken="ENOSYS", **second)
 
 
 def test_a_passing_error_does_not_put_us_beside_a_holder_that_we_have_seen(cache, break_locks, monkeypatch):
@@ -105,7 +117,7 @@ def test_a_passing_error_does_not_put_us_beside_a_holder_that_we_have_seen(cache
 
     def after_the_first_tries(operation):
         tries.append(operation)
-        return len(tries) > 2
+        return len(tries) > 3
 
     with filelock.FileLock(cache / "a.lock"), monkeypatch.context() as patch:
         patch.setattr(fcntl, "flock", failing_flock(cache, errno.ESTALE, when=after_the_first_tries))
@@ -115,7 +127,7 @@ def test_a_passing_error_does_not_put_us_beside_a_holder_that_we_have_seen(cache
         tries.clear()
         patch.setattr(locking, "GRACE", 0.05)
         with file_lock(cache / "a.lock", timeout=30):
-            assert len(tries) > 3
+            assert len(tries) > 4
 
 
 def test_an_error_that_is_not_about_locking_is_raised(cache, break_locks):
@@ -141,19 +153,22 @@ def test_a_planted_local_folder_is_passed_over_and_a_loose_one_closed(cache, bre
     planted, loose = (base / f"initwatch-locks-{os.geteuid()}" for base in bases)
     planted.symlink_to(cache)
     loose.mkdir(0o755)
-    with file_lock(cache / "a.lock"):
+    with file_lock(cache / "a.lock", fallback="local"):
         assert list(loose.glob("*.lock"))
     assert stat.S_IMODE(loose.stat().st_mode) == 0o700
 
 
-def test_no_local_storage_matters_only_when_the_shared_lock_is_broken_too(cache, break_locks, bases):
+def test_no_local_storage_matters_only_to_the_local_fallback(cache, break_locks, bases):
     for base in bases:
         base.rmdir()
     with file_lock(cache / "a.lock"), pytest.raises(filelock.Timeout):
         filelock.FileLock(cache / "a.lock").acquire(timeout=0)
     break_locks()
-    with pytest.raises(OSError, match="a local lock failed too") as caught, file_lock(cache / "a.lock"):
-        pytest.fail("the body ran")
+    with file_lock(cache / "a.lock"), pytest.raises(TimeoutError), file_lock(cache / "a.lock", timeout=0):
+        pytest.fail("the body ran beside the holder")
+    with pytest.raises(OSError, match="a local lock failed too") as caught:
+        with file_lock(cache / "a.lock", fallback="local"):
+            pytest.fail("the body ran")
     assert caught.value.errno == errno.ENOLCK
 
 
@@ -182,4 +197,4 @@ def test_a_stale_lock_file_behind_a_link_falls_back(cache, break_locks, monkeypa
     break_locks(errno.ESTALE)
     monkeypatch.setattr(os, "stat", stale)
     with file_lock(link):
-        assert "only this host" in caplog.text
+        assert "Using a claim" in caplog.text

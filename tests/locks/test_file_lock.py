@@ -153,7 +153,7 @@ def test_a_damaged_note_is_only_missing_evidence(cache, note):
         assert f"pid {os.getpid()}" in refusal(cache / "a.lock")
 
 
-@pytest.mark.parametrize("fallback", ["local", "raise", "unlocked"])
+@pytest.mark.parametrize("fallback", ["claim", "local", "raise", "unlocked"])
 def test_contention_times_out_and_never_falls_back(cache, peers, caplog, fallback):
     holder = peers.holder(cache / "a.lock")
     with pytest.raises(TimeoutError, match=f"a.lock.*pid {holder.pid} on"):
@@ -242,7 +242,7 @@ def test_odd_names_work_and_stay_text(cache, name):
         ("a", {"timeout": "5"}, TypeError, "timeout"),
         ("a", {"timeout": -1}, ValueError, "give None"),
         ("a", {"timeout": float("nan")}, ValueError, "timeout"),
-        ("a", {"fallback": "soft"}, ValueError, "local, raise, unlocked"),
+        ("a", {"fallback": "soft"}, ValueError, "claim, local, raise, unlocked"),
     ],
 )
 def test_a_wrong_argument_raises_at_the_call(path, options, kind, named):

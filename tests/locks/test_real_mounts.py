@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -11,7 +12,8 @@ import pytest
 
 from initwatch import build_once, file_lock, publish, read_published
 from tests.fuse_mount import fuse_mount
-from tests.jobs import ROOT
+from tests.jobs import ROOT, until
+from tests.locks import crowd
 
 pytestmark = pytest.mark.system
 
@@ -42,7 +44,7 @@ def test_a_mount_whose_locks_fail(cache, peers, code):
         assert plain.value.errno == ours.value.errno == code
 
         holder = peers.holder(path)
-        holder.expect(rf"\(file system fuse\): {os.strerror(code)}.*only this host")
+        holder.expect(rf"\(file system fuse\): {os.strerror(code)}.*Using a claim")
         with pytest.raises(TimeoutError, match=f"pid {holder.pid} on"), file_lock(path, timeout=0.1):
             pass
 
@@ -53,6 +55,88 @@ def test_a_mount_whose_locks_fail(cache, peers, code):
         assert (outputs.count("building /"), outputs.count("ended by")) == (1, 3)
         publish(cache / "entry", b"data")
         assert read_published(cache / "entry") == b"data"
+
+
+@pytest.mark.parametrize("cache_sec", [0, 3600], ids=["uncached", "cached"])
+@pytest.mark.parametrize(
+    "codes",
+    [(errno.ENOLCK, errno.ESTALE), (None, errno.ENOLCK), (None, None)],
+    ids=["both fail", "one fails", "each keeps its own locks"],
+)
+def test_two_mounts_of_one_folder_exclude_each_other(tmp_path, peers, codes, cache_sec):
+    one, two = tmp_path / "one", tmp_path / "two"
+    with fuse_mount(one, lock_errno=codes[0], also_on={two: codes[1]}, cache_sec=cache_sec):
+        hosts = [(folder / "a.lock", {"host": folder.name}) for folder in (one, two, one, two)]
+        assert crowd.overlaps(peers, hosts, tmp_path / "inside", rounds=40) == 0
+
+
+def test_cached_attributes_hide_neither_a_holders_life_nor_its_death(tmp_path, peers):
+    one, two = tmp_path / "one", tmp_path / "two"
+    with fuse_mount(one, lock_errno=errno.ENOLCK, also_on={two: errno.ENOLCK}, cache_sec=3600):
+        holder = peers.holder(one / "a.lock", host="one", HASTY=1, INITWATCH_WITNESS="thread")
+        waiter = peers.contender(two / "a.lock", host="two", HASTY=0.7)
+        assert waiter.expect(r"^holding|waited [3-9]\.")[0] != "holding"
+        holder.popen.kill()
+        waiter.expect("^holding")
+
+
+def test_a_server_that_was_away_costs_a_live_holder_nothing(cache, peers):
+    with fuse_mount(cache, lock_errno=errno.ENOLCK) as mount:
+        holder = peers.holder(cache / "a.lock", host="one", HASTY=1, INITWATCH_WITNESS="thread")
+        holder.popen.send_signal(signal.SIGSTOP)
+        waiter = peers.contender(cache / "a.lock", host="two", HASTY=1)
+        until(lambda: list(cache.glob("a.lock.claim/*.*")) or "holding" in waiter.output)
+        assert "holding" not in waiter.output
+        mount.stop()
+        waiter.expect(r"has not answered for [3-9]")
+        mount.resume()
+        until(lambda: list(cache.glob("a.lock.claim/*.*.[23].*")))
+        holder.popen.send_signal(signal.SIGCONT)
+        until(lambda: not list(cache.glob("a.lock.claim/*.*")))
+        holder.tell()
+        assert "was removed" not in holder.finish()
+
+
+def test_containers_with_one_host_name_do_not_trust_each_others_pids(cache, peers):
+    """Each is pid 1, with local locks of its own. The holder keeps the GIL, so its adopted keeper answers."""
+    own_locks = 'mount -t tmpfs none /tmp/initwatch-locks-0 && exec "$@"'
+    container = ("unshare", "--pid", "--kill-child", "--mount-proc", "sh", "-c", own_locks, "sh")
+    os.makedirs("/tmp/initwatch-locks-0", 0o700, exist_ok=True)
+    require(*container, "true")
+    options = {"inside": container, "broken": "ENOLCK", "HASTY": 0.7}
+    source = "with initwatch.file_lock(path):\n    print('holding')\n    faults.keep_the_gil()"
+    holder = peers.start(source, cache / "a.lock", **options)
+    holder.expect("^holding")
+    waiter = peers.contender(cache / "a.lock", **options)
+    assert waiter.expect(r"^holding|waited [3-9]\..* held by pid 1 on")[0] != "holding"
+    holder.popen.kill()
+    waiter.expect("^holding")
+
+
+@pytest.mark.parametrize("mode", [0o777, 0o1777, 0o770], ids=oct)
+def test_users_who_cannot_write_each_others_files_share_the_lock_and_clear_it(small_disk, peers, mode):
+    """Each first enters the folder and loads all that it needs, since the way there may be closed to it."""
+    source = """
+os.chroot(path.parent), os.chdir("/"), os.umask(0o077)
+os.setgroups([500]), os.setgid(user := int(os.environ["USER_ID"])), os.setuid(user)
+def flock(*_):
+    raise OSError(37, "No locks available")
+fcntl.flock = flock
+with initwatch.file_lock("/a.lock"):
+    input("holding\\n")
+"""
+    source = "import psutil\nwith initwatch.file_lock(path.with_name('warm.lock')): pass" + source
+    os.chown(small_disk, 0, 500)
+    small_disk.chmod(mode)
+    (small_disk / "tmp").mkdir()
+    (small_disk / "tmp").chmod(0o1777)
+    options = {"HASTY": 0.7, "INITWATCH_WITNESS": "thread"}
+    holder = peers.start(source, small_disk / "a.lock", USER_ID=1001, **options)
+    holder.expect("^holding")
+    waiter = peers.start(source, small_disk / "a.lock", USER_ID=1002, **options)
+    assert waiter.expect("^holding|has waited")[0] != "holding"
+    holder.popen.kill()
+    waiter.expect("Using a claim.*\nholding")
 
 
 def test_a_wait_on_a_hung_mount_is_not_silent(cache, peers):

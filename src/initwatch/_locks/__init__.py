@@ -1,7 +1,7 @@
 """Locks and caches for ranks that share a folder. A wait for a lock is logged, and no reader sees half a file.
 
-filelock provides the mutual exclusion. This package adds who holds a lock, a fallback for file systems where
-locking is broken, and atomic results. It works with or without arm().
+filelock provides the kernel's lock. This package adds a lock for where that one fails (`claims.py`), who holds
+a lock, and atomic results. It works with or without arm().
 """
 
 from .building import build_once

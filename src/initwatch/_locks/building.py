@@ -1,18 +1,14 @@
 """build_once(): one process builds in a scratch folder, and the result gets its final name in one step.
 
-A killed builder leaves its scratch folder behind, and the next builder may remove that only if the first has
-really ended. Pids and ages cannot show that across hosts. So a scratch folder's name holds a mark for each lock
-that its builder held: a digest of the host or kernel, and of the lock file's inode. Whoever now holds one of
-the same locks knows that the builder is gone.
-
-A mark made on another host counts only if we have waited for that host's lock. Some mounts keep locks
-separately on each host, and there both builders may be running.
+A killed builder leaves its scratch folder behind, and whoever gets the lock next removes it. If that builder was
+only cut off for so long that it lost the lock, it finds its folder gone, and waits for the result like any other.
 """
 
 from __future__ import annotations
 
 import errno
 import os
+import re
 import shutil
 import stat
 import sys
@@ -22,7 +18,6 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from . import paths
-from .evidence import boot_id, kernel_holders
 from .locking import Acquisition
 from .publishing import flush_to_disk
 from .retrying import retried
@@ -48,13 +43,34 @@ def build_once(path: _Path, build: Callable[[Path], object]) -> _Path:
     shown = paths.absolute(path)
     target = paths.real(shown)
     if not _is_finished(target):
-        acquisition = Acquisition(paths.beside(target, "", ".build.lock"))
-        if acquisition.acquire(unless=lambda: os.path.exists(target)):
-            try:
-                _build_under(acquisition, target, build)
-            finally:
-                acquisition.release()
+        try:
+            _wait_or_build(target, build, remove_leftovers=True)
+        except _ScratchLost:
+            # Whoever removed it may be building, and two builders must not undo each other's work in turn.
+            _wait_or_build(target, build, remove_leftovers=False)
     return _usable(path, target)
+
+
+class _ScratchLost(FileNotFoundError):
+    pass
+
+
+def _wait_or_build(target: str, build: Callable[[Path], object], *, remove_leftovers: bool) -> None:
+    acquisition = Acquisition(paths.beside(target, "", ".build.lock"))
+    if not acquisition.acquire(unless=lambda: os.path.exists(target)):
+        return
+    prefix, pid, undeleted = paths.beside(target, ".", ".building-"), os.getpid(), []
+    try:
+        if remove_leftovers and acquisition.excludes_other_hosts():
+            undeleted = _remove_leftovers(prefix)
+        if not _is_finished(target):
+            _build_in(prefix + os.urandom(6).hex(), target, build)
+    finally:
+        try:
+            for folder in undeleted if os.getpid() == pid else ():
+                _remove(folder)
+        finally:
+            acquisition.release()
 
 
 def _usable(path: _Path, target: str) -> _Path:
@@ -78,57 +94,36 @@ def _is_finished(target: str) -> bool:
     return True
 
 
-def _build_under(acquisition: Acquisition, target: str, build: Callable[[Path], object]) -> None:
-    prefix = paths.beside(target, ".", ".building-")
-    own_marks, wait = _marks_of(acquisition), acquisition.wait
-    inodes = {lock.inode for lock in acquisition.taken if lock.inode and lock.path == wait.real_path}
-    awaited_marks = [_mark(host, inode) for host, inode in wait.past_holders if inode in inodes]
-    undeleted = _remove_leftovers(prefix, {*own_marks, *awaited_marks})
-    if _is_finished(target):
-        return
-    scratch = prefix + "-".join([*own_marks, os.urandom(6).hex()])
-    try:
-        os.makedirs(scratch)
-    except OSError as error:
-        raise paths.explained(error, target, "it is not built yet, and cannot be built here") from error
+def _build_in(scratch: str, target: str, build: Callable[[Path], object]) -> None:
+    result, canary = Path(scratch, os.path.basename(target)), Path(scratch, f".{os.urandom(6).hex()}")
     pid = os.getpid()
     try:
-        result, canary = Path(scratch, os.path.basename(target)), Path(scratch, f".{os.urandom(6).hex()}")
-        canary.touch()
-        build(result)
-        # Someone removed the scratch folder. If build() made it again, the result is incomplete.
-        if not canary.exists():
-            raise FileNotFoundError(errno.ENOENT, "the scratch folder was emptied during the build", scratch)
-        if not result.exists():
-            raise FileNotFoundError(
-                errno.ENOENT, f"build() returned without making a file or folder at {result}, for", target
-            )
-        result = _movable(result)
-        _flush_tree(result)
-        retried(lambda: _move_into_place(result, target), target, writing=True)
+        try:
+            os.makedirs(scratch)
+            canary.touch()
+        except OSError as error:
+            raise paths.explained(error, target, "it is not built yet, and cannot be built here") from error
+        try:
+            build(result)
+            if os.path.exists(canary):  # If not, and build() made the folder again, the result is incomplete.
+                return _publish(result, target)
+        except Exception:
+            if os.path.exists(canary) or os.getpid() != pid:
+                raise
+        raise _ScratchLost(errno.ENOENT, "the scratch folder was emptied during the build", scratch)
     finally:
         if os.getpid() == pid:  # A child that build() forked may unwind through here too.
-            for folder in (scratch, *undeleted):
-                _remove(folder)
+            _remove(scratch)
 
 
-def _marks_of(acquisition: Acquisition) -> list[str]:
-    """The marks for the locks that are held, as the module's docstring describes them."""
-    marks = []
-    for lock in acquisition.taken:
-        if not lock.inode:
-            continue
-        shared = lock.path == acquisition.wait.real_path
-        if shared:
-            marks.append(_mark(acquisition.host, lock.inode))
-        # A lock in this kernel excludes all its containers, whatever their host names, so mark it by the boot id.
-        if not shared or os.getpid() in kernel_holders(lock.path):
-            marks.append(_mark(boot_id() or acquisition.host, lock.device, lock.inode))
-    return marks
-
-
-def _mark(*where: object) -> str:
-    return paths.digest(*where, size=6)
+def _publish(result: Path, target: str) -> None:
+    if not result.exists():
+        raise FileNotFoundError(
+            errno.ENOENT, f"build() returned without making a file or folder at {result}, for", target
+        )
+    result = _movable(result)
+    _flush_tree(result)
+    retried(lambda: _move_into_place(result, target), target, writing=True)
 
 
 def _movable(result: Path) -> Path:
@@ -143,20 +138,21 @@ def _movable(result: Path) -> Path:
     return result
 
 
-def _remove_leftovers(prefix: str, ended_marks: set[str]) -> list[str]:
-    """Removes the scratch folders of builds that have ended. Returns those that could not be removed."""
+def _remove_leftovers(prefix: str) -> list[str]:
+    """Removes the scratch folders of earlier builders. Returns those that could not be removed yet."""
     parent, start = os.path.split(prefix)
     try:
         names = os.listdir(parent)
     except OSError:
         return []
-    leftovers = [
-        os.path.join(parent, name)
-        for name in names
-        if name.startswith(start) and not ended_marks.isdisjoint(name[len(start) :].split("-"))
-    ]
-    # A killed builder's compiler can outlive it and go on writing there for a while.
-    return [folder for folder in leftovers if not _remove(folder)]
+    undeleted = []
+    for name in filter(re.compile(re.escape(start) + "[0-9a-f-]+").fullmatch, names):
+        # Renamed first, so that a builder that still runs cannot publish a result that is half removed.
+        with suppress(OSError):
+            os.rename(os.path.join(parent, name), folder := prefix + os.urandom(6).hex())
+            if not _remove(folder):  # A killed builder's compiler can go on writing there for a while.
+                undeleted.append(folder)
+    return undeleted
 
 
 def _remove(folder: str) -> bool:
@@ -189,7 +185,7 @@ def _flush_tree(result: Path) -> None:
 
 
 def _move_into_place(result: Path, target: str) -> None:
-    """Never replaces an existing result: under the local fallback, another host may have finished first."""
+    """Never replaces an existing result: if we have lost the lock, another may have finished first."""
     try:
         mode = result.lstat().st_mode
         if stat.S_ISREG(mode) and sys.platform != "win32":

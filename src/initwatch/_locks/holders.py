@@ -17,6 +17,7 @@ from typing import NamedTuple
 from .. import _api
 from .._base.formatting import clean
 from .._base.launchers import launcher_identity
+from .claims import Claimant
 from .evidence import aliases, kernel_holders, may_be_running
 from .paths import beside
 
@@ -77,6 +78,14 @@ def _read_note(lock_path: str) -> LockHolder | None:
             if 0 < pid < 2**32 and 0 < since < _YEAR_3000:
                 return LockHolder(host, pid, rank, since)
     return None
+
+
+def claim_holder(lock_path: str, claimant: Claimant) -> LockHolder | None:
+    """The holder that has a claim. The kernel is not asked: its locks pass among the waiters meanwhile."""
+    note = _read_note(lock_path)
+    if note and note.pid == claimant.pid:
+        return note
+    return LockHolder(socket.gethostname(), claimant.pid) if claimant.is_running() else None
 
 
 def find_holder(lock_path: str, *other_notes: str) -> LockHolder | None:

@@ -7,15 +7,23 @@ from __future__ import annotations
 
 import errno
 import gc
+import inspect
 import os
 import sys
 import time
 from contextlib import suppress
+from typing import Any
 
 import filelock
 
+from .evidence import soft_lock_has_owner
+
 # Older versions report every error of flock (on Windows, of open) as "held by another", and so retry it for ever.
 _HIDES_ERRORS = not hasattr(filelock, "lock_descriptor")
+# On ENOSYS filelock may turn to a soft lock. That does not exclude a host whose flock works, and a dead holder on
+# another host keeps it for ever. Versions that cannot be told not to are not called where flock is missing.
+_CAN_REFUSE_SOFT_LOCKS = "fallback_to_soft" in inspect.signature(filelock.BaseFileLock.__init__).parameters
+_OPTIONS: dict[str, Any] = {"fallback_to_soft": False} if _CAN_REFUSE_SOFT_LOCKS else {}
 FORBIDDEN = {errno.EROFS, errno.EACCES, errno.EPERM}
 _BROKEN = {errno.ENOLCK, errno.ESTALE, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS, *FORBIDDEN}
 _BROKEN_ON_WINDOWS = (1, 50)  # Invalid function, not supported: a share without locks.
@@ -46,14 +54,44 @@ def is_held_by_this_thread(real_path: str) -> bool:
     return False
 
 
+def _is_softly_held(path: str) -> bool:
+    """Whether a plain filelock has turned the lock file into a soft lock, as it does on ENOSYS."""
+    if not soft_lock_has_owner(path):
+        return False
+    try:
+        with filelock.SoftFileLock(path, timeout=0):  # It clears the lock of a dead holder where it can.
+            return False
+    except filelock.Timeout:
+        return True
+    except OSError:
+        return False
+
+
+def keep_soft_locks_out(path: str) -> bool:
+    """A plain filelock on ENOSYS takes an empty lock file for a holder. Makes one, unless such a lock is held."""
+    if _is_softly_held(path):
+        return False
+    with suppress(OSError):
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+    return not soft_lock_has_owner(path)
+
+
+def let_soft_locks_in(path: str) -> None:
+    with suppress(OSError):
+        if not os.stat(path).st_size:
+            os.unlink(path)
+
+
 class NativeLock:
     def __init__(self, path: str) -> None:
         self.path = path
         self.device = self.inode = 0  # Of the file that was locked; 0 if unknown.
-        self._lock = filelock.FileLock(path, thread_local=False)
+        self._lock = filelock.FileLock(path, thread_local=False, **_OPTIONS)
 
     def attempt(self) -> bool:
         try:
+            if not _CAN_REFUSE_SOFT_LOCKS:
+                _raise_if_flock_is_missing(self.path)
             self._lock.acquire(blocking=False)
         except filelock.Timeout:
             if _HIDES_ERRORS:
@@ -114,7 +152,7 @@ class NativeLock:
                 os.close(descriptor)
 
     def _descriptor(self) -> int | None:
-        # This is private. The public way, on_acquired, is new and turns off filelock's soft lock for ENOSYS.
+        # This is private. The public way, on_acquired, is only in new versions.
         return getattr(getattr(self._lock, "_context", None), "lock_file_fd", None)
 
 
@@ -130,6 +168,9 @@ if sys.platform == "win32":
                     raise
                 time.sleep(0.02)
 
+    def _raise_if_flock_is_missing(path: str) -> None:
+        pass
+
     def _is_visibly_held(path: str) -> bool:
         return False
 
@@ -141,8 +182,16 @@ else:
         try:
             _probe(path, os.O_RDWR, fcntl.LOCK_EX)
         except OSError as error:
-            # With ENOSYS, the attempt was on a soft lock, and that is held.
-            if error.errno not in (errno.EAGAIN, errno.EACCES, errno.ENOSYS, errno.ENOENT):
+            if error.errno not in (errno.EAGAIN, errno.EACCES, errno.ENOENT):
+                raise
+
+    def _raise_if_flock_is_missing(path: str) -> None:
+        try:
+            if not os.path.exists(path):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+            _probe(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, fcntl.LOCK_EX)
+        except OSError as error:
+            if error.errno == errno.ENOSYS:
                 raise
 
     def _is_visibly_held(path: str) -> bool:
@@ -153,7 +202,7 @@ else:
         return False
 
     def _probe(path: str, access: int, kind: int) -> None:
-        descriptor = os.open(path, access | os.O_NONBLOCK)
+        descriptor = os.open(path, access | os.O_NONBLOCK, 0o666)
         try:
             fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
         finally:

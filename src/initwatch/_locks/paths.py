@@ -50,6 +50,11 @@ def digest(*parts: object, size: int = 16) -> str:
     return hashlib.blake2b(ascii(parts).encode(), digest_size=size).hexdigest()
 
 
+def mark(*parts: object) -> str:
+    """A digest that is short enough for several to share a file's name."""
+    return digest(*parts, size=6)
+
+
 def beside(path: str, prefix: str, suffix: str) -> str:
     """The path of a sibling named after `path`. A long name is shortened, with a digest to keep it distinct."""
     folder, name = os.path.split(path)

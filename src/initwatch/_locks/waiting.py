@@ -20,8 +20,9 @@ from .._base.safe_log import handle_past, has_lost_a_stream
 from .._base.settings import Settings
 from .._base.threads import Event, OwnThread, wait_for_end
 from .._rank import declared
+from .claims import Claimant
 from .evidence import file_system
-from .holders import LockHolder, find_holder
+from .holders import LockHolder, claim_holder, find_holder
 
 FIRST_WARNING = 10.0
 _LONGEST_INTERVAL = 3600.0
@@ -69,11 +70,9 @@ class LockWait:
         self.path = self.real_path = path
         self.contended: str | None = None  # The lock file that was last found held.
         self.holder: LockHolder | None = None
-        # The host and the lock's inode, for each holder so far.
-        self.past_holders: set[tuple[str, int]] = set()
+        self._claimant: Claimant | None = None
         self._began = self._last_attempt = time.monotonic()
         self._silent_ticks = 0
-        self._last_holder: tuple[str, int] | None = None
         self._next_look = 0.0
         self._interval = self._due = 0.0  # Set on first need, since most acquisitions never wait.
         self._schedule_lock = native.Lock()
@@ -90,15 +89,13 @@ class LockWait:
     def waited(self) -> float:
         return time.monotonic() - self._began
 
-    def found_held(self, lock_path: str) -> None:
-        """Called after each attempt that met a holder."""
+    def found_held(self, lock_path: str, claimant: Claimant | None = None) -> None:
+        """Called after each attempt that met a holder: of the kernel's lock, or else of this claim."""
         now = self._last_attempt = time.monotonic()
         self._silent_ticks = 0
-        # The last holder's note is trusted only now that the lock was held both before and after it was read.
-        if self._last_holder:
-            self.past_holders.add(self._last_holder)
-        due = self._warning_is_due()
-        if due or now >= self._next_look or lock_path != self.contended:
+        is_new = (lock_path, claimant) != (self.contended, self._claimant)
+        self._claimant, due = claimant, self._warning_is_due()
+        if due or is_new or now >= self._next_look:
             self.look_up_holder(lock_path)
         if due:
             self._warn(self.describe_holder())
@@ -107,12 +104,14 @@ class LockWait:
         self.contended = lock_path
         # Look again soon at first, because a holder writes its note just after it takes the lock.
         self._next_look = time.monotonic() + min(_LOOK_INTERVAL, self._interval, 0.05 + self.waited())
-        self.holder = find_holder(lock_path, *{self.real_path} - {lock_path})
         facts = {"path": lock_path}
+        if claimant := self._claimant:
+            self.holder = claim_holder(lock_path, claimant)
+            facts["claimant_here"] = str(claimant.pid) if claimant.is_running() else ""
+        else:
+            self.holder = find_holder(lock_path, *{self.real_path} - {lock_path})
         if holder := self.holder:
             facts.update(holder=str(holder), holder_host=holder.host, holder_pid=str(holder.pid))
-            with suppress(OSError):
-                self._last_holder = holder.host, os.stat(lock_path).st_ino
         if lock_path != self.real_path:
             facts["stands_for"] = self.real_path
         declared.waits[threading.get_ident()] = facts

@@ -11,11 +11,31 @@ import re
 import stat
 
 from .._base.pids import all_pids
-from . import procfs
+from . import mounts, procfs
 
 _BUILD_TOOL = re.compile(
     r"ninja|g?make|cmake|nvcc|cicc|ptxas|hipcc|cc1(plus)?|(.*-)?(cc|gcc|[gc]\+\+|clang.*|ld)"
 )
+# File systems whose flock reaches every host, with the mount options under which it does not. Many others keep
+# flock to each host without an error.
+_NFS = "nolock|local_lock=(all|flock)"
+_SHARED_LOCKS = {"nfs": _NFS, "nfs4": _NFS, "lustre": "localflock|noflock", "cifs": "nobrl", "smb3": "nobrl",
+                 "gfs2": "localflocks", "ocfs2": "localflocks", "ceph": ""}  # fmt: skip
+
+
+def lock_service(real_path: str) -> str:
+    """The type of the path's file system, if all who mount it as that type see each other's flock. Else ""."""
+    kind = mounts.lookup(mounts.table(), real_path)
+    if mounts.is_local(kind):
+        return kind
+    if kind not in _SHARED_LOCKS:
+        return ""
+    device = os.stat(real_path).st_dev
+    row = rf"^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - {kind} \S* (\S+)$"
+    found = re.search(row, os.fsdecode(procfs.read("/proc/self/mountinfo", 1 << 22)), re.M)
+    if not found or any(re.fullmatch(_SHARED_LOCKS[kind], option) for option in found[1].split(",")):
+        return ""
+    return kind
 
 
 def _descriptors_on(pid: int, real_path: str) -> list[int]:

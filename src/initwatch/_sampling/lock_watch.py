@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import socket
 import time
@@ -31,11 +32,15 @@ class _Ages:
         return max(time.time() - changed, now - since)
 
 
-def _inspect(path: str, marker: bool, waiter: int, ages: _Ages) -> tuple[Lock, list[int]]:
-    """Can hang."""
+def _inspect(
+    path: str, marker: bool, claimant: str | None, waiter: int, ages: _Ages
+) -> tuple[Lock, list[int]]:
+    """Can hang. If `file_lock` waits for a claim, `claimant` is its holder's pid, or "" for one out of sight."""
     filesystem = mounts.filesystem_of(path)
     lock = Lock(clean(path), clean(filesystem), mounts.is_local(filesystem), marker)
     try:
+        if claimant is not None:  # The kernel's lock then only passes among the waiters.
+            return lock, [int(claimant)] if claimant.isdecimal() else []
         lock.age = ages.of(path)
         if not marker:
             pids = locks.kernel_holders(path)
@@ -70,7 +75,7 @@ class LockWatch:
 
     def look(self, wanted: dict[str, tuple[bool, dict[str, str]]]) -> tuple[Lock, ...]:
         """`wanted`: for each path, whether it is a marker, and the waiting thread's facts."""
-        known = {path: self._find(path, marker) for path, (marker, _) in wanted.items()}
+        known = {path: self._find(path, marker, facts) for path, (marker, facts) in wanted.items()}
         self._known = known
         self._ages.seen = {path: age for path in known if (age := self._ages.seen.get(path))}
         self._owner = {path: owner for path, owner in self._owner.items() if path in known}
@@ -79,13 +84,12 @@ class LockWatch:
         holders = {pid: holder for pid in pids if (holder := self._follow(pid)) is not None}
         return tuple(self._describe(path, wanted[path][1], holders) for path in known)
 
-    def _find(self, path: str, marker: bool) -> tuple[Lock, list[int]]:
-        pid = self._waiter.pid
+    def _find(self, path: str, marker: bool, facts: dict[str, str]) -> tuple[Lock, list[int]]:
+        pid, claimant = self._waiter.pid, facts.get("claimant_here")
         last = self._known.get(path) or (Lock(clean(path), marker=marker, searched=False), [])
         what = f"the holder of {clean(path)}"
-        return self._waiter.attempt(
-            what, lambda: self._limit(("lock", path), lambda: _inspect(path, marker, pid, self._ages)), last
-        )
+        inspect = functools.partial(_inspect, path, marker, claimant, pid, self._ages)
+        return self._waiter.attempt(what, lambda: self._limit(("lock", path), inspect), last)
 
     def _follow(self, pid: int) -> Holder | None:
         if pid == self._waiter.pid:

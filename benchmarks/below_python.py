@@ -9,7 +9,10 @@ import time
 
 import psutil
 
-from initwatch._probes.native import stack
+from initwatch._probes.native import nccl_recorder, stack
+
+# gloo's recorder has the layout of NCCL's, and needs no GPU.
+GLOOS = rb"libtorch_cpu\.so", b"_ZZN4c10d14FlightRecorderIN3c105EventEE3getEvE8instance"
 
 # Two ranks train with DDP under a short period, so that they are looked at often, and then rank 1 stops.
 RANK = """
@@ -64,6 +67,12 @@ def read_natively(pid: int) -> tuple[float, int]:
     return 1e3 * (time.perf_counter() - began), len(found.frames if found else ())
 
 
+def read_recorder(pid: int) -> tuple[float, int]:
+    began = time.perf_counter()
+    entries = nccl_recorder.read(pid, *GLOOS)
+    return 1e3 * (time.perf_counter() - began), len(entries)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", default="30", help="of training")
@@ -84,6 +93,8 @@ def main() -> None:
             print(
                 f"{frames} native frames through libtorch: {first:.0f} ms and {grown:.1f} MB, then {later:.1f} ms"
             )
+            (first, entries), (later, _) = read_recorder(ranks[0].pid), read_recorder(ranks[0].pid)
+            print(f"{entries} entries of the recorder from memory: {first:.0f} ms, then {later:.0f} ms")
         finally:
             for rank in ranks:
                 rank.kill()

@@ -25,9 +25,10 @@ def entry(name, number, group="0", *, done=True, size=8, p2p=0, title="default_p
     }  # fmt: skip
 
 
-def with_ledger(number, entries, main=None, members=None, outsider=None, **fields):
+def with_ledger(number, entries, main=None, members=None, outsider=None, unread=(), **fields):
     main = main or thread("loss = float(total)", native=CUDA)
     raw = {"dumps": [json.dumps({"entries": entries}).encode()], "members": members or {"0": []}}
+    raw["unread"] = dict.fromkeys(unread, "it is off")
     return rank(
         number,
         main,
@@ -70,6 +71,27 @@ def test_another_operation_or_size_is_named(odd, told):
 def test_sizes_that_may_rightly_differ_name_nobody():
     ranks = [with_ledger(n, reduces(9, 9, name="nccl:all_to_all", size=8 + (n == 2))) for n in range(4)]
     assert causes(ranks) == [("unknown", [])]
+
+
+def test_a_rank_whose_recorder_was_not_read_is_not_taken_to_have_issued_nothing():
+    ranks = [
+        with_ledger(0, reduces(5, 5)),
+        with_ledger(1, reduces(5, 5)),
+        with_ledger(2, [], unread=["nccl"]),
+    ]
+    assert causes(ranks) == [("unknown", [])]
+
+
+def test_ranks_that_wait_in_torch_with_no_collective_in_their_ledgers_are_told_so():
+    def missing(ranks):
+        (found,) = diagnose(ranks, 2)
+        return [line for line in found.evidence if line.startswith("missing: no ledger")]
+
+    in_torch = thread("loss.item()", native=(NativeFrame("libtorch_cuda.so", "at::native::item"), *CUDA))
+    assert "lists none" in missing([with_ledger(n, [], in_torch) for n in range(2)])[0]
+    assert "from outside" in missing([rank(n, in_torch, outside=True) for n in range(2)])[0]
+    assert not missing([with_ledger(n, reduces(5, 5), in_torch) for n in range(2)])
+    assert not missing([rank(n, thread("step()", native=CUDA), outside=True) for n in range(2)])
 
 
 def test_a_tie_names_nobody():

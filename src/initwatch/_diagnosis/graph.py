@@ -196,15 +196,18 @@ class Graph:
         here = set(self.inside[collective])
         # A ledger is read only after a while, so for a moment some ranks in a collective have one and some not.
         lacks_ledger = any(state.snapshot.ledger is None for state in here)
+        unread = tuple(
+            {name for state in here if state.snapshot.ledger for name in state.snapshot.ledger.unread}
+        )
 
         def is_absent(state: ProcessState) -> bool:
             if state.liveness == "stopped":  # It does not do its part, even if it has entered.
                 return True
-            if collective.group and state.snapshot.ledger is not None:
-                return _has_yet_to_run(collective, state, state.snapshot.ledger)
-            may_be_here = (
-                state.wait.kind == "collective" if collective.group else state.wait.group and lacks_ledger
-            )
+            ledger, group = state.snapshot.ledger, state.wait.group
+            if collective.group and ledger is not None and ledger.covers(collective.group):
+                return _has_yet_to_run(collective, state, ledger)
+            is_unknown_here = group and (lacks_ledger or group.startswith(unread))
+            may_be_here = state.wait.kind == "collective" if collective.group else is_unknown_here
             return not may_be_here and state not in self._unspecified
 
         absent = [state for state in self.members(collective) if state not in here and is_absent(state)]

@@ -19,6 +19,10 @@ def issued_as(state: ProcessState, group: str, number: int) -> Operation | None:
     return None if ledger is None else ledger.operation(group, number)
 
 
+def _has_whole_ledger(state: ProcessState) -> bool:
+    return state.snapshot.ledger is not None and not state.snapshot.ledger.unread
+
+
 def root_of(state: ProcessState) -> str:
     """The recorder leaves a broadcast's root out, but the frame of a rank that is still in the call has it."""
     return state.thread.facts.get("root", "")
@@ -105,7 +109,7 @@ def _first_to_differ(job: JobState, memberships: list[int]) -> Diagnosis | None:
     """
     alike: dict[tuple[Step, ...], list[ProcessState]] = defaultdict(list)
     for state in job.ranks.values():
-        if (ledger := state.snapshot.ledger) is not None and _memberships(state) == memberships:
+        if (ledger := state.snapshot.ledger) and not ledger.unread and _memberships(state) == memberships:
             alike[ledger.steps].append(state)
     by_position: dict[int, dict[Step, list[ProcessState]]] = defaultdict(lambda: defaultdict(list))
     for steps, states in alike.items():
@@ -159,7 +163,7 @@ def absent(graph: Graph, group: Group) -> Diagnosis | None:
     ):
         return None
     # With nothing unfinished in its ledger, a rank's GPU has only its own work to do.
-    is_own_gpu = all(state.wait.kind == "gpu" and state.snapshot.ledger is not None for state in missed)
+    is_own_gpu = all(state.wait.kind == "gpu" and _has_whole_ledger(state) for state in missed)
     if not missed or graph.job.unobserved or len(group) >= len(waiters) + is_own_gpu:
         return None
     found = blame("absent", missed, inferred=True)

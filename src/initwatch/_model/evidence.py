@@ -182,6 +182,10 @@ class Ledger(Struct, omit_defaults=True, gc=False):
     steps: Annotated[
         tuple[Step, ...], _BOUNDED
     ] = ()  # Up to the first unfinished collective, or else the latest.
+    unread: Annotated[tuple[str, ...], _BOUNDED] = ()  # The backends that it lacks, such as `nccl`.
+
+    def covers(self, group: str) -> bool:
+        return not group.startswith(self.unread)
 
     def group(self, name: str) -> GroupRecord | None:
         return next((each for each in self.groups if each.name == name), None)
@@ -268,6 +272,7 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     status: tuple[str, ...] = ()  # From status providers.
     missing: tuple[str, ...] = ()  # Evidence that could not be had, and why.
     native_error: str = ""  # Why native frames could not be read.
+    ledger_errors: Annotated[tuple[str, ...], _BOUNDED] = ()  # What its ledger lacks, and why.
     failure: Failure | None = None
     exit: Exit | None = None
     left_abruptly: bool = False  # It exited with status 0 and ran no exit hook, as by os._exit().

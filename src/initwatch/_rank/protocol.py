@@ -43,7 +43,9 @@ class RawFailure(TypedDict):
 class RawLedger(TypedDict):
     """What `_waits.flight_recorder` makes a ledger of."""
 
-    dumps: list[bytes]  # The flight recorders' JSON.
+    dumps: list[bytes]  # The JSON of the recorders that can be dumped without CUDA.
+    has_nccl_entries: bool  # ProcessGroupNCCL's recorder may have some. The witness reads them from memory.
+    unread: dict[str, str]  # By backend, why its collectives cannot be had.
     members: dict[str, list[int]]  # By group's name, in the order of their ranks in it. Empty: all ranks.
     made: int  # How many groups it has made, the default one and those that it is not in included.
     messages: list[tuple[int, str, str, int]]  # gloo's unfinished ones: thread, send or recv, group, peer.
@@ -59,7 +61,8 @@ ToWitness = (
     Start
     # Answers "ask". With the settings now, and `recorder.mark()`.
     | tuple[Literal["stacks"], list["RawThread"], dict[str, str], int]
-    | tuple[Literal["details"], RawLedger | None, list[RawRaised], list[RawTask]]  # Answers "ask_details".
+    # Answers "ask_details". With `recorder.read()`.
+    | tuple[Literal["details"], RawLedger | str | None, list[RawRaised], list[RawTask]]
     | tuple[Literal["status"], list[str]]  # From the status providers.
     | tuple[Literal["finished"], RawFailure | None]  # None: the rank is ready.
 )

@@ -19,7 +19,9 @@ from .._base.threads import is_own_thread
 from .._model.claims import LOCK_KINDS, NETWORK_KINDS, PEER_KINDS, THREAD_KINDS, Wait
 from .._model.evidence import Failure, Frame, Snapshot, Stack, Thread
 from .._probes.limit import Limiter
+from .._probes.native import nccl_recorder
 from .._probes.source import read_source
+from .._waits.flight_recorder import Entry
 from .._waits.places import innermost_index, users_index
 from .._waits.resolve import wait_of
 from .answers import Answers
@@ -78,6 +80,10 @@ class Sampler:
     def close(self) -> None:
         self.limit.close()
         self._native_limit.close()
+
+    def nccl_entries(self) -> list[Entry]:
+        """Raises OSError with the reason if they cannot be read."""
+        return self._native_limit("recorder", lambda: nccl_recorder.read(self._pid))
 
     def _context(self, file: str, line: int) -> SourceContext:
         if (file, line) not in self._contexts:

@@ -1,4 +1,4 @@
-"""Reduces a rank's dumps of the flight recorder to its ledger. Pure.
+"""Reduces the entries of a rank's flight recorders to its ledger. Pure.
 
 Groups go by their backend and name, since `pg_id` differs from rank to rank. Only `collective_seq_id` is compared,
 since messages move the other counters. gloo's entries stay `scheduled`, and are `retired` when they end. NCCL
@@ -13,6 +13,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from heapq import merge
 from itertools import groupby
 from typing import TYPE_CHECKING
 
@@ -43,7 +44,7 @@ EQUAL_SIZES = re.compile(r"all_?reduce|broadcast|reduce|_?(all_?gather|reduce_sc
 _MESSAGE = re.compile(r"(send|recv) [0-9]+(?:->|<-)([0-9]{1,9})")
 
 
-class _Entry(Struct):
+class Entry(Struct):
     process_group: tuple[str, str]
     profiling_name: str
     collective_seq_id: int
@@ -78,11 +79,11 @@ class _Config(Struct):
 
 
 class Dump(Struct):
-    entries: list[_Entry] = []
+    entries: list[Entry] = []
     pg_config: dict[str, _Config] = {}
 
 
-def _operation(batch: list[_Entry]) -> Operation:
+def _operation(batch: list[Entry]) -> Operation:
     first, size = batch[0], ""
     if len(batch) == 1 and EQUAL_SIZES.fullmatch(first.name):
         size = f"{sum(map(math.prod, first.input_sizes))} {' '.join(first.input_dtypes[:1])}".strip()
@@ -96,7 +97,7 @@ def _message(ident: int, name: str, group: str, peer: int, members: Sequence[int
         yield Unfinished(ident, Operation(0, name), group, members[peer] if members else peer)
 
 
-def _unfinished(batch: list[_Entry], members: Sequence[int]) -> Iterator[Unfinished]:
+def _unfinished(batch: list[Entry], members: Sequence[int]) -> Iterator[Unfinished]:
     if not batch[0].is_p2p:
         yield Unfinished(batch[0].ident, _operation(batch), batch[0].group)
     for entry in batch:
@@ -104,11 +105,11 @@ def _unfinished(batch: list[_Entry], members: Sequence[int]) -> Iterator[Unfinis
             yield from _message(entry.ident, match[1], entry.group, int(match[2]), members)
 
 
-def _title(entry: _Entry) -> str:
+def _title(entry: Entry) -> str:
     return "" if entry.process_group[1] == "undefined" else clean(entry.process_group[1], 60)
 
 
-def _steps(batches: list[list[_Entry]], total: int, groups: dict[str, list[int]]) -> Iterator[Step]:
+def _steps(batches: list[list[Entry]], total: int, groups: dict[str, list[int]]) -> Iterator[Step]:
     end = next((at + 1 for at, batch in enumerate(batches) if not batch[-1].is_finished), len(batches))
     for at in range(max(end - _MOST_STEPS, 0), end):
         members = groups[batches[at][0].process_group[0]]
@@ -116,7 +117,7 @@ def _steps(batches: list[list[_Entry]], total: int, groups: dict[str, list[int]]
         yield Step(total - len(batches) + at + 1, _operation(batches[at]), _title(batches[at][0]), shape)
 
 
-def _record(batches: list[list[_Entry]], members: Sequence[int]) -> GroupRecord:
+def _record(batches: list[list[Entry]], members: Sequence[int]) -> GroupRecord:
     last = batches[-1][0]
     at = next((at for at, batch in enumerate(batches) if not batch[-1].is_finished), len(batches))
     recent = tuple(map(_operation, batches[max(at - _AROUND, 0) : at + _AROUND]))
@@ -139,13 +140,13 @@ def _new_groups(raw: RawLedger, threads: Sequence[Thread]) -> tuple[GroupRecord,
     return GroupRecord(NEW_GROUPS, "", "", raw["made"] - 1, recent), unfinished
 
 
-def ledger_of(raw: RawLedger, threads: Sequence[Thread]) -> Ledger | None:
-    """None if the recorder writes another format."""
+def ledger_of(raw: RawLedger, threads: Sequence[Thread], nccl: Sequence[Entry] = ()) -> Ledger | None:
+    """`nccl` has the entries that were read from the rank's memory. None if a dump has another format."""
     try:
-        entries = [entry for dump in raw["dumps"] for entry in msgspec.json.decode(dump, type=Dump).entries]
+        lists = [msgspec.json.decode(dump, type=Dump).entries for dump in raw["dumps"]]
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
-    entries.sort(key=lambda entry: entry.time_created_ns if len(raw["dumps"]) > 1 else 0)
+    entries = list(merge(*lists, nccl, key=lambda entry: entry.time_created_ns))
     made, unfinished = _new_groups(raw, threads)
     ledger = _reduced(entries, raw["members"])
     unfinished += ledger.unfinished
@@ -153,7 +154,8 @@ def ledger_of(raw: RawLedger, threads: Sequence[Thread]) -> Ledger | None:
         unfinished += (
             _message(ident, name, "gloo", peer, raw["members"][group]) if group in raw["members"] else ()
         )
-    return Ledger((made, *ledger.groups), tuple(dict.fromkeys(unfinished))[:_MOST_UNFINISHED], ledger.steps)
+    distinct = tuple(dict.fromkeys(unfinished))[:_MOST_UNFINISHED]
+    return Ledger((made, *ledger.groups), distinct, ledger.steps, tuple(raw["unread"]))
 
 
 def ledger_of_dump(dump: Dump) -> Ledger:
@@ -172,11 +174,11 @@ def ledger_of_dump(dump: Dump) -> Ledger:
     return ledger
 
 
-def _reduced(entries: list[_Entry], members: dict[str, list[int]]) -> Ledger:
+def _reduced(entries: list[Entry], members: dict[str, list[int]]) -> Ledger:
     """`members` is by group, and empty for all ranks. The entries of other groups are passed over."""
     unfinished: list[Unfinished] = []
-    collectives: dict[str, list[list[_Entry]]] = defaultdict(list)
-    in_order: list[list[_Entry]] = []
+    collectives: dict[str, list[list[Entry]]] = defaultdict(list)
+    in_order: list[list[Entry]] = []
     seen: set[tuple[str, int]] = set()
     live = (entry for entry in entries if entry.process_group[0] in members)
     for _, parts in groupby(live, lambda each: (each.group, each.collective_seq_id, each.p2p_seq_id)):

@@ -18,7 +18,7 @@ from .._waits.flight_recorder import ledger_of
 if TYPE_CHECKING:
     from .._rank.protocol import RawLedger, RawRaised, RawTask
 
-    Answer = tuple[RawLedger | None, list[RawRaised], list[RawTask]]
+    Answer = tuple[RawLedger | str | None, list[RawRaised], list[RawTask]]
 
 _ANSWER_SEC = 3.0
 
@@ -43,6 +43,25 @@ class Details:
         """The rank has advanced."""
         self._found, self._mark = Snapshot(0), None
 
+    def _take_ledger(self, raw: RawLedger | str | None, evidence: Snapshot) -> None:
+        """`raw` is as from `_rank.recorder.read`."""
+        found = self._found
+        if not isinstance(raw, dict):
+            found.ledger = None
+            found.ledger_errors = (clean(f"no ledger of collectives: {raw}"),) if raw else ()
+            return
+        try:
+            nccl = self._sampler.nccl_entries() if raw["has_nccl_entries"] else []
+        except OSError as error:
+            nccl, self._mark = [], 0  # As if the recorder had moved, so that it is tried again.
+            raw["unread"]["nccl"] = f"torch's flight recorder could not be read: {error.strerror or error}"
+        if (ledger := ledger_of(raw, evidence.threads, nccl)) is None:
+            return self._take_ledger("this torch's flight recorder has an unknown format", evidence)
+        lines = (
+            f"no ledger of the collectives on {backend}: {why}" for backend, why in raw["unread"].items()
+        )
+        found.ledger, found.ledger_errors = ledger, tuple(map(clean, lines))
+
     def _read(self, evidence: Snapshot, mark: int, with_ledger: bool) -> None:
         while not self._answers.empty():  # It came too late for an earlier sample.
             self._answers.get()
@@ -53,7 +72,7 @@ class Details:
             return
         if with_ledger:
             self._mark, self._read_at = mark, time.monotonic()
-            self._found.ledger = ledger and ledger_of(ledger, evidence.threads)
+            self._take_ledger(ledger, evidence)
         self._sampler.answers.take_tasks(tasks)
         self._found.raised = tuple(
             Raised(_name(name), failure_of(raw), is_task) for name, raw, is_task in raised
@@ -70,7 +89,13 @@ class Details:
         if mark is not None:
             is_due = self._mark is None or (mark != self._mark and now - self._read_at > holds_sec)
             self._read(evidence, mark, is_due and with_ledger)
-        return structs.replace(evidence, ledger=found.ledger, raised=found.raised, tasks=found.tasks)
+        return structs.replace(
+            evidence,
+            ledger=found.ledger,
+            raised=found.raised,
+            tasks=found.tasks,
+            ledger_errors=found.ledger_errors,
+        )
 
 
 def _name(text: str) -> str:

@@ -98,6 +98,7 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
     evidence += [f"missing: {what}" for what in missing][:3]
     errors = (state.snapshot.native_error for state in (*culprits[:16], *waiters[:16]))
     evidence += [f"missing: native frames could not be read: {error}" for error in errors if error][:1]
+    evidence += collectives.missing_ledgers([*culprits[:16], *waiters[:16]])
     if job.unobserved and diagnosis.reason != "unknown":
         evidence.append(f"missing: {unobserved(job)[0]}")
     still = waiters if diagnosis.reason == "endless_step" else culprits

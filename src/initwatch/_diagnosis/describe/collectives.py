@@ -152,3 +152,8 @@ def awaited_of(culprit: ProcessState, waiters: Group) -> str:
     members = waiter.wait.members
     is_member = isinstance(members, str) or any(culprit.rank in run for run in members)
     return f"rank {culprit.rank} has not issued {numbered(waiter)}" if is_member else ""
+
+
+def missing_ledgers(states: Group) -> list[str]:
+    errors = dict.fromkeys(error for state in states for error in state.snapshot.ledger_errors)
+    return [f"missing: {error}" for error in errors][:2]

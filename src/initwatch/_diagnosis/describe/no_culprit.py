@@ -3,7 +3,7 @@
 from ..._base.formatting import seconds
 from ..._model.claims import PEER_KINDS
 from ..._waits.places import positions
-from ..model import Diagnosis, Group, JobState, by_rank
+from ..model import Diagnosis, Group, JobState, ProcessState, by_rank
 from . import logged
 from .collectives import numbered
 from .phrases import (
@@ -34,6 +34,25 @@ def _advice(group: Group, job: JobState) -> str:
     if len({state.snapshot.host for state in group}) > 1:
         return f"{step}; then suspect the network between the hosts"
     return step if job.coverage.kernel else f"look for a rank that is missing from the log; {step}"
+
+
+def _no_ledger(group: Group, job: JobState) -> list[str]:
+    """For ranks that wait in torch while no ledger has a collective, unless their `ledger_errors` say why."""
+    ledgers = [state.snapshot.ledger for state in group if state.snapshot.ledger]
+    if not any(map(_is_in_torch, group)) or any(ledger.steps or ledger.unread for ledger in ledgers):
+        return []
+    if ledgers:
+        why = "torch's flight recorder lists none; it lacks those in CUDA graphs, and on backends but gloo and NCCL"
+    elif not job.coverage.arrivals or all(state.snapshot.outside for state in group):
+        why = "it is not read from outside; `initwatch run` or arm() has it read"
+    else:
+        return []
+    return [f"missing: no ledger of collectives: {why}"]
+
+
+def _is_in_torch(state: ProcessState) -> bool:
+    in_python = any("/torch/" in frame.file for frame in state.thread.frames[-1:])
+    return in_python or any(frame.library.startswith("libtorch") for frame in state.thread.native)
 
 
 def _ruled_out(group: Group, job: JobState) -> list[str]:
@@ -75,7 +94,7 @@ def unknown(found: Diagnosis, job: JobState) -> Words:
         gap, step = unobserved(job)
         return Words(f"{summary}; {gap}", ["no rank that was looked at is seen to hold the others up"], step)
     if job.coverage.kernel:
-        return Words(summary, _ruled_out(group, job), _advice(group, job))
+        return Words(summary, _ruled_out(group, job) + _no_ledger(group, job), _advice(group, job))
     if len(group) == 1:
         step = "dump the other ranks too, with `py-spy dump --nonblocking --pid PID`, and give all dumps"
         return Words(

@@ -5,6 +5,8 @@
     unwind     from one frame's registers to its caller's
     stack      joins the three
 
+`nccl_recorder` uses `elf` too, to find torch's flight recorder in a rank's memory.
+
 The readers that exist pause their target, and leave it stopped if they are killed. The ELF libraries parse whole
 tables, which is too slow and too large for libtorch: docs/design.md has the figures.
 """

@@ -15,11 +15,12 @@ Read = Callable[[int, int], bytes]  # Takes an offset in the file, and a length.
 
 _LOAD, _EH_FRAME_HEADER = 1, 0x6474E550
 _SYMBOL_TABLES, _FUNCTIONS = (2, 11), (2, 10)  # Full and dynamic; plain and indirect.
+_VARIABLE = 1
 _SORTED_TABLE = b"\x01\x1b\x03\x3b"  # The form of `.eh_frame_hdr` that every linker writes.
 _SEGMENT, _SECTION = struct.Struct("<I4xQQ8xQ16x"), struct.Struct("<4xI16xQQI20x")
 _SYMBOL = struct.Struct("<IB3xQ8x")
 _CHUNK = _SYMBOL.size << 14
-_LONGEST_ENTRY = 1 << 16
+_LONGEST_ENTRY, _LONGEST_NAME = 1 << 16, 400
 
 
 def short_name(symbol: str) -> str:
@@ -78,17 +79,43 @@ class Elf:
             raise ValueError("the address is in no function")
         return row(index - 1)
 
+    def _symbols_with(self, wanted: bytes, offset: int, size: int) -> Iterator[tuple[int, int, int]]:
+        """The name, kind and value of each symbol in that table that has these bytes in it."""
+        for chunk_at in range(0, size, _CHUNK):
+            if not (chunk := self._read(offset + chunk_at, min(_CHUNK, size - chunk_at))):
+                break
+            at = -1
+            while (at := chunk.find(wanted, at + 1)) >= 0:
+                yield _SYMBOL.unpack_from(chunk, at - at % _SYMBOL.size)
+
+    def _tables(self) -> list[tuple[int, int, int]]:
+        """Each symbol table's offset and size, and the number of the section with its names."""
+        return [
+            each[1:] for each in self._sections if each[0] in _SYMBOL_TABLES and each[3] < len(self._sections)
+        ]
+
     def _names(self, start: int) -> Iterator[bytes]:
-        wanted = struct.pack("<Q", start)
-        for kind, offset, size, strings in self._sections:
-            for chunk_at in range(0, size if kind in _SYMBOL_TABLES else 0, _CHUNK):
-                if not (chunk := self._read(offset + chunk_at, min(_CHUNK, size - chunk_at))):
-                    break
-                at = -1
-                while (at := chunk.find(wanted, at + 1)) >= 0:
-                    name, info, value = _SYMBOL.unpack_from(chunk, at - at % _SYMBOL.size)
-                    if value == start and info & 15 in _FUNCTIONS and strings < len(self._sections):
-                        yield self._read(self._sections[strings][1] + name, 400).partition(b"\0")[0]
+        for offset, size, strings in self._tables():
+            for name, info, value in self._symbols_with(struct.pack("<Q", start), offset, size):
+                if value == start and info & 15 in _FUNCTIONS:
+                    yield self._read(self._sections[strings][1] + name, _LONGEST_NAME).partition(b"\0")[0]
+
+    def _offsets_of(self, pattern: bytes, strings: int) -> Iterator[int]:
+        """Where the names that match stand in that string table."""
+        _, offset, size, _ = self._sections[strings]
+        for chunk_at in range(0, size, _CHUNK):
+            if not (chunk := self._read(offset + chunk_at, min(_CHUNK + _LONGEST_NAME, size - chunk_at))):
+                break
+            yield from (chunk_at + match.start() for match in re.finditer(pattern + b"\0", chunk))
+
+    def variable(self, pattern: bytes) -> int | None:
+        """The address of the variable whose symbol matches that expression. None if it is stripped."""
+        for offset, size, strings in self._tables():
+            for wanted in self._offsets_of(pattern, strings):
+                for name, info, value in self._symbols_with(struct.pack("<I", wanted), offset, size):
+                    if name == wanted and info & 15 == _VARIABLE:
+                        return int(value)
+        return None
 
     def name_of(self, start: int) -> str:
         """Of the function that starts there, or "" if it is stripped. Of several names, the plainest."""

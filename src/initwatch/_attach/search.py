@@ -14,7 +14,7 @@ from .._base.launchers import launcher_identity
 from .._base.pids import ancestors
 from .._probes import procfs
 from .._probes.limit import Limiter
-from .._sampling.outside import environment
+from .._sampling.process import environment
 
 MOST_PROCESSES = 512
 

@@ -4,9 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from .masking import mask
+
+_LONGEST_SECRET = 2000
+
 
 def clean(text: str, limit: int = 2000) -> str:
-    """One line, safe for a log or a terminal: control characters become visible escapes."""
+    """One line, safe for any output: with no secrets, and with control characters as visible escapes."""
+    return printable(
+        mask(text[: limit + _LONGEST_SECRET]), limit
+    )  # Masked first, since half a secret is not found.
+
+
+def printable(text: str, limit: int = 2000) -> str:
     if len(text) > limit:
         text = text[: limit - 3] + "..."
     if text.isprintable():

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import shlex
 import socket
 import time
 from collections.abc import Callable
@@ -16,9 +15,9 @@ import psutil
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from .._base import masking
 from .._base.errors import UsageError
 from .._base.formatting import clean, seconds
-from .._base.masking import mask
 from .._base.settings import Settings, parse_address
 from .._channel.keys import derive
 from .._channel.messages import Answer, Question
@@ -154,7 +153,9 @@ class FolderSource:
 def _choice_line(monitor: MonitorEntry) -> str:
     command = ""
     with contextlib.suppress(psutil.Error):
-        command = clean(mask(shlex.join(psutil.Process(monitor.pid).cmdline()[1:])), 100)
+        words = psutil.Process(monitor.pid).cmdline()
+        # Under `initwatch run`, the job's own command tells the monitors apart.
+        command = clean(masking.command(words[words.index("--") + 1 :] if "--" in words else words), 100)
     age = seconds(time.time() - monitor.started)
     return f"  initwatch status {monitor.address}   # pid {monitor.pid}, for {age}: {command}"
 

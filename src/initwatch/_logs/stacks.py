@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from .._base.masking import source_line
 from .._model.evidence import Failure, Frame, NativeFrame
 from .._model.logged import LogLine
 from .._waits.errors import error_kind
@@ -198,7 +199,7 @@ class StackReader:
             key = trace.frames[-1], code[:200]
             if key not in self._with_code:
                 self._charge_cache(len(key[0].file) + len(key[1]))
-                self._with_code[key] = Frame(key[0].file, key[0].line, key[0].function, key[1])
+                self._with_code[key] = Frame(key[0].file, key[0].line, key[0].function, source_line(key[1]))
             trace.frames[-1], trace.indent = self._with_code[key], -1
 
     def _end_traceback(self, writer: Writer, trace: Trace, exception: str) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
+from .._base.masking import without_values
 from .._base.native import RLock, get_ident
 from .._base.settings import Settings, parse_period
 from .shared_state import (
@@ -116,6 +117,12 @@ def _period_of(value: object) -> float:
         raise
 
 
+@functools.lru_cache(maxsize=256)
+def _encoded(name: str) -> bytes:
+    """The witness masks the name too, but does not know the variables that the job has set since it started."""
+    return without_values(name).encode("utf-8", "backslashreplace")
+
+
 class phase:
     """Names a step of the startup, as `with` or as a decorator. Phases nest; both ends are checkpoints.
 
@@ -127,7 +134,7 @@ class phase:
     def __init__(self, name: str, *, stall_warn_sec: float | str | None = None) -> None:
         if not isinstance(name, str):
             raise TypeError(f'phase() takes a name, as in phase("load_weights"), not {name!r:.80}')
-        self._name = name.encode("utf-8", "backslashreplace")
+        self._name = _encoded(name)
         self._period = INHERIT if stall_warn_sec is None else _period_of(stall_warn_sec)
         # For each open `with`: the state, slot and start time, or None if it was not recorded.
         self._entered: list[tuple[SharedState, int, float] | None] = []

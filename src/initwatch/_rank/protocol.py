@@ -31,7 +31,7 @@ class RankConfig(TypedDict):
 
 
 class RawFailure(TypedDict):
-    """The exception that ended a startup. Nothing in it is masked yet."""
+    """The exception that ended a startup. The witness has yet to mask it."""
 
     message: str  # "ValueError: ..."
     frames: RawFrames

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from .._base.formatting import clean
-from .._base.masking import without_tokens
+from .._base.masking import mask
 from .._base.threads import OwnThread, accept_signals, try_thread, wait_for_end
 
 _MOST_LINES = 50
@@ -53,5 +53,5 @@ class Providers:
             answer, provider.answer = provider.answer, None
             if answer is None:
                 answer = f"status provider {provider.name} has not answered"
-            lines += without_tokens(answer).split("\n")[:_MOST_LINES]
+            lines += mask(answer[:20_000]).split("\n")[:_MOST_LINES]
         return [clean(line) for line in lines if line.strip()]

@@ -20,8 +20,6 @@ from contextlib import suppress
 from itertools import count
 from time import monotonic
 
-from .._base.masking import without_tokens
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .protocol import RawFailure
@@ -58,7 +56,7 @@ _abandoned: list[object] = []
 
 
 def _name(raw: bytes) -> str:
-    return without_tokens(raw.rstrip(b"\0").decode(errors="ignore"))
+    return raw.rstrip(b"\0").decode(errors="ignore")
 
 
 def _has_its_descriptor(memory: mmap.mmap) -> bool:

@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from .._base.formatting import clean, frame_line, labelled, plural, rank_list, seconds, thread_title
+from .._base.masking import source_line
 from .._model.evidence import Failure, NativeFrame, Snapshot, Stack, Thread
 from .._model.report import Finding
 from .._waits.from_native import matching_rule, most_telling
@@ -91,7 +92,7 @@ def _frame_lines(frames: Stack, most: int | None = None, *, with_code: bool = Tr
                 continue
             yield f"    {frame_line(frame.file, frame.line, frame.function)}"
             if frame.code and with_code:
-                yield f"      {clean(frame.code)}"
+                yield f"      {clean(source_line(frame.code))}"
 
 
 def native_line(frame: NativeFrame) -> str:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 from msgspec import structs
 
+from .._base import masking
 from .._base.formatting import clean
 from .._base.launchers import group_variables, is_helper_stack, launcher_identity
-from .._base.masking import mask, masked
 from .._base.pids import ancestors
 from .._base.raw_stacks import raw_thread
 from .._engines.model import Role
@@ -22,10 +22,10 @@ from .._model.claims import PEER_KINDS
 from .._model.evidence import MOST_ANCESTORS, Exit, Snapshot
 from .._probes import procfs
 from .._probes.exits import exit_of_zombie
-from .._probes.limit import Limiter
 from .._waits.from_engines import role_of
 from .._waits.resolve import wait_of
 from .outside_stacks import NoInterpreter, StackReader, StackSample
+from .process import environment
 from .roles import Candidate
 from .sampler import Sampler
 
@@ -35,16 +35,6 @@ if TYPE_CHECKING:
 _PROBE_SEC = 1.0
 _LOOKS_TO_BE_FROZEN = 3
 _LONGEST_ROLE = 60
-
-
-def environment(pid: int, limit: Limiter) -> dict[str, str]:
-    """The variables that the process started with. Later changes to `os.environ` do not show."""
-    try:
-        data = limit(("environ", pid), lambda: procfs.read(f"/proc/{pid}/environ", 1 << 22))
-    except OSError:
-        return {}
-    pairs = (os.fsdecode(entry).partition("=") for entry in data.split(b"\0"))
-    return {name: value for name, _, value in pairs}
 
 
 def is_python(pid: int) -> bool:
@@ -163,8 +153,11 @@ class OutsideProcess:
 
     def snapshot_by_role(self, period: float) -> Snapshot:
         """For a process that is not a rank. With no known role, it goes by its command."""
-        words = (os.path.basename(word) if word.startswith("/") else word for word in self.command[:16])
-        role = self.role.name if self.role else clean(mask(" ".join(" ".join(words).split())), _LONGEST_ROLE)
+        words = (
+            os.path.basename(word) if word[:1] == "/" else word
+            for word in masking.command(self.command).split()
+        )
+        role = self.role.name if self.role else clean(" ".join(words), _LONGEST_ROLE)
         return structs.replace(self.snapshot(-1, None, period), role=role or "a process", settings={})
 
     def _is_frozen(self) -> bool:
@@ -199,7 +192,7 @@ class OutsideProcess:
             quiet_sec=watched,
             looked_sec=watched,
             stacks_age=now - self._stacks_read_at if self.error and self.stacks else 0.0,
-            settings={clean(k): clean(v) for k, v in masked(group_variables(self.environ)).items()},
+            settings={clean(k): clean(v) for k, v in masking.masked(group_variables(self.environ)).items()},
             missing=(*missing, *latest.missing),
             ending_sec=self._death and now - self._death[0],
             exit=self._death and self._death[1],

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import os
-import shlex
 import time
 from collections.abc import Callable, Container
 from typing import TypeVar
 
 from msgspec import structs
 
+from .._base import masking
 from .._base.formatting import clean
-from .._base.masking import mask
 from .._model.evidence import Holder
 from .._probes import blocked, procfs, sockets
 from .._probes.limit import Limiter
@@ -32,6 +31,18 @@ _NOT_DATA = (
     "/dev/shm/nccl",
     "/SYSV",
 )
+
+
+def environment(pid: int, limit: Limiter) -> dict[str, str]:
+    """The variables that the process started with. Its secrets are concealed from now on."""
+    try:
+        data = limit(("environ", pid), lambda: procfs.read(f"/proc/{pid}/environ", 1 << 22))
+        argv = limit(("command", pid), lambda: procfs.command(pid))
+    except OSError:
+        return {}
+    pairs = (os.fsdecode(entry).partition("=") for entry in data.split(b"\0"))
+    masking.conceal_those_of(environ := {name: value for name, _, value in pairs}, argv)
+    return environ
 
 
 class Process:
@@ -218,10 +229,7 @@ class Process:
             )
             if not any(words):
                 return f'"{clean(self._stat.name)}"' if self._stat else ""
-            line = " ".join(
-                [os.path.basename(words[0]), *(w if " " not in w else shlex.quote(w) for w in words[1:40])]
-            )
-            self._command = f'"{clean(mask(line[:2000]), 160)}"'
+            self._command = f'"{clean(masking.command(words), 160)}"'
         return self._command
 
     def as_holder(self) -> Holder:

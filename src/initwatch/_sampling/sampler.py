@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import structs
 
-from .._base.formatting import clean
-from .._base.masking import mask, without_tokens
+from .._base.formatting import clean, printable
 from .._base.raw_stacks import MOST_THREADS, shortened
 from .._base.threads import is_own_thread
 from .._model.claims import LOCK_KINDS, NETWORK_KINDS, PEER_KINDS, THREAD_KINDS, Wait
@@ -49,7 +48,7 @@ _ISSUE_NOTHING = THREAD_KINDS | LOCK_KINDS | NETWORK_KINDS | {"idle", "process"}
 
 def failure_of(raw: RawFailure) -> Failure:
     frames = tuple(Frame(clean(file, 400), line, clean(name, 200)) for file, line, name in raw["frames"])
-    return Failure(clean(mask(raw["message"])), frames, tuple(clean(mask(cause)) for cause in raw["causes"]))
+    return Failure(clean(raw["message"]), frames, tuple(map(clean, raw["causes"])))
 
 
 class Sampler:
@@ -102,7 +101,7 @@ class Sampler:
         raw = shortened(raw)
         frames = [Frame(clean(file, 400), line, clean(function, 200)) for file, line, function in raw]
         for at in {innermost_index(frames), users_index(frames)} if frames else ():
-            frames[at] = structs.replace(frames[at], code=clean(mask(self._context(*raw[at][:2]).code)))
+            frames[at] = structs.replace(frames[at], code=printable(self._context(*raw[at][:2]).code))
         return tuple(frames)
 
     def look(
@@ -211,17 +210,14 @@ class Sampler:
         nearby = chain(contexts, (self._context(file, line) for file, line, _ in outward))
         loop = next((context.loop for context in nearby if context.loop), Loop())
         thread = Thread(
-            name=clean(without_tokens(raw["name"]), 120),
+            name=clean(raw["name"], 120),
             frames=frames,
             tid=raw["tid"],
             ident=raw["ident"],
             lead=bool(leads & {raw["ident"], raw["tid"]} - {0}),
             daemon=raw["daemon"],
-            facts={
-                name: clean(mask(value) if name == "init_method" else value, 4096)
-                for name, value in raw["facts"].items()
-            },
-            holds=tuple(name for context in contexts for name in context.holds),
+            facts={name: clean(value, 4096) for name, value in raw["facts"].items()},
+            holds=tuple(printable(name) for context in contexts for name in context.holds),
             communicator=contexts[0].communicator if contexts else "unknown",
             loop="probes_ranks" if loop.probes_ranks else "endless" if loop.is_endless else "",
             is_unconditional=bool(contexts) and contexts[-1].is_unconditional,

@@ -9,6 +9,7 @@ import re
 from msgspec import Struct
 
 from .._base import native
+from .._base.masking import source_line
 from .._model.evidence import Communicator
 from .._waits.from_source import MPI_METHODS
 from .._waits.syntax import calls_in, statement_tokens, without_escapes
@@ -119,4 +120,4 @@ def _around(source: str, number: int) -> SourceContext:
     is_plain &= not any(
         isinstance(node, ast.BoolOp | ast.IfExp) for each in enclosing[:1] for node in ast.walk(each)
     )
-    return SourceContext(code, tuple(holds[:8]), found, communicator, is_plain)
+    return SourceContext(source_line(code), tuple(map(source_line, holds[:8])), found, communicator, is_plain)

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from .._base.formatting import clean
-from .._base.masking import without_tokens
 from .._model.evidence import Raised, Snapshot, Task
 from .._sampling.sampler import Sampler, failure_of
 from .._waits.flight_recorder import ledger_of
@@ -75,10 +74,10 @@ class Details:
             self._take_ledger(ledger, evidence)
         self._sampler.answers.take_tasks(tasks)
         self._found.raised = tuple(
-            Raised(_name(name), failure_of(raw), is_task) for name, raw, is_task in raised
+            Raised(clean(name, 120), failure_of(raw), is_task) for name, raw, is_task in raised
         )
         self._found.tasks = tuple(
-            Task(_name(name), self._sampler.stack(raw), count) for name, raw, count in tasks
+            Task(clean(name, 120), self._sampler.stack(raw), count) for name, raw, count in tasks
         )
 
     def add_to(
@@ -96,7 +95,3 @@ class Details:
             tasks=found.tasks,
             ledger_errors=found.ledger_errors,
         )
-
-
-def _name(text: str) -> str:
-    return clean(without_tokens(text), 120)

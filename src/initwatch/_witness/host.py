@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .._base import native, witness_socket
 from .._base.child import resume_on_input
 from .._base.formatting import clean
-from .._base.masking import conceal, without_tokens
+from .._base.masking import conceal
 from .._base.pids import ancestors
 from .._base.streams import write_line
 from .._base.threads import try_thread, wait_until
@@ -222,7 +222,7 @@ class HostWitness:
                 self._watch(caller, config, lifeline, file, pidfd, stderr)
         except Exception as error:
             if stderr is not None:
-                text = clean(without_tokens(f"initwatch: the witness met a fault ({error!r})"))
+                text = clean(f"initwatch: the witness met a fault ({error!r})")
                 write_line(stderr, text, lambda: True, 0)
 
     def _has_unreported_predecessor(self, caller: _Caller) -> bool:

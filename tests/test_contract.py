@@ -16,7 +16,7 @@ def shape(function):
 
 def test_public_names_and_signatures():
     assert {name: shape(getattr(initwatch, name)) for name in initwatch.__all__} == {
-        "HangDetector": "(timeout=None, on_detected=None)",
+        "HangDetector": "(timeout=None, on_detected=None, *, logger=None)",
         "Monitor": "(world_size, *, stall_warn_sec=None, listen=None, report_dir=None, error_check=None, "
         "ready_check=None, logger=None, keep_watching=False)",
         "StartupFailed": "(report)",

@@ -22,7 +22,7 @@ from ._base.masking import conceal
 from ._base.safe_log import SafeLog, check_logger
 from ._base.settings import DEFAULT_PERIOD, DISABLED_TICKET, Settings, parse_ticket, whole_number
 from ._base.threads import wait_until
-from ._rank import marks, stacks, tasks
+from ._rank import hang_detector, marks, stacks, tasks
 from ._rank.providers import check_provider
 from ._rank.shared_state import BEAT, EXIT_AT, STAMP
 from ._rank.watcher import Watcher
@@ -55,7 +55,7 @@ class Arming:
         self.arguments = arguments  # Those of arm(), for a second call that leaves some out.
         # Passed on to an Arming that replaces this one, so that `Armed` can end that too.
         self.key = object()
-        self.log = SafeLog(logger)
+        self.log = SafeLog(logger, is_hooked=config["automatic"])
         self.logger = self.log.logger
         self.witness = WitnessHandle(config, as_process, start_thread, self.log)
         self.watcher = Watcher(config, self.witness, self.log, lambda: _finish(None, key=self.key))
@@ -174,6 +174,7 @@ def arm_as(
         conceal(monitor[1])
     period = settings.period(stall_warn_sec, default_period)
     as_process, first_line_only = settings.witness(witness) == "process", settings.is_log_brief()
+    hang_detector.note_arming(rank, logger)
     with _switching:
         if (old := _current) is not None:
             is_same = (rank, monitor) == (old.rank, old.config["monitor"])
@@ -275,6 +276,7 @@ class _ExceptHook:
     """Reports an uncaught exception at once. The exit may hang afterwards, as it does in MPI_Finalize."""
 
     def __init__(self, previous: Callable[..., object]) -> None:
+        functools.update_wrapper(self, previous, updated=())
         self.previous = previous
 
     def __call__(
@@ -311,9 +313,6 @@ def _at_exit() -> None:
         _finish(error)  # Somebody replaced our excepthook.
         if _latest is not None:
             _latest.watcher.fail_after_readiness(error)
-    if _current is not None and _current.config["automatic"] and os.getpid() == 1:
-        # A container's first process takes its witness along, which then cannot report the exit.
-        _finish(None)
     if (arming := _take_latest()) is not None:
         with suppress(ValueError):  # The watcher has ended, and closed the shared state.
             arming.witness.state.cells[EXIT_AT] = monotonic()

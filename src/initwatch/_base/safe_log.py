@@ -16,7 +16,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
-from . import native
+from . import native, notices
 from .background import BackgroundQueue
 from .formatting import clean
 from .streams import is_standard, room, write_stderr
@@ -128,9 +128,10 @@ def handle_past(
 
 
 class SafeLog:
-    """`logger` is a `logging.Logger`, or any object with `warning(str)`."""
+    """`logger` is a `logging.Logger`, or any object with `warning(str)`. `is_hooked`: the job has not asked for us."""
 
-    def __init__(self, logger: Any = None) -> None:
+    def __init__(self, logger: Any = None, *, is_hooked: bool = False) -> None:
+        self._is_hooked = is_hooked
         self.logger = logging.getLogger("initwatch") if logger is None else logger
         self._queue = BackgroundQueue("log", self._broken)
         self._faults: set[str] = set()
@@ -151,12 +152,17 @@ class SafeLog:
 
         self._queue.add(task)
 
+    def notice(self, line: str, fields: dict[str, Any] | None = None) -> None:
+        """Logs a line about initwatch itself. That of a hooked process goes through `initwatch run`, if it can."""
+        if not (self._is_hooked and notices.send(line)):
+            self.say(line, fields)
+
     def fault(self, what: str, error: object = None) -> None:
         """Logs a fault inside initwatch. The same `what` is logged only once."""
         if what not in self._faults:
             self._faults.add(what)
             detail = f" ({error})" if isinstance(error, str) else f" ({error!r})"
-            self.say(clean(f"initwatch: {what}{detail if error else ''}"))
+            self.notice(clean(f"initwatch: {what}{detail if error else ''}"))
 
     def flush(self, timeout: float) -> None:
         self._queue.flush(timeout)
@@ -175,9 +181,9 @@ class SafeLog:
         handlers = _handlers(logger) if has_handlers else []
         _handlers_in_use[self] = handlers
         try:
-            if is_stock or level != logging.WARNING:
+            if is_stock:
                 return self._handle(logger, handlers, text, fields, level)
-            logger.warning(text)
+            (getattr(logger, "error", logger.warning) if level >= logging.ERROR else logger.warning)(text)
             return True
         finally:
             del _handlers_in_use[self]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from time import monotonic
 
-from . import native
+from . import c_api, native
 
 _NAME_PREFIX = "initwatch-"
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")  # Never blocked, so that crash handlers work.
@@ -112,7 +112,9 @@ class OwnThread:
         return self.is_alive() and self.ident == native.get_ident()
 
     def start(self) -> None:
-        """Raises RuntimeError when threads have run out."""
+        """Raises RuntimeError when threads have run out, and in a subinterpreter."""
+        if not c_api.is_main_interpreter():
+            raise RuntimeError("a subinterpreter that ended with a thread of ours would abort the process")
         if not hasattr(_signal, "pthread_sigmask"):
             return self._start()
         blocked = _signal.valid_signals() - {getattr(_signal, name) for name in _FAULTS}

@@ -160,8 +160,9 @@ def _read(inputs: list[str]) -> tuple[Report, dict[Path, Report]]:
 
 def _attempt_summary(folder: Path, report: Report) -> str:
     summary = f": {report.findings[0].summary}" if report.findings else ""
+    took = report.elapsed_sec if report.findings else report.ready_sec or report.elapsed_sec
     command = shlex.join(["initwatch", "explain", str(folder)])
-    return clean(f"{report.state.upper()} after {seconds(report.elapsed_sec)}{summary}. See `{command}`")
+    return clean(f"{report.state.upper()} after {seconds(took)}{summary}. See `{command}`")
 
 
 def _as_text(report: Report, every_stack: bool, earlier: list[str]) -> str:

@@ -18,6 +18,7 @@ from .._base.safe_log import SafeLog
 from .._base.settings import Settings, parse_address, parse_period
 from .._base.streams import write_stderr
 from .._fleet.outputs import Outputs
+from .._fleet.server import serve
 from .._monitor.announcer import log_fields
 from .._monitor.monitor import Monitor
 from .._relay.handle import check_descriptors
@@ -86,7 +87,7 @@ def _start(arguments: argparse.Namespace, size: int, log: logging.Logger) -> Mon
         raise UsageError("INITWATCH_DISABLE is set, so it would watch nothing: unset it")
     if settings.token() is None and not listen.startswith(_LOOPBACK):
         raise UsageError(
-            f"ranks on other hosts need a shared secret: here and there, {_NEW_TOKEN}, with one value"
+            f"ranks on other hosts need a shared secret. Here and there, {_NEW_TOKEN}, with one value"
         )
     _raise_descriptor_limit(size)
     monitor = Monitor(
@@ -131,9 +132,10 @@ def main(arguments: argparse.Namespace) -> int:
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that the monitor closes.
-    outputs = Outputs(options.metrics, options.on_stall, options.termination_log, SafeLog(log))
+    outputs = Outputs(options.on_stall, options.termination_log, safe_log := SafeLog(log))
     with contextlib.closing(outputs), monitor, _variables_for_ranks(monitor) as variables:
-        outputs.start()
+        if server := serve(options.metrics, safe_log):
+            server.outputs = outputs
         address = monitor.env()["INITWATCH_MONITOR"]
         write_stderr(
             f"initwatch: listening at {address} for {size} {plural('rank', size)} (pid {os.getpid()})\n"

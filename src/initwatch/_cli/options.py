@@ -33,8 +33,10 @@ def parse_world_size(text: str) -> int:
     raise ValueError(f"--world-size={text:.80} is not between 1 and {MOST_RANKS}")
 
 
-def _metrics_address(text: str) -> tuple[str, int]:
+def metrics_address(text: str | None) -> tuple[str, int] | None:
     """With no host, or `*`, it is every interface."""
+    if text is None:
+        return None
     given = text.strip().strip("\"'").removeprefix("http://").removesuffix("/metrics")
     given = f"*:{given.lstrip(':')}" if given.lstrip(":").isdecimal() else given
     try:
@@ -49,7 +51,7 @@ class MonitorOptions:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.keep_watching: bool = arguments.keep_watching
-        self.metrics = None if arguments.metrics is None else _metrics_address(arguments.metrics)
+        self.metrics = metrics_address(arguments.metrics)
         self.on_stall: str = (arguments.on_stall or "").strip()
         self.termination_log: str = os.path.expanduser(arguments.termination_log or "")
         if os.path.isdir(self.termination_log):

@@ -15,12 +15,14 @@ from typing import TYPE_CHECKING
 
 from .._base.errors import UsageError
 from .._base.formatting import clean
+from .._base.safe_log import SafeLog
 from .._base.settings import Settings, parse_address, parse_period
 from .._base.streams import write_stderr
-from .options import MonitorOptions, add_monitor_arguments, parse_world_size
+from .options import MonitorOptions, add_monitor_arguments, metrics_address, parse_world_size
 from .ready_url import ReadyUrl
 
 if TYPE_CHECKING:
+    from .._fleet.server import MetricsServer
     from .command import Command
     from .watching import Watching
 
@@ -75,21 +77,49 @@ def _own_environ() -> dict[str, str]:
     return environ
 
 
-def _say_unwatched(why: object) -> None:
-    line = clean(f"initwatch: no monitor could start, so the command runs unwatched ({why})")
+def _note_unwatched(server: MetricsServer | None, why: str) -> None:
+    if server is not None:
+        server.why_unwatched, server.outputs = why, None
+
+
+def _say_unwatched(server: MetricsServer | None, error: object) -> None:
+    _note_unwatched(server, "no monitor could start")
+    line = clean(f"initwatch: no monitor could start, so the command runs unwatched ({error})")
     write_stderr(line, 0)  # Never hold the command up for a full stderr.
 
 
-def _watch(options: RunOptions, environ: dict[str, str]) -> Watching | None:
+def _serve(metrics: str | None, log: SafeLog) -> MetricsServer | None:
+    if metrics is None:
+        return None
+    from .._fleet.server import serve
+
+    try:
+        return serve(metrics_address(metrics), log)
+    except ValueError as error:  # Only when initwatch is disabled, and then no option may stop the command.
+        log.fault(str(error))
+        return None
+
+
+def _watch(
+    options: RunOptions | None, environ: dict[str, str], server: MetricsServer | None, log: SafeLog
+) -> Watching | None:
+    if options is None:
+        _note_unwatched(server, "INITWATCH_DISABLE is set")
+        return None
     try:
         from .watching import Watching
 
-        return Watching(options, environ)
+        watching = Watching(options, environ, log)
     except UsageError:
         raise
     except Exception as error:
-        _say_unwatched(getattr(error, "strerror", None) or error)
+        _say_unwatched(server, getattr(error, "strerror", None) or error)
         return None
+    if options.connect:
+        _note_unwatched(server, "the ranks report to the monitor given as --connect")
+    elif server is not None:
+        server.outputs = watching.outputs
+    return watching
 
 
 def _close(watching: Watching, status: int | None) -> None:
@@ -99,7 +129,9 @@ def _close(watching: Watching, status: int | None) -> None:
         write_stderr(clean(f"initwatch: the monitor met a fault as it closed ({error!r})"))
 
 
-def _start(command: Command, environ: dict[str, str], watching: Watching | None) -> Watching | None:
+def _start(
+    command: Command, environ: dict[str, str], watching: Watching | None, server: MetricsServer | None
+) -> Watching | None:
     """Returns `watching`, or None if that had to be closed to leave the command enough resources."""
     try:
         command.start(environ | (watching.variables if watching else {}))
@@ -109,7 +141,7 @@ def _start(command: Command, environ: dict[str, str], watching: Watching | None)
         _close(watching, None)
         if error.errno not in _SCARCE:
             raise
-        _say_unwatched("there are not processes or memory enough for both")
+        _say_unwatched(server, "there are not processes or memory enough for both")
         command.start(environ)
         return None
     return watching
@@ -127,10 +159,11 @@ def main(arguments: argparse.Namespace) -> int:
         options = None if Settings().disabled() else RunOptions(arguments)
     except ValueError as error:
         raise UsageError(error) from None
-    command, environ = Command(argv), _own_environ()
-    watching = None if options is None else _watch(options, environ)
+    command, environ, log = Command(argv), _own_environ(), SafeLog()
+    server = _serve(arguments.metrics, log)
+    watching = _watch(options, environ, server, log)
     try:
-        watching = _start(command, environ, watching)
+        watching = _start(command, environ, watching, server)
     except OSError as error:
         missing = isinstance(error, FileNotFoundError)
         write_stderr(clean(f"initwatch run: {argv[0]}: {'command not found' if missing else error.strerror}"))

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from .._base.errors import UsageError
+from .._base.notices import Notices
 from .._base.safe_log import SafeLog
 from .._base.settings import look_interval
 from .._base.streams import write_stderr
@@ -34,16 +35,19 @@ _WRONG_URL = (401, 403, 404, 405)
 class Watching:
     """`variables` must be added to the command's environment, to arm its ranks."""
 
-    def __init__(self, options: RunOptions, environ: dict[str, str]) -> None:
+    def __init__(self, options: RunOptions, environ: dict[str, str], log: SafeLog) -> None:
         self._url = options.url
         self._answered_before_start = False
         self._session: Session | None = None
         self._thread: OwnThread | None = None
         self._stop = Event()
         shared = options.shared
-        self._outputs = Outputs(shared.metrics, shared.on_stall, shared.termination_log, SafeLog())
+        self.outputs = Outputs(shared.on_stall, shared.termination_log, log)
+        self._notices: Notices | None = None
         if address := options.connect:
+            self._notices = Notices(log.say)
             self.variables = arming_variables(environ, address, options.token, options.period)
+            self.variables |= self._notices.variables
             self._start_witness(address, options.token, options)
             with contextlib.suppress(RuntimeError):  # No thread can start. The job does not need this check.
                 self._in_background(lambda: self._await_monitor(address, options))
@@ -58,11 +62,10 @@ class Watching:
                 report_dir=options.report_dir,
                 ready_by="command" if options.url is None else "host",
                 keep_watching=shared.keep_watching,
-                listener=self._outputs.take,
+                listener=self.outputs.take,
             )
         except ValueError as error:
             raise UsageError(error) from None
-        self._outputs.start()
         self.variables = session.env(environ)
         if (url := options.url) is not None:
             try:
@@ -128,7 +131,9 @@ class Watching:
         """`status` is the command's, or minus the signal that ended it. None: it never started."""
         self._stop.set()
         wait_for_end(self._thread, 0.5)
-        with contextlib.closing(self._outputs), contextlib.closing(self.witness):
+        if self._notices is not None:
+            self._notices.close()
+        with contextlib.closing(self.outputs), contextlib.closing(self.witness):
             if self._session is not None:
                 self._close_session(self._session, status)
             elif status is not None:

@@ -12,19 +12,37 @@ import math
 from msgspec import structs
 
 from .._model.claims import PEER_KINDS, Basis, Wait
-from .._model.evidence import Snapshot, Thread
+from .._model.evidence import LIVE, Coverage, Snapshot, Thread
 from . import endings
 from .model import Diagnosis, JobState, ProcessState
 from .roots import find_roots
 from .summary import summarise
 
 _STUCK_SEC = 1.0
+_SHORTEST_TIMEOUT_SEC = 3.0
 
 
-def _as_last_seen(snapshot: Snapshot, job: JobState) -> ProcessState:
+def _as_last_seen(snapshot: Snapshot, coverage: Coverage) -> ProcessState:
     if snapshot.failure or snapshot.ended_by or (snapshot.exit and snapshot.exit.signal):
         snapshot = structs.replace(snapshot, stage="starting", liveness="alive", exit=None, ending_sec=None)
-    return summarise(snapshot, job.coverage, _STUCK_SEC, None)
+    return summarise(snapshot, coverage, _STUCK_SEC, None)
+
+
+def has_stood_still(snapshot: Snapshot, seconds: float) -> bool:
+    """Whether it has shown no progress for this long, up to now or until a signal ended it."""
+    was_signalled = snapshot.ended_by or (
+        snapshot.exit and snapshot.exit.signal in (*endings.REQUESTS_TO_END, "SIGKILL")
+    )
+    has_left = (snapshot.ending_sec is not None or snapshot.exit is not None) and not was_signalled
+    return not has_left and _as_last_seen(snapshot, LIVE).idle >= seconds
+
+
+def was_aborted_in_a_wait(snapshot: Snapshot) -> bool:
+    """As NCCL's watchdog ends a rank whose wait has timed out, with no exception."""
+    if snapshot.failure or not snapshot.exit or snapshot.exit.signal != "SIGABRT":
+        return False
+    state = _as_last_seen(snapshot, LIVE)
+    return state.wait.kind in PEER_KINDS and state.idle >= _SHORTEST_TIMEOUT_SEC
 
 
 def _back_in_its_wait(snapshot: Snapshot, job: JobState) -> tuple[ProcessState, bool]:
@@ -34,7 +52,7 @@ def _back_in_its_wait(snapshot: Snapshot, job: JobState) -> tuple[ProcessState, 
     was_sampled = bool(frames) and (frames[-1].file, frames[-1].line) in places
     if not was_sampled:
         snapshot = structs.replace(snapshot, threads=(Thread("MainThread", frames, lead=True),), ledger=None)
-    state = _as_last_seen(snapshot, job)
+    state = _as_last_seen(snapshot, job.coverage)
     if state.wait.kind not in PEER_KINDS:
         state.wait = Wait("peers", Basis.FRAME, where=state.wait.where)
     state.idle, state.completed_sec = math.inf, math.inf
@@ -49,7 +67,7 @@ def awaited(job: JobState, first: Snapshot) -> list[Diagnosis]:
             before.ranks[rank], was_sampled = _back_in_its_wait(snapshot, job)
             were_sampled &= was_sampled
             continue
-        state = _as_last_seen(snapshot, job)
+        state = _as_last_seen(snapshot, job.coverage)
         # It may have come to the wait since an old sample, unless it had been standing still for longer than that.
         is_current = snapshot.sample_age - endings.ago(first) <= max(_STUCK_SEC, state.idle)
         if state.liveness in ("unseen", "dead") or (state.thread.frames and is_current):

@@ -221,12 +221,16 @@ def _with_survivors(failures: list[Diagnosis], job: JobState) -> list[Diagnosis]
     if failures[0].reason == "raised" and endings.has_timed_out(first):
         victims = [state for state in job.ranks.values() if endings.has_timed_out(state.snapshot)]
         return [*timeouts.awaited(job, first), Diagnosis("timed_out", victims, [])]
+    if failures[0].reason == "died" and timeouts.was_aborted_in_a_wait(first):
+        if stuck := [each for each in timeouts.awaited(job, first) if each.reason != "late"]:
+            return [*stuck, Diagnosis("timed_out", failures[0].subjects, [])]
     if failures[0].reason == "exited" or (failures[0].culprits and endings.has_lost_a_rank(first)):
         # A connection is lost only to a rank that has run. If one was never heard, its end may have gone unseen.
         is_unheard = endings.has_lost_a_rank(first) and any(
             each.liveness == "unseen" for each in ranks.values()
         )
-        failures[0].culprits = [] if job.unobserved or is_unheard else failures[0].culprits
         # A rank that was not seen to raise may have timed out, so also look for stalls among the survivors.
-        return failures + [each for each in _stalls(survivors) if each.culprits and not each.advances]
+        stalls = [each for each in _stalls(survivors) if each.culprits and not each.advances]
+        failures[0].culprits = [] if job.unobserved or is_unheard or stalls else failures[0].culprits
+        return failures + stalls
     return failures

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from heapq import nlargest
 from typing import get_args
 
+from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
 from .._model.evidence import Liveness
@@ -43,14 +44,12 @@ def _phase_durations(reports: list[Report]) -> dict[str, float]:
     return dict(nlargest(_MOST_PHASES, longest.items(), key=lambda item: item[1]))
 
 
-class Collector:
-    """`reports` gives those of the current worlds, the gravest first."""
-
-    def __init__(self, reports: Callable[[], list[Report]]) -> None:
+class _Collector:
+    def __init__(self, reports: list[Report]) -> None:
         self._reports = reports
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        reports = self._reports() or [Report("starting", 0.0, 0, [], [])]
+        reports = self._reports or [Report("starting", 0.0, 0, [], [])]
         worst = reports[0]
         first = next(iter(worst.findings), None)
         yield _gauge("state", "1 for the job's state.", "state", _one_of(get_args(State), worst.state))
@@ -69,3 +68,10 @@ class Collector:
         yield _gauge(
             "phase_duration_seconds", "The longest run of each phase.", "phase", _phase_durations(reports)
         )
+
+
+def exposition(reports: list[Report]) -> bytes:
+    """`reports` are those of the current worlds, the gravest first."""
+    registry = CollectorRegistry()
+    registry.register(_Collector(reports))
+    return generate_latest(registry)

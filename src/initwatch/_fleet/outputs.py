@@ -19,31 +19,17 @@ def _trouble(report: Report) -> object:
 
 
 class Outputs:
-    def __init__(
-        self, metrics: tuple[str, int] | None, on_stall: str, termination_log: str, log: SafeLog
-    ) -> None:
-        self._address, self._log = metrics, log
+    def __init__(self, on_stall: str, termination_log: str, log: SafeLog) -> None:
+        self._log = log
         self._hook = StallHook(on_stall, log) if on_stall else None
         self._termination_log = TerminationLog(termination_log, log) if termination_log else None
         # The current worlds, each with the trouble that it was last in. It is replaced, never changed.
         self._worlds: dict[World, object] = {}
 
-    def start(self) -> None:
-        """The server lasts as long as this process."""
-        if self._address is None:
-            return
-        try:
-            from .server import MetricsServer
-
-            server = MetricsServer(self._address, self.reports)
-        except (OSError, RuntimeError, ImportError, UnicodeError) as error:
-            why = getattr(error, "strerror", None) or str(error)
-            self._log.fault(
-                "--metrics cannot listen at {}:{}; the watching goes on".format(*self._address), why
-            )
-        else:
-            if not self._address[1]:
-                self._log.say(f"initwatch: metrics are at {server.url}")
+    @property
+    def is_watching(self) -> bool:
+        current = [world for world in self._worlds if not world.superseded]
+        return not current or any(world.is_watched for world in current)
 
     def reports(self) -> list[Report]:
         """The gravest first. Any thread may call it."""

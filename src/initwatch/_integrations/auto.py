@@ -166,7 +166,7 @@ def _report_aborts(mpi: ModuleType) -> None:
         return set_status(status)  # type: ignore[misc]
 
     if set_status is not None:
-        mpi._set_abort_status = report_and_set  # type: ignore[attr-defined]
+        mpi._set_abort_status = functools.wraps(set_status)(report_and_set)  # type: ignore[attr-defined]
 
 
 def _wrap(

@@ -237,4 +237,5 @@ def _with_hooks(
             finally:
                 super().__exit__(*error)
 
+    ModuleLock.__name__ = ModuleLock.__qualname__ = base.__name__
     return ModuleLock

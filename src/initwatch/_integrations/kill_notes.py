@@ -35,7 +35,8 @@ class _KillWrapper:
 
     def __init__(self, send: Callable[..., None], *, to_group: bool) -> None:
         self.__wrapped__, self._to_group = send, to_group
-        self.__module__, self.__name__, self.__doc__ = "os", send.__name__, send.__doc__
+        self.__module__, self.__doc__ = "os", send.__doc__
+        self.__name__ = self.__qualname__ = send.__name__
 
     def __reduce__(self) -> str:
         return self.__name__

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from .._base import native
 from .._base.identify import CLAIM
+from .._base.notices import Notices
 from .._base.safe_log import SafeLog, check_logger
 from .._base.settings import Settings, spellings
 from .._base.witness_socket import flush_witnesses
@@ -80,10 +81,12 @@ class Session:
             )
         self._poller = Poller(self._job, relay, self.token, self.log, report_dir)
         self.address = self._poller.address
+        self._notices = Notices(self.log.say)
 
     def env(self, environ: Mapping[str, str]) -> dict[str, str]:
         """The variables to add to `environ`, so that every Python rank started with it is armed."""
-        return arming_variables(environ, self.address, self.token, self.period, lone=self._lone)
+        arming = arming_variables(environ, self.address, self.token, self.period, lone=self._lone)
+        return arming | self._notices.variables
 
     def expect_a_witness(self) -> None:
         """One will search the command's processes for ranks that cannot arm."""
@@ -148,6 +151,7 @@ class Session:
         if self._pid != os.getpid():
             return
         self._pid = None
+        self._notices.close()
         self._poller.close()
         with self._poller.lock:
             self._job.close()

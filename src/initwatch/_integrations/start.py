@@ -29,7 +29,7 @@ _faulted = False
 
 
 def never_raises(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a hook so that an error in it cannot reach the job. The first error is written to stderr."""
+    """Wraps a hook so that an error in it cannot reach the job. The first error is logged."""
 
     def guarded(*arguments: Any) -> Any:
         try:
@@ -50,7 +50,10 @@ def _report_fault(error: Exception) -> None:
         line = imports.load("_base.formatting").clean(
             f"initwatch: pid {os.getpid()} may run unwatched: {error}"
         )
-        imports.load("_base.streams").write_stderr(line, wait_sec=0)
+        if Settings().find("AUTO") is None:  # The job itself has asked for the hooks, as with Ray.
+            imports.load("_base.streams").write_stderr(line, wait_sec=0)
+        else:
+            imports.load("_base.notices").send(line)
     except Exception:
         pass  # The fault may be that nothing can be imported.
 

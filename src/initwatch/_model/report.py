@@ -7,6 +7,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from .._base.masking import mask
 from .evidence import Snapshot, helpers_of
 
 FORMAT = 1
@@ -112,9 +113,13 @@ class Report(Struct):
             "findings": [finding_dict(finding) for finding in self.findings],
             "ranks": [_rank_dict(roster[rank]) for rank in sorted(roster)],
         }
+        if self.ready_sec is not None:
+            report["ready_sec"] = round(self.ready_sec, 3)
         if self.processes:
-            report["processes"] = [msgspec.to_builtins(ProcessName.of(each)) for each in self.processes]
-        return {**report, "notes": list(self.notes)} if self.notes else report
+            report["processes"] = _masked(
+                [msgspec.to_builtins(ProcessName.of(each)) for each in self.processes]
+            )
+        return {**report, "notes": _masked(self.notes)} if self.notes else report
 
 
 def watched_processes(
@@ -124,6 +129,19 @@ def watched_processes(
     helpers = helpers_of(ranks)
     at_fault = {name for finding in findings for name in finding.processes}
     return others + sorted(helpers, key=lambda each: ProcessName.of(each) not in at_fault)[:_MOST_HELPERS]
+
+
+def _masked(value: Any) -> Any:
+    """JSON's text passes no `clean`, and that of a log or an old folder has not been masked before."""
+    if isinstance(value, dict):
+        return {key: _masked(item) for key, item in value.items()}
+    return (
+        mask(value)
+        if isinstance(value, str)
+        else list(map(_masked, value))
+        if isinstance(value, list)
+        else value
+    )
 
 
 def finding_dict(finding: Finding) -> dict[str, Any]:
@@ -139,7 +157,9 @@ def finding_dict(finding: Finding) -> dict[str, Any]:
         del fields[name]
     if not finding.processes:
         del fields["processes"]
-    return {key: value for key, value in fields.items() if value is not False}  # Flags show only when set.
+    return {
+        key: _masked(value) for key, value in fields.items() if value is not False
+    }  # Flags show only when set.
 
 
 def _rank_dict(seen: Snapshot) -> dict[str, Any]:
@@ -148,6 +168,6 @@ def _rank_dict(seen: Snapshot) -> dict[str, Any]:
         "host": seen.host or None,
         "pid": seen.pid or None,
         "liveness": seen.liveness,
-        "phase": list(seen.phase),
+        "phase": list(map(mask, seen.phase)),
         "ready": seen.stage == "ready",
     }

@@ -116,7 +116,7 @@ class Attempt(World):
         A Python parent leaves a note when it signals a worker. This covers the others, such as a shell.
         """
         snapshots = self.report.snapshots
-        if self._ready_by == "host" or self.origin.family or self._host_error or self._earlier_stall:
+        if self._ready_by == "host" or self.origin.family or self._host_error or self._last_stall.findings:
             return False
         ends = {
             snapshot.exit.signal

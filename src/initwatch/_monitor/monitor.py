@@ -13,7 +13,6 @@ from msgspec import structs
 
 from .._base import native
 from .._base.formatting import clean
-from .._base.masking import mask
 from .._base.safe_log import SafeLog, check_logger
 from .._base.settings import (
     DEFAULT_PERIOD,
@@ -25,6 +24,7 @@ from .._base.settings import (
     spellings,
     whole_number,
 )
+from .._base.threads import wait_until
 from .._model.report import Finding, Report
 from .._relay.handle import Relay, check_descriptors, closing_on_error
 from .._relay.port import CannotListen
@@ -37,6 +37,10 @@ from .world import Listener, World
 _CHECK_SEC = 0.025
 _FLUSH_SEC = 0.3
 _FOLLOW_SEC = 0.25
+_LAST_DISARM_SEC = 1.0
+_REMEDY = (
+    "Give the Monitor a ready_check, or wait for your program's own ready signal inside `with Monitor(...)`."
+)
 
 
 class StartupFailed(RuntimeError):
@@ -132,8 +136,7 @@ class Monitor:
                 return
             except OSError as error:
                 why = f"no rank can be heard ({error})"
-        advice = " It has no ready_check, so it cannot learn that the ranks are ready."
-        self._world.go_blind(why, "" if self._ready_check else advice)
+        self._world.go_blind(why)
         self._log.flush(_FLUSH_SEC)
 
     @property
@@ -202,16 +205,18 @@ class Monitor:
         self._log.flush(timeout)  # Second, since a hung folder causes a record.
 
     def wait(self) -> Report:
-        """Waits, with no deadline, until all ranks are ready. Raises StartupFailed if one dies or raises."""
-        # A blind monitor with no ready_check can never learn of readiness, so it returns rather than hang a
-        # healthy job. Only if the user disabled it does an error_check alone keep it waiting.
-        waits_on_host = self._ready_check is not None or (self._disabled and self._error_check is not None)
-        report = self._poll_until(lambda: self._world.is_blind and not waits_on_host)
+        """Waits, with no deadline, until all ranks are ready. Raises StartupFailed if one dies or raises.
+
+        Raises RuntimeError if it cannot learn whether they are, as when it is disabled and has no `ready_check`.
+        """
+        report = self._poll_until(lambda: self._world.is_blind and self._ready_check is None)
         if report.state == "failed":
             raise StartupFailed(report) from self._error
-        if report.state != "ready" and self._closed and not self._world.is_serving:
+        if report.state == "ready" or self._world.is_serving:
+            return report
+        if self._closed:
             raise RuntimeError("this Monitor was closed before the startup had ended")
-        return report
+        raise RuntimeError(" ".join(["wait() cannot tell when the ranks are ready:", *report.notes, _REMEDY]))
 
     def _run_checks(self) -> None:
         self._workers.poll(monotonic())
@@ -225,16 +230,18 @@ class Monitor:
             return
         error = self._error_check() if self._error_check else None
         if isinstance(error, BaseException):
-            self._error = error  # The host may return each error only once.
-            message = clean(mask(f"{type(error).__name__}: {error}"), 500)
-            step = "read that error; no rank's witness has seen a rank die or raise"
-            evidence = [f"error_check returned {message}"]
-            failure = Finding("failed", [], [], f"the host reports {message}", evidence, step)
-            with self._lock:
-                self._world.host_says_failed(failure, monotonic())
+            self._take_error(error, "error_check returned")
         elif self._ready_check is not None and self._ready_check():
             with self._lock:
                 self._world.host_says_ready(monotonic())
+
+    def _take_error(self, error: BaseException, source: str) -> None:
+        self._error = error  # The host may return each error only once.
+        message = clean(f"{type(error).__name__}: {error}", 500)
+        step = "read that error; no rank's witness has seen a rank die or raise"
+        failure = Finding("failed", [], [], f"the host reports {message}", [f"{source} {message}"], step)
+        with self._lock:
+            self._world.host_says_failed(failure, monotonic())
 
     def close(self) -> None:
         """Stops watching. The ranks carry on."""
@@ -251,5 +258,15 @@ class Monitor:
     def __enter__(self) -> Monitor:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        """The host may have waited in a loop of its own. Then this is where the outcome shows."""
+        world = self._world
+        try:
+            if world.is_starting and not (self._closed or world.is_blind or os.getpid() != self._pid):
+                if isinstance(error, Exception):
+                    self._take_error(error, "the program that made the Monitor raised")
+                elif error is None and world.roster.ready and not world.roster.lacks_ranks:
+                    # The rank that told the host disarms only once the host has acknowledged that.
+                    wait_until(lambda: not world.is_starting, _LAST_DISARM_SEC)
+        finally:
+            self.close()

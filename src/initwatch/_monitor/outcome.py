@@ -18,6 +18,11 @@ ReadyBy = Literal["ranks", "command", "host"]
 _GRACE_SEC = 0.2
 _DOUBT_SEC = endings.DEATH_SHOWS_SEC + 0.05  # Long enough for a peer's death to show.
 LONGEST_GRACE_SEC = 5.0
+_AWAITED = {
+    "host": "--ready-url does not answer",
+    "command": "the command still runs",
+    "ranks": "not every exit status could be seen",
+}
 
 
 def classify_exit(snapshot: Snapshot, ready_by: ReadyBy, *, is_stalled: bool) -> None:
@@ -29,7 +34,9 @@ def classify_exit(snapshot: Snapshot, ready_by: ReadyBy, *, is_stalled: bool) ->
         gave_up = snapshot.phase or snapshot.exit.signal == "SIGKILL" or is_stalled
         if ready_by == "command" and not gave_up:
             snapshot.stage = "exited"
-    elif snapshot.exit.is_clean and ready_by == "ranks":
+    elif (
+        snapshot.exit.is_clean and ready_by == "ranks" and snapshot.pid != 1
+    ):  # Pid 1's status is never seen.
         snapshot.stage, snapshot.ready_sec = "ready", snapshot.elapsed_sec - (snapshot.ending_sec or 0.0)
         snapshot.ending_sec = None
     elif snapshot.exit.is_clean:
@@ -39,8 +46,7 @@ def classify_exit(snapshot: Snapshot, ready_by: ReadyBy, *, is_stalled: bool) ->
 def still_awaited(ready_by: ReadyBy, ready: int, exited: int) -> str:
     """The note on a world that is not ready, though none of its ranks is starting any more."""
     did = [words for words, count in (("are ready", ready), ("have exited", exited)) if count]
-    awaited = "--ready-url does not answer" if ready_by == "host" else "the command still runs"
-    return f"All ranks {' or '.join(did)}, but {awaited}."
+    return f"All ranks {' or '.join(did)}, but {_AWAITED[ready_by]}."
 
 
 def grace(failure: Report, ready_by: ReadyBy, host_error: Finding | None) -> tuple[float, bool]:

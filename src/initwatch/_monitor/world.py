@@ -22,7 +22,7 @@ from .._base.formatting import clean
 from .._base.safe_log import SafeLog
 from .._base.settings import look_interval
 from .._channel.messages import Receipt
-from .._diagnosis import endings, stage
+from .._diagnosis import endings, stage, timeouts
 from .._diagnosis.summary import may_be_a_cause
 from .._diagnosis.verdict import diagnose, failure_of_process, state_of
 from .._model.evidence import Snapshot
@@ -34,6 +34,7 @@ from .._store.job_folder import WorldWriter
 from .._store.writer import FolderWriter
 from . import outcome, overdue
 from .announcer import Announcer, log_fields, verdict_of
+from .last_stall import LastStall
 from .outcome import ReadyBy
 from .processes import adopt_workers
 from .recording import Recording
@@ -78,6 +79,7 @@ class World:
         self.over = False  # It takes no more snapshots.
         self.is_undecided = False  # All its ranks have exited, and the command's end will say how that went.
         self.is_blind = is_blind  # No rank can be heard, so it looks for no stalls.
+        self._is_deaf = False  # It became blind by a fault, or was disabled.
         self.kill_unreported = False  # As in a snapshot.
         self.heard_from: set[int] = set()  # Ranks, including those first heard after it was over.
         # Every witness is to sample now, or hear that it is over. The poller clears it.
@@ -94,7 +96,7 @@ class World:
         self._recording = Recording(folder, period, now)
         self._recording.add([start])
         self._lapsed = False  # The monitor's period, or some rank's, has passed.
-        self._earlier_stall = ""  # Evidence for a failure that follows a stall.
+        self._last_stall = LastStall(period)
         self._host_is_ready = self._has_looked_after_timeout = False
         self._host_error: Finding | None = None
         self._failed_at: float | None = None
@@ -142,7 +144,9 @@ class World:
 
     def _note_timeout(self, snapshot: Snapshot) -> None:
         """Has all ranks looked at before the launcher ends them, to see whom this one was waiting for."""
-        if endings.has_timed_out(snapshot) and not self._has_looked_after_timeout:
+        may_be_one = endings.has_timed_out(snapshot) or timeouts.was_aborted_in_a_wait(snapshot)
+        may_be_one |= bool(self._last_stall.findings) and endings.has_gone_wrong(snapshot)
+        if may_be_one and not self._has_looked_after_timeout:
             self.must_broadcast = self._has_looked_after_timeout = True
 
     def _note_suspect(self, snapshot: Snapshot) -> None:
@@ -159,6 +163,11 @@ class World:
     @property
     def is_starting(self) -> bool:
         return not self.over and self._serving is None
+
+    @property
+    def is_watched(self) -> bool:
+        """False once a stall would go unnoticed: no rank can be heard, or the watching has ended at readiness."""
+        return not (self._is_deaf or (self.over and self.report.state == "ready"))
 
     @property
     def is_repeated(self) -> bool:
@@ -236,12 +245,12 @@ class World:
     def _say(self, record: str, fields: dict[str, object] | None = None) -> None:
         self._log.say(record, fields)
 
-    def go_blind(self, why: str, advice: str = "") -> None:
+    def go_blind(self, why: str) -> None:
         """Stops looking for stalls. From now on only the host's checks can end a wait."""
         note = f"{why}, so the monitor relies on the host's checks alone."
-        self.is_blind = True
+        self.is_blind = self._is_deaf = True
         self._add_note(note)
-        self._say(text.with_world(clean(f"initwatch: {note}{advice}"), self.label))
+        self._say(text.with_world(clean(f"initwatch: {note}"), self.label))
 
     def _add_note(self, note: str) -> None:
         self._notes.append(note)
@@ -299,6 +308,7 @@ class World:
     def _evaluate(self, now: float) -> Report:
         roster = self.roster
         if is_ready := self._is_ready():
+            self._last_stall = LastStall(self.period)
             self._recording.add(roster.declare_ready(now, exited_too=self._ready_by != "host"))
         elapsed, snapshots = now - roster.began, roster.snapshots(now, self._unsearched_sec(now))
         others = adopt_workers(snapshots, self._other_processes(now))
@@ -311,6 +321,7 @@ class World:
             if not report.findings[0].culprits and (process := self._first_process_to_raise(now)):
                 report.findings = [failure_of_process(process, report.findings[0])]
                 report.processes = [process, *(each for each in others if each.pid != process.pid)]
+            self._last_stall.explain(report)
         elif is_ready or self._serving is not None:
             self._make_ready(report, now)
         elif roster.all_done:
@@ -339,6 +350,7 @@ class World:
             found := overdue.findings(report, self.period, lambda after: self._findings(report, now, after))
         ):
             self._set_findings(report, found)
+        self._last_stall.uphold(report, now)
 
     def _stage(self, report: Report) -> str:
         ranks = report.snapshots[: report.world_size]
@@ -385,22 +397,12 @@ class World:
 
     def _adopt(self, report: Report, now: float) -> None:
         """Makes `report` the current one, logs it if that is due, and saves it."""
-        verdict, snapshots, may_log = verdict_of(report), report.snapshots, True
+        verdict, may_log = verdict_of(report), True
         is_new = verdict != verdict_of(self.report)
-        if self.report.state == "stalled":  # If the job now fails, somebody may have killed it for hanging.
-            self._earlier_stall = f"before that the job was stalled: {self.report.findings[0].summary}"
-        if report.state in ("progressing", "ready") and all(
-            snapshot.ending_sec is None for snapshot in snapshots
-        ):
-            self._earlier_stall = ""
         all_exited = self._have_all_exited(report)
         self.is_undecided = report.state in ("starting", "stalled") and all_exited
         if report.state == "failed":
             self._failed_at = self._failed_at or now
-            first = next(
-                (each for each in report.findings if each.cause in ("died", "failed")), report.findings[0]
-            )
-            first.evidence = [*first.evidence, *filter(None, [self._earlier_stall])]
             grace, is_certain = outcome.grace(report, self._ready_by, self._host_error)
             self.over = now - self._failed_at >= grace
             may_log = self.over or is_certain
@@ -410,6 +412,7 @@ class World:
             self.over = True
             may_log = self._ready_by == "host" or "stalled" in (report.state, self.report.state)
         self._candidate, self.report = None, report
+        self._last_stall.note(report)
         if report.state == "ready" and self._keep_watching and not all_exited:
             self._begin_serving(now)
         else:

@@ -9,6 +9,7 @@ import sys
 import weakref
 
 from .._base import native
+from . import frames
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,21 +28,18 @@ def note_current() -> None:
         _armed[native.get_ident()] = weakref.ref(current())
 
 
-def frame_that_matters(ident: int, top: FrameType) -> FrameType:
-    """The frame to show as a thread's innermost. That is `top`, its real one, unless it is in the event loop."""
-    if "greenlet" not in sys.modules:
-        return top
-    root = top
-    while root.f_back is not None:
-        root = root.f_back
+def stack_that_matters(ident: int, stack: list[FrameType]) -> list[FrameType]:
+    """The frames to show of a thread, the innermost first. That is `stack`, unless it is the event loop's."""
+    root = stack[-1]
     if root.f_code.co_name != "run" or not root.f_code.co_filename.replace("\\", "/").endswith(_HUBS):
-        return top
-    hub = root.f_locals.get("self")
+        return stack
+    hub = frames.locals_of(root).get("self")
     # gevent's hub is a greenlet, and eventlet's has one. Its parent is the thread's main greenlet.
     main = getattr(getattr(hub, "greenlet", hub), "parent", None)
     armed = _armed[ident]() if ident in _armed else None
-    frame: FrameType = getattr(armed, "gr_frame", None) or getattr(main, "gr_frame", None) or top
+    tops = (frames.without_collection(getattr, greenlet, "gr_frame", None) for greenlet in (armed, main))
+    stack = frames.outward(next(filter(None, tops), stack[0]))
     # Skip the library's own frames. Its sleep() and recv() replace native calls, which have no frames either.
-    while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith(_LIBRARIES):
-        frame = frame.f_back
-    return frame
+    while stack[1:] and str(stack[0].f_globals.get("__name__")).startswith(_LIBRARIES):
+        del stack[0]
+    return stack

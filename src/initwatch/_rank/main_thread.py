@@ -9,35 +9,19 @@ from __future__ import annotations
 
 import sys
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from .._base import c_api
 
 _SEMAPHORE_BYTES = 64
 
 
 class _Probe:
     def __init__(self) -> None:
-        raw: Any = __import__("_ctypes")  # `ctypes` takes several times as long to import.
-
-        class Pointer(raw._SimpleCData):  # type: ignore[misc]
-            _type_ = "P"
-
-        class Int(raw._SimpleCData):  # type: ignore[misc]
-            _type_ = "i"
-
-        class Function(raw.CFuncPtr):  # type: ignore[misc]
-            _flags_, _restype_ = raw.FUNCFLAG_CDECL | raw.FUNCFLAG_PYTHONAPI, Int  # It keeps the GIL.
-
-        class Allocator(raw.CFuncPtr):  # type: ignore[misc]
-            _flags_, _restype_ = Function._flags_, Pointer
-
-        names = ("malloc", "sem_init", "sem_post", "sem_trywait", "Py_AddPendingCall")
-        malloc, initialize, post, take, add = (raw.dlsym(raw.dlopen(None), name) for name in names)
-        self._post, self._take, self._add = Pointer(post), Function(take), Function(add)
+        pointer = c_api.c_type("P")
+        self._post = pointer(c_api.address("sem_post"))
+        self._take, self._add = c_api.function("sem_trywait", "i"), c_api.function("Py_AddPendingCall", "i")
         # Never freed: a pending call may run as late as the interpreter's shutdown.
-        self._semaphore = Pointer(Allocator(malloc)(Pointer(_SEMAPHORE_BYTES)))
-        if not self._semaphore.value or Function(initialize)(self._semaphore, 0, 0):
+        self._semaphore = pointer(c_api.function("malloc", "P")(pointer(_SEMAPHORE_BYTES)))
+        if not self._semaphore.value or c_api.function("sem_init", "i")(self._semaphore, 0, 0):
             raise OSError("no semaphore")
         self._is_pending, self._count = False, 1
 
@@ -58,7 +42,7 @@ def prepare() -> None:
     if _probe is None and sys.platform == "linux":
         try:
             _probe = _Probe()
-        except (ImportError, OSError, AttributeError, RuntimeError):
+        except c_api.UNAVAILABLE:
             pass  # The witness then goes by the thread's local variables, as it does for other threads.
 
 

@@ -6,30 +6,27 @@ hung mount. And it keeps no frame after the call, because a frame keeps its loca
 
 from __future__ import annotations
 
-import gc
 import os
 import sys
 import threading
 import time
-from contextlib import contextmanager
 from types import FrameType
 
 from .._base import native
 from .._base.formatting import frame_line, thread_title
-from .._base.masking import without_tokens
+from .._base.masking import without_values
 from .._base.raw_stacks import MOST_THREADS, raw_thread, shortened
 from .._base.threads import is_own_thread, kernel_has_thread
 from .._waits.frame_facts import facts_to_read, read_fact
-from . import declared, greenlets, main_thread
+from . import declared, frames, greenlets, main_thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable
 
     from .._base.raw_stacks import RawFrames, RawThread, Values
     from .protocol import RawFailure
 
-_NO_COLLECTION = 2**31 - 7
 _FRAMES_WITH_VALUES = 4
 # From 3.11 on, a frame object points to the interpreter's own frame, in which the variables lie this far in.
 _VALUES_OFFSET = {(3, 11): 72, (3, 12): 72, (3, 13): 72, (3, 14): 80}.get(sys.version_info[:2], 0)
@@ -42,40 +39,10 @@ def _after_fork() -> None:
     global _capturing
     _capturing = native.Lock()
     _lead_tids.clear()
-    _restore_collection()
 
 
-_threshold = gc.get_threshold()[0]
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-def _hold_collection() -> None:
-    """Keeps the garbage collector from running while frames are read.
-
-    Before 3.12 any allocation can start a collection. A finalizer can then release the GIL while we are
-    reading another thread's frames, which deadlocks or crashes. This raises the threshold and does not
-    call gc.disable(), so that if the job switches the collector on or off meanwhile, its choice stays.
-    """
-    global _threshold
-    if sys.version_info < (3, 12):
-        _threshold = gc.get_threshold()[0]
-        gc.set_threshold(_NO_COLLECTION)
-
-
-def _restore_collection() -> None:
-    if gc.get_threshold()[0] == _NO_COLLECTION:
-        gc.set_threshold(_threshold)
-
-
-@contextmanager
-def reading_frames() -> Iterator[None]:
-    with _capturing:
-        _hold_collection()
-        try:
-            yield
-        finally:
-            _restore_collection()
 
 
 def note_lead() -> tuple[int, int]:
@@ -83,6 +50,7 @@ def note_lead() -> tuple[int, int]:
     ident, tid = native.get_ident(), native.get_native_id()
     _lead_tids[ident] = tid
     greenlets.note_current()
+    frames.prepare()
     return ident, tid
 
 
@@ -111,56 +79,53 @@ def _known_threads() -> tuple[dict[int | None, threading.Thread], dict[int | Non
 
 
 def capture() -> list[RawThread]:
-    """The job's threads, the main one first, as plain data."""
+    """The job's threads, the main one first, as plain data. Empty while a subinterpreter exists."""
     (known, tids), main = _known_threads(), threading.main_thread()
     threads: list[RawThread] = []
-    with reading_frames():
-        tops = sys._current_frames()
+    with _capturing:
+        tops = frames.innermost()
         tops.pop(native.get_ident(), None)  # Our own frame would hold `tops` in a cycle.
         idents = sorted(tops, key=lambda ident: (known.get(ident) is not main, ident not in known))
         for ident in idents[:MOST_THREADS]:
             thread, tid = known.get(ident), tids.get(ident, 0)
             # join() turns a subclass of str, which marshal refuses, into a plain one.
-            name = without_tokens("".join(thread.name)) if thread else f"Thread {ident:#x}"
-            frames, facts = _walk(greenlets.frame_that_matters(ident, tops[ident]))
-            if not is_own_thread(name, frames):
+            name = without_values("".join(thread.name)) if thread else f"Thread {ident:#x}"
+            stack = frames.outward(tops[ident])
+            places, facts = _read(greenlets.stack_that_matters(ident, stack))
+            if not is_own_thread(name, places):
                 raw = raw_thread(name, ident, tid)
-                raw["frames"], raw["facts"] = frames, {**facts, **declared.waits.get(ident, {})}
+                raw["frames"], raw["facts"] = places, {**facts, **declared.waits.get(ident, {})}
                 raw["daemon"], raw["cpu"] = bool(thread.daemon) if thread else True, _cpu_time(tid)
                 raw["mark"] = main_thread.mark() if tid == os.getpid() else 0
                 raw["is_mark_exact"] = bool(raw["mark"])
-                raw["values_at"] = [] if raw["mark"] else _values_at(tops[ident])
+                raw["values_at"] = [] if raw["mark"] else _values_at(stack)
                 threads.append(raw)
         tops.clear()
     return threads
 
 
-def _values_at(frame: FrameType | None) -> list[Values]:
+def _values_at(stack: list[FrameType]) -> list[Values]:
     """The witness reads these from outside. Before 3.13, `f_locals` would keep objects alive."""
     found: list[Values] = []
-    while frame is not None and len(found) < _FRAMES_WITH_VALUES:
+    for frame in stack[:_FRAMES_WITH_VALUES]:
         length = 8 * frame.f_code.co_nlocals
         if sys.version_info < (3, 11):
             found.append((0, id(frame) + FrameType.__basicsize__ - 8, length))
         elif _VALUES_OFFSET:
             found.append((id(frame) + object.__basicsize__ + 8, _VALUES_OFFSET, length))
-        frame = frame.f_back
     return found
 
 
-def _walk(frame: FrameType | None) -> tuple[RawFrames, dict[str, str]]:
+def _read(stack: list[FrameType]) -> tuple[RawFrames, dict[str, str]]:
     """A stack's frames, and the facts that `_waits` wants read from them, such as a lock's path."""
-    frames: RawFrames = []
     facts: dict[str, str] = {}
-    while frame is not None:
-        code = frame.f_code
-        frames.append((code.co_filename, frame.f_lineno or 0, code.co_name))
-        if len(frames) <= 16:  # A known wait is never further from the top.
-            for fact, expression in facts_to_read(code.co_filename, code.co_name):
-                if fact not in facts and (value := read_fact(frame, expression)) is not None:
-                    facts[fact] = value[:4096]
-        frame = frame.f_back
-    return shortened(frames[::-1]), facts
+    for frame in stack[:16]:  # A known wait is never further from the top.
+        for fact, expression in facts_to_read(frame.f_code.co_filename, frame.f_code.co_name):
+            value = None if fact in facts else read_fact(frames.locals_of(frame), frame.f_globals, expression)
+            if value is not None:
+                facts[fact] = value[:4096]
+    places = [(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) for frame in stack[::-1]]
+    return shortened(places), facts
 
 
 def as_lines(threads: list[RawThread]) -> list[str]:
@@ -169,9 +134,9 @@ def as_lines(threads: list[RawThread]) -> list[str]:
     for thread in threads:
         names.setdefault(tuple(thread["frames"]), []).append(thread["name"])
     lines = []
-    for frames, alike in names.items():
+    for places, alike in names.items():
         lines.append(f"  Thread {thread_title(alike[0], len(alike))} (most recent call last):")
-        lines.extend(f"    {frame_line(*frame)}" for frame in frames)
+        lines.extend(f"    {frame_line(*place)}" for place in places)
     return lines
 
 
@@ -180,18 +145,18 @@ def _describe(error: BaseException, to_text: Callable[[BaseException], str]) -> 
         text = to_text(error)
     except Exception:
         text = "(its text could not be read)"
-    return f"{type(error).__qualname__}: {text}"[:4000] if text else type(error).__qualname__
+    return without_values(f"{type(error).__qualname__}: {text}")[:4000] if text else type(error).__qualname__
 
 
 def failure(
     error: BaseException, phases: list[str], to_text: Callable[[BaseException], str] = str
 ) -> RawFailure:
     """An exception as plain data. `phases` were open where it was raised."""
-    frames: RawFrames = []
+    places: RawFrames = []
     entry = error.__traceback__
     while entry is not None:
         code = entry.tb_frame.f_code
-        frames.append((code.co_filename, entry.tb_lineno or 0, code.co_name))
+        places.append((code.co_filename, entry.tb_lineno or 0, code.co_name))
         entry = entry.tb_next
     causes: list[str] = []
     cause: BaseException | None = error
@@ -201,7 +166,7 @@ def failure(
             causes.append(_describe(cause, to_text))
     return {
         "message": _describe(error, to_text),
-        "frames": shortened(frames),
+        "frames": shortened(places),
         "causes": causes,
         "phase": phases,
         "is_interrupt": isinstance(error, KeyboardInterrupt | SystemExit),

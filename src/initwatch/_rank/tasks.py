@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
 from collections import deque
 from contextlib import suppress
 
-from . import stacks
+from .._base.masking import without_values
+from . import frames, stacks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,12 +29,13 @@ if hasattr(os, "register_at_fork"):
 
 class _ThreadHook:
     def __init__(self, previous: Callable[[Any], object]) -> None:
+        functools.update_wrapper(self, previous, updated=())
         self.previous = previous
 
     def __call__(self, arguments: Any) -> None:
         with suppress(Exception):
             if not isinstance(arguments.exc_value, SystemExit):
-                name = "".join(arguments.thread.name)
+                name = without_values("".join(arguments.thread.name))
                 _ended_threads.append((name, stacks.failure(arguments.exc_value, []), False))
         self.previous(arguments)
 
@@ -52,27 +55,28 @@ def _all_tasks() -> list[Any]:
     names = vars(sys.modules["asyncio.tasks"])
     registry = names["_scheduled_tasks" if sys.version_info >= (3, 12) else "_all_tasks"]
     found = [reference() for reference in list(registry.data)[:_MOST_READ]]
-    if sys.version_info >= (
-        3,
-        14,
-    ):  # Its tasks are listed only by loop, and reading locals is harmless there.
-        for top in sys._current_frames().values():
-            while top is not None and top.f_code.co_name not in ("run_forever", "run_until_complete"):
-                top = top.f_back
-            if top is not None and (loop := top.f_locals.get("self")) is not None:
+    if sys.version_info >= (3, 14):
+        # Its tasks are listed only by loop, and reading locals is harmless there.
+        for stack in map(frames.outward, frames.innermost().values()):
+            running = (
+                frame for frame in stack if frame.f_code.co_name in ("run_forever", "run_until_complete")
+            )
+            if (loop := next((frame.f_locals.get("self") for frame in running), None)) is not None:
                 found += list(names["all_tasks"](loop))[:_MOST_READ]
     return [task for task in found if task is not None]
 
 
 def _awaits(coroutine: Any) -> RawFrames:
     """Empty for a task that runs, such as the one that forked this process. A thread's stack shows that."""
-    frames: RawFrames = []
+    places: RawFrames = []
     if getattr(coroutine, "cr_running", False):
-        return frames
-    while len(frames) < _DEEPEST and (frame := getattr(coroutine, "cr_frame", None)) is not None:
-        frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        return places
+    while len(places) < _DEEPEST and (
+        frame := frames.without_collection(getattr, coroutine, "cr_frame", None)
+    ):
+        places.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
         coroutine = coroutine.cr_await
-    return frames
+    return places
 
 
 def _plain(error: BaseException) -> str:
@@ -84,12 +88,13 @@ def read() -> tuple[list[RawRaised], list[RawTask]]:
     """It retrieves no task's exception, so asyncio still logs those that the job never does."""
     raised = list(_ended_threads.copy())
     alike: dict[tuple[tuple[str, int, str], ...], list[str]] = {}
-    with suppress(Exception), stacks.reading_frames():
+    with suppress(Exception):
         for task in _all_tasks():
+            name = without_values("".join(task.get_name()))
             if not task.done():
-                alike.setdefault(tuple(_awaits(task.get_coro())), []).append("".join(task.get_name()))
+                alike.setdefault(tuple(_awaits(task.get_coro())), []).append(name)
             elif task._log_traceback and len(raised) < 2 * _MOST_SHOWN:
-                raised.append(("".join(task.get_name()), stacks.failure(task._exception, [], _plain), True))
+                raised.append((name, stacks.failure(task._exception, [], _plain), True))
     # The odd task out says more than the thousand that serve requests.
     rarest = sorted(alike.items(), key=lambda item: (len(item[1]), item[0]))[:_MOST_SHOWN]
-    return raised, [(min(names), list(frames), len(names)) for frames, names in rarest if frames]
+    return raised, [(min(names), list(places), len(names)) for places, names in rarest if places]

@@ -126,7 +126,7 @@ class Watcher:
                 self._witness.send(("finished", None))
             wait_until(self._delivered.is_set, _EXIT_DELIVERY_SEC if self._tried_a_thread else _DELIVERY_SEC)
             self.stop()
-        elif not was_armed and self._thread.is_alive():
+        elif (not was_armed or self._config["pid"] == 1) and self._thread.is_alive():
             # When a container's first process exits, its witness is killed. So that process waits on,
             # even after a warning that the monitor does not answer.
             may_give_up = self._config["pid"] != 1
@@ -255,19 +255,19 @@ class Watcher:
         if not self._armed:
             self._witness.send(("finished", self._failure))
 
-    def _say(self, text: str | Callable[[], str | None], phases: list[str]) -> None:
-        self._log.say(text, {"rank": self._config["rank"], "pid": self._config["pid"], "phase": phases})
+    def _fields(self, phases: list[str]) -> dict[str, object]:
+        return {"rank": self._config["rank"], "pid": self._config["pid"], "phase": list(map(clean, phases))}
 
     def _warn_of_monitor(self, text: str) -> None:
         if not self._warned_of_monitor:
             self._warned_of_monitor = True
-            self._say(text, [])
+            self._log.notice(text, self._fields([]))
 
     def _log_news(self, news: str) -> None:
         config, phases = self._config, self._state.phase_names()
         where = f", phase {phase_path(phases)}" if phases else ""
         who = f"rank {config['rank']} ({clean(config['host'])}, pid {config['pid']})"
-        self._say(f"initwatch: {who} {news}{where}", phases)
+        self._log.say(f"initwatch: {who} {news}{where}", self._fields(phases))
 
     def _report(self, now: float, period: float) -> None:
         """Logs a stall. Only its first line, if the same stacks were logged last time and reached the log."""
@@ -294,4 +294,4 @@ class Watcher:
                 return first
             return "\n".join([first, *finding[1:], *(f"  status   {line}" for line in status), *stack_lines])
 
-        self._say(compose, phases)
+        self._log.say(compose, self._fields(phases))

@@ -9,6 +9,7 @@ from importlib import resources
 from pathlib import PureWindowsPath
 
 from .._base.formatting import frame_line, phase_path, plural, rank_list
+from .._base.masking import source_line
 from .._model.evidence import NativeFrame, Snapshot, Stack, Thread
 from .._model.report import Finding, Report
 from .._waits.rules import is_idle
@@ -41,7 +42,7 @@ def _title(report: Report) -> str:
     if report.findings:
         return report.findings[0].summary
     if report.state == "ready":
-        return f"Ready after {duration(report.elapsed_sec)}"
+        return f"Ready after {duration(report.ready_sec or report.elapsed_sec)}"
     ready = sum(snapshot.stage == "ready" for snapshot in report.snapshots)
     return f"{ready:,} of {report.world_size:,} ranks are ready"
 
@@ -120,7 +121,7 @@ def _frames(frames: Stack, error: str = "", native: tuple[NativeFrame, ...] = ()
     lines = []
     for frame in frames:
         line = escaped(frame_line(frame.file, frame.line, frame.function))
-        lines.append(f"{line}\n    {escaped(frame.code)}" if frame.code else line)
+        lines.append(f"{line}\n    {escaped(source_line(frame.code))}" if frame.code else line)
     lines += (escaped(native_line(frame)) for frame in native)
     if error:
         lines.append(escaped(error))

@@ -6,8 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec import structs
+
 from .._base.formatting import seconds
-from .._model.evidence import Snapshot
+from .._model.evidence import Snapshot, Span
 from .._model.report import Finding, Report
 from .text import Field
 
@@ -139,7 +141,24 @@ def _costs(lanes: list[Lane], length: float) -> list[PhaseCost]:
     return costs
 
 
+def _up_to_readiness(report: Report) -> Report:
+    """The time for which a healthy job has been watched on is no part of its startup."""
+    if (ready_sec := report.ready_sec) is None or report.findings:
+        return report
+
+    def until_then(snapshot: Snapshot) -> Snapshot:
+        last = ready_sec - snapshot.armed_sec
+        spans = (span for span in snapshot.spans if span.start < last)
+        cut = tuple(Span(span.name, span.start, span.end and min(span.end, last)) for span in spans)
+        return structs.replace(snapshot, spans=cut)
+
+    snapshots = list(map(until_then, report.snapshots))
+    processes = [until_then(each) for each in report.processes if each.armed_sec < ready_sec]
+    return structs.replace(report, elapsed_sec=ready_sec, snapshots=snapshots, processes=processes)
+
+
 def of(report: Report) -> Timeline:
+    report = _up_to_readiness(report)
     timed = {
         snapshot.rank: snapshot
         for snapshot in reversed(report.snapshots)

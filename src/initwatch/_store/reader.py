@@ -90,6 +90,7 @@ class _PublicReport(Struct):
     notes: list[str] = []
     processes: list[ProcessName] = []
     stage: str = "startup"
+    ready_sec: float | None = None
 
 
 class _Event(Struct):
@@ -179,6 +180,7 @@ def _from_report(path: Path) -> Report:
         public.notes,
         others,
         public.stage,
+        ready_sec=public.ready_sec,
     )
 
 
@@ -199,6 +201,7 @@ class _Replay:
         self._verdict: _Event | None = None
         self._size, self._last = 0, 0.0
         self._awaits_url = False
+        self._ready_at: float | None = None
         self.unreadable = 0
 
     def take(self, event: _Event) -> None:
@@ -209,6 +212,7 @@ class _Replay:
         self._last, self._size = max(self._last, event.at + event.sec), event.world_size or self._size
         if event.event == "verdict":
             self._verdict = event
+            self._ready_at = self._ready_at or (event.at if event.state == "ready" else None)
         if not 0 <= event.rank < MOST_RANKS:
             return
         if event.event == "armed":
@@ -240,6 +244,8 @@ class _Replay:
             for rank in self._ranks.keys() & finding.culprits:
                 self._ranks[rank].liveness = _LIVENESS_BY_CAUSE.get(finding.cause, self._ranks[rank].liveness)
         report = Report(verdict.state, self._last, size, findings, snapshots, stage=verdict.stage)
+        if self._ready_at is not None and self._ready_at < self._last:  # It was watched on.
+            report.ready_sec = self._ready_at
         # The monitor may have been killed between the last `ready` event and its verdict.
         all_ready = all(snapshot.stage == "ready" for snapshot in snapshots)
         if self._size and verdict.state == "starting" and all_ready and not self._awaits_url:
@@ -286,6 +292,7 @@ def _verdict(report: Report) -> object:
 
 def _with_details(report: Report, details: Report) -> Report:
     """`report`'s verdict and roster, with the stacks and evidence of `details`, which may be older."""
+    report.ready_sec = report.ready_sec or details.ready_sec
     if details.to_dict() == report.to_dict():
         return details
     age = max(report.elapsed_sec - details.elapsed_sec, 0.0)
@@ -301,7 +308,6 @@ def _with_details(report: Report, details: Report) -> Report:
         snapshots=[updated.get(id(own), own) for own in report.snapshots],
         processes=[others.get(ProcessName.of(own), own) for own in report.processes],
         unix_time=details.unix_time and details.unix_time + age,
-        ready_sec=details.ready_sec,
     )
 
 

@@ -18,11 +18,12 @@ _CONNECTION_LOST = re.compile(
     r"(?i)(connection|socket|pipe) (was )?(likely )?(closed|reset|aborted)|broken ?pipe|by (the )?(remote )?peer"
     r"|remote process exited|failed to recv|BrokenBarrier|ConnectionResetError|MPI_ERR_PROC_FAILED"
     r"|connectFullMesh failed(?!.*timed? ?out)|unhandled system error"
-    r"|nccl(Remote|System)Error|communicator was aborted|^SignalException|DistNetworkError(?!.*(in use|listen))"
+    r"|nccl(Remote|System)Error|^SignalException|DistNetworkError(?!.*(in use|listen))"
 )
 _BETWEEN_RANKS = r"(?i)(gloo|nccl|Dist\w+Error|c10d|monitoredBarrier|MPI_ERR|BrokenBarrier)"
 _OF_TORCH = r"^RuntimeError: Socket Timeout|(failed to pass|reached) monitoredBarrier|in store based barrier"
-_OF_TORCH += "|timeout caused pair closure"
+# After a timeout torch aborts the communicator, and its next use raises.
+_OF_TORCH += "|timeout caused pair closure|communicator was aborted"
 _TIMED_OUT = re.compile(rf"{_BETWEEN_RANKS}.*(timed? ?out|failed to pass)|{_OF_TORCH}")
 
 

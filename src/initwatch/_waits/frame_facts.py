@@ -10,7 +10,10 @@ from .rules import RULES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
+    from collections.abc import Mapping
+    from typing import Any
+
+    Names = Mapping[str, Any]
 
 # The fact `group` is one of these two, or else the members as in `rank_sets`.
 WHOLE_WORLD, UNREAD_GROUP = "", "?"
@@ -23,9 +26,9 @@ def facts_to_read(file: str, function: str) -> tuple[tuple[str, str], ...]:
     return next((rule.reads for rule in RULES.values() if rule.reads and rule.matches(file, function)), ())
 
 
-def _group(frame: FrameType) -> str:
+def _group(local: Names, module: Names) -> str:
     try:
-        group, world = frame.f_locals["group"], frame.f_globals["_world"]
+        group, world = local["group"], module["_world"]
         members = world.pg_group_ranks[world.default_pg if group is None else group]
         if len(members) == len(world.pg_group_ranks[world.default_pg]):
             return WHOLE_WORLD
@@ -35,11 +38,11 @@ def _group(frame: FrameType) -> str:
     return text if len(text) <= _LONGEST else UNREAD_GROUP
 
 
-def _ranks(frame: FrameType) -> str | None:
+def _ranks(local: Names) -> str | None:
     """Those of a group that is being made, in the same form."""
     try:
-        ranks = list(frame.f_locals["ranks"])
-        is_world = len(ranks) == frame.f_locals["global_world_size"]
+        ranks = list(local["ranks"])
+        is_world = len(ranks) == local["global_world_size"]
         return (
             WHOLE_WORLD if is_world else text if len(text := rank_sets.to_text(ranks)) <= _LONGEST else None
         )
@@ -47,12 +50,13 @@ def _ranks(frame: FrameType) -> str | None:
         return None
 
 
-def read_fact(frame: FrameType, expression: str) -> str | None:
+def read_fact(local: Names, module: Names, expression: str) -> str | None:
+    """`local` and `module` are the frame's locals and globals."""
     if expression in ("group", "ranks"):
-        return _group(frame) if expression == "group" else _ranks(frame)
+        return _group(local, module) if expression == "group" else _ranks(local)
     name, *attributes = expression.split(".")
     try:
-        value = frame.f_locals[name]
+        value = local[name]
         for attribute in attributes:
             value = getattr(value, attribute)
         # Formatting and joining give a plain str, also for a subclass.

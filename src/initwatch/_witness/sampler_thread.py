@@ -27,6 +27,7 @@ from .._rank.protocol import RankConfig, ToRank
 from .._rank.shared_state import BEAT, WATCHER, SharedState
 from .._rank.watcher import TICK_SEC
 from .._sampling.helpers import Helpers
+from .._sampling.process import environment
 from .._sampling.sampler import Sampler
 from .details import Details
 
@@ -37,6 +38,7 @@ _FROZEN_AFTER_SEC = 0.3
 _SURELY_FROZEN_SEC = 3.0
 _PYSPY_SEC = 5.0
 _DETAILS_WHEN_ASKED_SEC = 0.5
+_SUBINTERPRETER = "its stacks are not read while it has a subinterpreter, since that could crash it"
 _INSIDE = "the witness is a thread, so it cannot see this rank stopped, holding the GIL or dying"
 
 
@@ -121,13 +123,17 @@ class SamplerThread:
         # Inside the rank, walking native stacks would compete with the job for the GIL.
         self._sampler.native_after = None if self._inside else after_sec
         self._sampler.limit.seconds = min(max(period / 4, 0.3), 2.0)
+        if self.latest is None:
+            environment(self._pid, self._sampler.limit)  # For its secrets.
         if self.latest is None or self.latest.stamp != stamp:
             self._sampler.start_afresh()
             self.details.forget()
             self._helpers = Helpers(self._pid, self._sampler.limit)
         answered = self._ask_watcher(stamp + period)
         stacks, missing, age = self._stacks, [_INSIDE] if self._inside else [], 0.0
-        if not answered:
+        if answered and not stacks:
+            missing.append(_SUBINTERPRETER)
+        elif not answered:
             try:
                 stacks = self._read_from_outside()
             except OSError as error:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections import deque
 
 from msgspec import structs
 
+from .._base import masking
 from .._base.formatting import clean
-from .._base.masking import mask
 from .._base.pids import ancestors
 from .._base.settings import first_look
 from .._diagnosis.endings import REQUESTS_TO_END
@@ -29,10 +28,10 @@ def _described(pid: int) -> str:
     """A process's pid, with its title, such as VLLM::EngineCore, or else its program."""
     try:
         with contextlib.closing(Limiter(0.1)) as limit:
-            program = os.path.basename(limit("command", lambda: procfs.command(pid))[0]).strip()
+            program = masking.command(limit("command", lambda: procfs.command(pid))[:1])
     except OSError:
         program = ""
-    return f'pid {pid} "{clean(mask(program), 60)}"' if program else f"pid {pid}"
+    return f'pid {pid} "{clean(program, 60)}"' if program else f"pid {pid}"
 
 
 class SnapshotBuilder:
@@ -65,6 +64,11 @@ class SnapshotBuilder:
     def exit_began(self) -> float:
         """When the rank's exit hook ran, or 0."""
         return float(self._state.cells[shared.EXIT_AT])
+
+    @property
+    def ends_unseen(self) -> bool:
+        """A container's first process takes its witness along. So its exit counts from its start, with no status."""
+        return self._config["pid"] == 1 and bool(self.exit_began)
 
     @property
     def _was_killed(self) -> bool:
@@ -104,7 +108,7 @@ class SnapshotBuilder:
     def _reported_exit(self) -> Exit | None:
         """If a ready rank crashes in its own teardown, the startup has not failed. A job that is watched on has."""
         if self.exit is None or not self.exit_began:
-            return self.exit
+            return Exit() if self.ends_unseen and self.stage == "starting" else self.exit
         is_good = self.exit.is_clean if self.keeps_watching else self.stage == "ready"
         return Exit(status=0) if is_good else self.exit
 
@@ -147,7 +151,7 @@ class SnapshotBuilder:
             world=clean(config["world"]),
             stage=stage,
             liveness="dead"
-            if self.exit is not None
+            if self._reported_exit() is not None
             else "unreachable"
             if self.left_at
             else evidence.liveness,

@@ -330,7 +330,8 @@ class Witness:
         )
         if not awaits_traceback:
             client.send_if_due(now, self._snapshot)
-        if client.receipt.over or (outcome[0] != "starting" and self._follow_delivery(now, client)):
+        has_outcome = outcome[0] != "starting" or builder.ends_unseen
+        if client.receipt.over or (has_outcome and self._follow_delivery(now, client)):
             self._send_once(("over",))
             self._send_once(("delivered", False))
             client.close()
@@ -354,7 +355,7 @@ class Witness:
         return now - self._outcome_at > limit
 
     def _undelivered(self, client: MonitorClient) -> str:
-        signal = "ready signal" if self._builder.stage == "ready" else "failure"
+        signal = {"ready": "ready signal", "failed": "failure"}.get(self._builder.stage, "exit")
         return (
             f"initwatch: the {signal} of rank {self._config['rank']} could not be delivered to the monitor at "
             f"{client.address} (not listening, out of reach, or another token)"

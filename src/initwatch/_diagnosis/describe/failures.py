@@ -11,6 +11,8 @@ from ..endings import CRASHES, DEATH_SHOWS_SEC, ago, points_at_another_rank
 from ..model import Diagnosis, JobState, ranks_of
 from .phrases import Words, names, says, who
 
+VICTIMS_STEP = "those that time out are the victims: look for the rank that did not, and read its output"
+
 
 def how(end: Exit | None) -> str:
     if end is None:
@@ -103,9 +105,8 @@ def raised(found: Diagnosis, job: JobState) -> Words:
 
 
 def timed_out(found: Diagnosis, job: JobState) -> Words:
-    _, evidence, _ = raised(found, job)
-    step = "those that time out are the victims: look for the rank that did not, and read its output"
-    return Words(f"{names(found.subjects)} timed out waiting for other ranks", evidence, step)
+    evidence = (raised if found.subjects[0].snapshot.failure else died)(found, job).evidence
+    return Words(f"{names(found.subjects)} timed out waiting for other ranks", evidence, VICTIMS_STEP)
 
 
 def clean_exits(snapshots: Sequence[Snapshot]) -> list[str]:

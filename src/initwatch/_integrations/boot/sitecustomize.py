@@ -19,17 +19,31 @@ def _run_hidden_sitecustomize():
         sys.modules.setdefault(__name__, ours)
 
 
-def _write_stderr(line):
-    # type: (str) -> None
-    """Writes only if stderr has room now. It bypasses sys.stderr, where a line left in the buffer would fail at
-    exit.
-    """
-    disable = os.environ.get("INITWATCH_DISABLE", "").strip().lower()
-    try:
-        import select
+def _is_subinterpreter():
+    # type: () -> bool
+    """Only the main interpreter may set a signal's handler. There this call fails too, and so changes nothing."""
+    import _signal  # type: ignore[import-not-found]
 
-        if disable not in ("1", "true", "yes", "on") and sys.stderr and select.select([], [2], [], 0)[1]:
-            os.write(2, line.encode("ascii", "backslashreplace")[:500] + b"\n")
+    try:
+        _signal.signal(getattr(_signal, "SIGKILL", 9), _signal.SIG_DFL)
+    except (OSError, ValueError) as error:
+        return "main" in str(error)
+    return False
+
+
+def _tell_run(line):
+    # type: (str) -> None
+    """As `_base.notices.send`. The line must not go to stderr, which this process's parent may be parsing."""
+    try:
+        import _socket
+
+        key = os.environ["INITWATCH_NOTICES"]
+        sock = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
+        try:
+            sock.setblocking(False)
+            sock.sendto((key + line).encode("ascii", "backslashreplace"), "\0initwatch-notices-" + key[:16])
+        finally:
+            sock.close()
     except Exception:
         pass
 
@@ -39,21 +53,18 @@ def _start_initwatch():
     try:
         if sys.hexversion < 0x030A0000:
             raise ImportError("it needs Python 3.10 or later")
+        if _is_subinterpreter():  # The main interpreter has the hooks.
+            return
         sys._initwatch_is_booting = True  # type: ignore[attr-defined]  # Read by initwatch/__init__.py.
         try:
             from initwatch._integrations.start import start
         finally:
             del sys._initwatch_is_booting  # type: ignore[attr-defined]
     except Exception as error:
-        # Say it once for each interpreter, and not in a rank's helpers, which are never armed.
-        if os.environ.get("INITWATCH_LACKING") != sys.executable and "INITWATCH_CLAIM" not in os.environ:
-            os.environ["INITWATCH_LACKING"] = sys.executable
-            words = [
-                "initwatch:",
-                sys.executable,
-                "can be watched only from outside, because initwatch is not installed in it",
-            ]
-            _write_stderr(" ".join(words) + " (" + " ".join(str(error).split()) + ")")
+        is_disabled = os.environ.get("INITWATCH_DISABLE", "").strip().lower() in ("1", "true", "yes", "on")
+        if not is_disabled and "INITWATCH_CLAIM" not in os.environ:  # A rank's helpers are never armed.
+            why = "can be watched only from outside, because initwatch is not installed in it"
+            _tell_run(" ".join(["initwatch:", sys.executable, why, "(" + " ".join(str(error).split()) + ")"]))
     else:
         start()
 

@@ -33,14 +33,15 @@ test-slow: $(VENV)/.has-test
 SOAK_PYTHONS ?= python3.10 python3.11 python3.12 python3.13 python3.14
 soak: $(VENV)/.has-test
 	$(BIN)/python -m tests.harm.soak $(SOAK_PYTHONS)
+	$(BIN)/python -m tests.harm.cpython $(SOAK_PYTHONS)
 	FUZZ_ROUNDS=500 $(BIN)/pytest -q --timeout 0 -k fuzz
 
 test-system: $(VENV)/.has-test-system $(VENV)/old-filelock $(VENV)/nccl
 	$(BIN)/pytest -m system -n 2 --dist loadfile $(PYTEST_ARGS)
 
-# Real vLLM on CPUs, as root. The first run installs it: about 3.5 GB. Of SGLang, only the wheel is read.
-test-engines: $(VENV)/.has-test-core $(ENGINE_VENV)/.has-initwatch $(VENV)/sglang/.has-wheel
-	ENGINE_VENV=$(abspath $(ENGINE_VENV)) SGLANG_WHEEL_DIR=$(abspath $(VENV))/sglang \
+# Real vLLM on CPUs, as root. The first run installs it: about 3.5 GB. The wheels of SGLang and of a newer vLLM are only read.
+test-engines: $(VENV)/.has-test-core $(ENGINE_VENV)/.has-initwatch $(VENV)/wheels/.has-wheels
+	ENGINE_VENV=$(abspath $(ENGINE_VENV)) ENGINE_WHEEL_DIR=$(abspath $(VENV))/wheels \
 		$(BIN)/pytest -m engines $(PYTEST_ARGS)
 
 # Real CUDA and NCCL, with the torch that $(PYTHON) has. It adds its evidence to tests/replays: commit that.
@@ -92,8 +93,9 @@ $(ENGINE_VENV)/.has-initwatch: pyproject.toml $(ENGINE_VENV)/.has-vllm
 	$(ENGINE_VENV)/bin/python -m pip install --quiet --disable-pip-version-check --editable .
 	@touch $@
 
-$(VENV)/sglang/.has-wheel: | $(VENV)/pyvenv.cfg
-	$(BIN)/python -m pip download --quiet --disable-pip-version-check --no-deps --only-binary :all: --dest $(@D) sglang==1.0.1
+$(VENV)/wheels/.has-wheels: | $(VENV)/pyvenv.cfg
+	$(BIN)/python -m pip download --quiet --disable-pip-version-check --no-deps --only-binary :all: --dest $(@D) \
+		sglang==1.0.1 vllm==0.36.0
 	@touch $@
 
 $(VENV)/kernel: | $(VENV)/pyvenv.cfg

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 
-from .launchers import LAUNCHERS, launcher_identity, lightning_identity
+from .launchers import LAUNCHERS, from_launchers, launcher_identity, lightning_identity
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -59,6 +59,7 @@ def signature(environ: Mapping[str, str], rank: int | None, size: int | None) ->
 
     It does not depend on which variables give the rank, since a rank may copy Slurm's or MPI's into torch's.
     """
+    environ = from_launchers(environ)
     launch = [environ.get(name) for row in LAUNCHERS for name in row.launch_ids.split()]
     return f"{int.from_bytes(ascii((rank, size, launch)).encode(), 'big') % _PRIME:x}"
 
@@ -96,7 +97,7 @@ def origin(environ: Mapping[str, str], starter: str) -> Origin:
         return Origin("torchrun" if run else "", _master(environ) or starter, attempt)
     if lightning_identity(environ) == rank_and_size(environ):
         return Origin("", _master(environ) or starter)
-    if "PMIX_NAMESPACE" in environ:
+    if "PMIX_NAMESPACE" in from_launchers(environ):
         return Origin(f"pmix {environ['PMIX_NAMESPACE']}", "-")
     if "SLURM_STEP_ID" in environ and environ.get("PMI_RANK") in (None, environ.get("SLURM_PROCID")):
         if "MPI_LOCALRANKID" not in environ:  # If set, MPICH's mpiexec started the rank, inside a Slurm step.

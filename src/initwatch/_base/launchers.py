@@ -82,6 +82,16 @@ def _number(environ: Mapping[str, str], name: str) -> int | None:
     return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else None
 
 
+def from_launchers(environ: Mapping[str, str]) -> Mapping[str, str]:
+    """`environ` without the variables that only look like a launcher's.
+
+    A program that starts Open MPI by itself, as a singleton, gets PMIX_RANK=0 and more. Its children inherit them.
+    """
+    if environ.get("OMPI_MCA_ess") != "singleton":
+        return environ
+    return {name: value for name, value in environ.items() if not name.startswith("PMIX_")}
+
+
 def lightning_identity(environ: Mapping[str, str]) -> tuple[int, int] | None:
     """The rank and the world size of a process that Lightning's own launcher started, which sets no RANK.
 
@@ -96,6 +106,7 @@ def lightning_identity(environ: Mapping[str, str]) -> tuple[int, int] | None:
 
 def launcher_identity(environ: Mapping[str, str]) -> tuple[int | None, int | None]:
     """The rank and the world size that the innermost launcher gave. None for what it did not give."""
+    environ = from_launchers(environ)
     # Ranks made by MPI_Comm_spawn start again at 0, so a RANK that they inherit from their parent is wrong.
     rows = LAUNCHERS[1:] if environ.get("PMI_SPAWNED") == "1" else LAUNCHERS
     found = [(_number(environ, row.rank), _number(environ, row.size)) for row in rows]

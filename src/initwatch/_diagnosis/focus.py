@@ -8,7 +8,16 @@ from __future__ import annotations
 
 import re
 
-from .._model.claims import FILE_KINDS, LOCK_KINDS, NETWORK_KINDS, PEER_KINDS, SLEEP_KINDS, THREAD_KINDS, Wait
+from .._model.claims import (
+    FILE_KINDS,
+    IDLE_KINDS,
+    LOCK_KINDS,
+    NETWORK_KINDS,
+    PEER_KINDS,
+    SLEEP_KINDS,
+    THREAD_KINDS,
+    Wait,
+)
 from .._model.evidence import Coverage, Snapshot, Thread
 from .._waits.from_engines import role_of
 from .._waits.places import is_pool_worker
@@ -99,6 +108,8 @@ def focus(snapshot: Snapshot, waits: list[Wait], coverage: Coverage) -> tuple[in
     """That thread's index, and whether it is held up whatever the other threads do."""
     threads = snapshot.threads
     leads = [at for at, thread in enumerate(threads) if thread.lead] or [0]
+    # The thread that armed may only wait for requests, while another is in a phase.
+    leads = [at for at in leads if waits[at].kind not in IDLE_KINDS] or leads
     if snapshot.liveness == "frozen" and _wants_the_gil(threads[leads[0]]):
         if (holder := _gil_holder(threads, waits)) is not None:
             return holder, waits[holder].kind in BINDING

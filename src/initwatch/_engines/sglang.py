@@ -19,6 +19,7 @@ ENGINE = Engine(
     ),
     waits=(
         EngineWait("workers", _ENGINE, "_wait_for_scheduler_ready", "poll|recv"),
+        EngineWait("requests", _ENGINE, "_block_until_follower_schedulers_exit", "block_until_scheduler_exits|wait"),
         EngineWait("workers", _CONTROLLER, "launch_tensor_parallel_group", "recv"),
         EngineWait("workers", _CONTROLLER, "launch_dp_schedulers", "wait"),
         EngineWait("requests", _CONTROLLER, "event_loop", "poll"),
@@ -31,7 +32,9 @@ ENGINE = Engine(
         # The server.
         "sglang.srt.server_args": (Step("prepare_server_args", "arguments"),),
         "sglang.srt.entrypoints.engine": (
-            Step("Engine._launch_subprocesses", "start engine"),
+            # Not `_launch_subprocesses`, which calls both and on a follower node never returns.
+            Step("Engine._launch_scheduler_processes", "start engine"),
+            Step("_wait_for_scheduler_ready", "start engine"),
             Step("init_tokenizer_manager", "tokenizer"),
         ),
         "sglang.srt.entrypoints.http_server": (Step("_wait_and_warmup", "server warm-up"),),

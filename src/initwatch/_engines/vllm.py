@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _CORE, _EXECUTOR, _COORDINATOR = r"engine/core\.py", r"multiproc_executor\.py", r"engine/coordinator\.py"
+_RAY_EXECUTOR = r"ray_executor_v2\.py"
 
 
 def _world(arguments: Mapping[str, Any]) -> tuple[int, int, str]:
@@ -51,6 +52,8 @@ _WORKER = (
     Step("compile_or_warm_up_model", "warm-up", is_fatal=True, is_last=True),
 )
 _MODEL_RUNNER = (Step("capture_model", "graph capture"),)
+_BUILD_APP, _PREPARE_APP = Step("build_app", "build app"), Step("init_app_state", "prepare app")
+_START_SERVER = Step("NoSignalServer.startup", "start HTTP server")
 
 _STEPS = {
     # The API server, or the program that makes an `LLM`.
@@ -60,11 +63,12 @@ _STEPS = {
     ),
     "vllm.v1.engine.async_llm": (Step("AsyncLLM.__init__", "start engine", is_public=True),),
     "vllm.v1.engine.llm_engine": (Step("LLMEngine.__init__", "start engine", is_public=True),),
-    "vllm.entrypoints.openai.api_server": (
-        Step("build_app", "build app"),
-        Step("init_app_state", "prepare app"),
-    ),
-    "vllm.entrypoints.launcher": (Step("NoSignalServer.startup", "start HTTP server"),),
+    "vllm.entrypoints.launchers.app": (_BUILD_APP,),
+    "vllm.entrypoints.launchers.api_server.app_state": (_PREPARE_APP,),
+    "vllm.entrypoints.launchers.launcher": (_START_SERVER,),
+    # The same three, where vLLM 0.28 has them.
+    "vllm.entrypoints.openai.api_server": (_BUILD_APP, _PREPARE_APP),
+    "vllm.entrypoints.launcher": (_START_SERVER,),
     # The engine core.
     "vllm.v1.engine.core": (
         Step("EngineCoreProc.__init__", "start core", is_fatal=True),
@@ -91,10 +95,11 @@ _STEPS = {
 
 ENGINE = Engine(
     roles=(
-        Role("API server", r"entrypoints/(cli/serve|openai/api_server)\.py", r"cmd|run_server\w*"),
+        Role("API server", r"entrypoints/(cli/serve|openai/api_server|api_server/entry)\.py", r"cmd|run_server\w*"),
         Role("EngineCore", _CORE, "run_engine_core"),
         Role("DP coordinator", _COORDINATOR, "run_coordinator"),
         Role("vLLM worker", _EXECUTOR, "worker_main", is_rank=True),
+        Role("vLLM worker", _RAY_EXECUTOR, "initialize_worker|run", is_rank=True),
     ),
     waits=(
         EngineWait("workers", r"engine/utils\.py", "wait_for_engine_startup", "poll"),
@@ -108,6 +113,7 @@ ENGINE = Engine(
         EngineWait("requests", _CORE, "_process_input_queue", "get"),
         EngineWait("requests", _COORDINATOR, "process_input_socket", "poll"),
         EngineWait("parent", _EXECUTOR, "worker_main", "wait_until_ready"),
+        EngineWait("parent", _RAY_EXECUTOR, "run", "wait_until_ready"),
         EngineWait("collective", r"pynccl_wrapper\.py", r"ncclCommInitRank", ""),  # It calls NCCL by ctypes.
         EngineWait("work", _EXECUTOR, "worker_busy_loop", "dequeue"),
     ),

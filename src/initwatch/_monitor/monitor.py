@@ -37,7 +37,7 @@ from .world import Listener, World
 _CHECK_SEC = 0.025
 _FLUSH_SEC = 0.3
 _FOLLOW_SEC = 0.25
-_LAST_DISARM_SEC = 1.0
+_LAST_DISARM_SEC = 2.0
 _REMEDY = (
     "Give the Monitor a ready_check, or wait for your program's own ready signal inside `with Monitor(...)`."
 )
@@ -93,7 +93,7 @@ class Monitor:
         self._error: BaseException | None = None
         self._workers = Workers(size)
         self._pid = os.getpid()
-        self._closed = self._flushed = False
+        self._closed = self._flushed = self._was_polled = False
         self._log = SafeLog(logger)
         self._poller: Poller | None = None
         try:
@@ -170,7 +170,7 @@ class Monitor:
             raise RuntimeError(
                 "this Monitor belongs to the process that made it, and cannot be polled after fork"
             )
-        world = self._world
+        world, self._was_polled = self._world, True
         while world.is_starting and not self._closed:
             self._run_checks()
             with self._lock:
@@ -265,7 +265,7 @@ class Monitor:
             if world.is_starting and not (self._closed or world.is_blind or os.getpid() != self._pid):
                 if isinstance(error, Exception):
                     self._take_error(error, "the program that made the Monitor raised")
-                elif error is None and world.roster.ready and not world.roster.lacks_ranks:
+                elif error is None and not self._was_polled:
                     # The rank that told the host disarms only once the host has acknowledged that.
                     wait_until(lambda: not world.is_starting, _LAST_DISARM_SEC)
         finally:

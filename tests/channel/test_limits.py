@@ -139,7 +139,7 @@ def test_the_token_reaches_no_log_report_or_command_line(jobs, log, tmp_path, mo
     """
     with initwatch.Monitor(1, stall_warn_sec=0.3, report_dir=tmp_path / "report", logger=log) as monitor:
         job = jobs.python(source, env=monitor.env())
-        until(lambda: "read line' ***" in str(monitor.poll(0.05)).replace("\\", ""))
+        until(lambda: '"sh -c ***"' in str(monitor.poll(0.05)).replace("\\", ""))
         job.expect(r"status   settings \*\*\*")
         assert token not in job.output + str(job.witness().cmdline()) + str(job.witness().environ())
         job.tell()

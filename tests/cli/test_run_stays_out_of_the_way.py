@@ -210,3 +210,19 @@ def test_status_says_so_when_no_rank_is_found(jobs):
 
 def test_no_command_is_refused(jobs):
     assert "name the command" in run(jobs).finish(2)
+
+
+@pytest.mark.parametrize(
+    ("python", "env", "notice"),
+    [
+        ("bare/bin/python", {}, "can be watched only from outside"),
+        (PYTHON, {**RANK, "INITWATCH_WITNESS": "wrong"}, "may run unwatched"),
+    ],
+)
+def test_a_notice_comes_from_run_and_never_lands_in_a_childs_captured_output(jobs, python, env, notice):
+    venv.create(jobs.folder / "bare", symlinks=True)
+    variables = " ".join(f"{name}={value}" for name, value in env.items())
+    output = run(
+        jobs, "sh", "-c", f'echo "[$({variables} {python} -c "print(42)" 2>&1)]"', period=600
+    ).finish()
+    assert "[42]\n" in output and output.count(notice) == 1

@@ -116,3 +116,38 @@ def test_a_wrong_option_is_refused_before_the_command_starts(jobs, option):
 def test_a_termination_message_keeps_its_beginning_and_stays_text(record):
     data = fitted(record)
     assert LARGEST - 20 < len(data) <= LARGEST and record.startswith(data.decode())
+
+
+@pytest.mark.parametrize(
+    ("options", "shell", "why"),
+    [
+        ([], "export INITWATCH_DISABLE=1 INITWATCH_WITNESS=wrong", "INITWATCH_DISABLE"),
+        (["--connect", "BUSY"], "export INITWATCH_TOKEN=any", "--connect"),
+        (["--listen", "BUSY"], ":", "no monitor could start"),
+        (
+            [],
+            "for m in msgspec prometheus_client; do echo 1/0 > $m.py; done; export PYTHONPATH=$PWD",
+            "no monitor",
+        ),
+    ],
+)
+def test_the_probe_answers_when_nothing_is_watched_and_says_so(jobs, options, shell, why):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        options = [word.replace("BUSY", f"127.0.0.1:{taken.getsockname()[1]}") for word in options]
+        prefix = ["bash", "-c", f'{shell}; exec "$@"', "bash"]
+        job = run(
+            jobs, "sh", "-c", "echo up; cat", options=[*options, "--metrics", "127.0.0.1:0"], prefix=prefix
+        )
+        job.expect("^up")
+        status, body = get(port := metrics_port(job), "/healthz")
+    assert status == 200 and body.startswith("unwatched\nnothing is watched here: ") and why in body
+    assert metrics(port) == {("initwatch_watching",): 0}
+
+
+def test_the_probe_says_when_the_watching_has_ended_at_readiness(jobs):
+    source = "import initwatch\nwith initwatch.arm(0, world_size=1): input()\ninput()"
+    job = run(jobs, PYTHON, "-c", source, period=600, options=["--metrics", "127.0.0.1:0"])
+    port = metrics_port(job)
+    until(lambda: metrics(port)["initwatch_watching",])
+    job.tell()
+    until(lambda: get(port, "/healthz")[1].startswith("ready\nnothing is watched here"))

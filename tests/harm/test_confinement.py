@@ -124,3 +124,18 @@ def test_under_run_pid_1_that_exits_cleanly_is_ready(jobs, tmp_path):
     command = ["initwatch", "run", "--report-dir", "report", "--", "sh", "-c", rank]
     confined(jobs, ["unshare", "--mount"], f"import os\nos.execvp('initwatch', {command})").finish()
     assert json.loads((tmp_path / "report/report.json").read_text())["state"] == "ready"
+
+
+def test_pid_1_that_exits_with_an_error_is_not_ready(jobs, tmp_path):
+    rank = f"RANK=0 WORLD_SIZE=1 unshare --pid --fork --mount-proc {sys.executable} -c 'exit(1)'"
+    command = ["initwatch", "run", "--report-dir", "report", "--", "sh", "-c", rank]
+    confined(jobs, ["unshare", "--mount"], f"import os\nos.execvp('initwatch', {command})").finish(1)
+    report = json.loads((tmp_path / "report/report.json").read_text())
+    assert report["state"] == "failed" and not report["ranks"][0]["ready"]
+
+
+def test_pid_1_that_exits_while_armed_ends_the_wait(jobs, log):
+    with initwatch.Monitor(1, logger=log) as monitor:
+        source = "import initwatch\ninitwatch.arm(0)\nexit(1)"
+        confined(jobs, ["unshare", "--pid", "--fork", "--mount-proc"], source, env=monitor.env()).finish(1)
+        verdict(monitor, "died", [0])

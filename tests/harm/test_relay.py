@@ -28,7 +28,8 @@ PROXY = """
     with initwatch.Monitor(1, stall_warn_sec={}) as monitor:
         print(json.dumps(monitor.env()))
         {}
-        print("result:", monitor.wait().state)
+        try: print("result:", monitor.wait().state)
+        except RuntimeError as error: print("unknown:", error)
 """
 
 
@@ -95,15 +96,15 @@ def test_when_no_relay_can_be_started_again_the_wait_does_not_hold_the_job(jobs)
     proxy, environ = start_proxy(jobs, inside="sys.executable = '/bin/false'; print('broken')")
     proxy.expect("broken")
     relay_of(environ).kill()
-    assert "no rank can be heard any more" in proxy.finish() and "result:" in proxy.output
+    assert "no rank can be heard any more" in proxy.finish() and "unknown: wait() cannot tell" in proxy.output
 
 
 def test_when_libzmq_alone_cannot_make_a_thread_the_proxy_finishes(jobs):
     """Python's threads are given a small stack here. libzmq's take the limit's size, which cannot be had."""
     script = jobs.script(PROXY.format("import threading; threading.stack_size(1 << 20)", 1, "pass"))
     job = jobs.start("bash", "-c", f'ulimit -s {1 << 36} && exec "$@"', "bash", sys.executable, script)
-    assert job.finish().endswith("result: starting\n")
-    assert ["too few threads" in line for line in complaints(job.output)] == [True]
+    assert "unknown: wait() cannot tell" in job.finish()
+    assert ["too few threads" in line for line in complaints(job.output.partition("unknown:")[0])] == [True]
 
 
 def test_a_proxy_that_has_used_up_its_descriptors_still_hears_its_ranks(jobs):

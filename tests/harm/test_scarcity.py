@@ -67,10 +67,11 @@ def test_a_monitor_that_could_not_start_leaves_the_ranks_their_own_reports(jobs)
         threading.stack_size(1 << 46)
         with initwatch.Monitor(1, stall_warn_sec=0.05, error_check=lambda: None) as monitor:
             threading.stack_size(0)
-            print(monitor.wait().state)
+            try: monitor.wait()
+            except RuntimeError: print("unknown")
             with initwatch.arm(0, monitor=monitor.ticket): input()
     """)
-    job.expect(f"(?s)^starting$.*{STALL}")
+    job.expect(f"(?s)^unknown$.*{STALL}")
 
 
 @pytest.mark.parametrize(

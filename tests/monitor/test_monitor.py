@@ -218,8 +218,14 @@ def test_disabled_it_relies_on_the_hosts_checks_and_says_so(monkeypatch, log):
     with initwatch.Monitor(2, ready_check=iter([False, True]).__next__, logger=log) as monitor:
         assert monitor.env()["INITWATCH_DISABLE"] == "1" and monitor.wait().state == "ready"
     assert "relies on the host's checks alone" in log.records[0]
-    with initwatch.Monitor(2, logger=log) as monitor:
-        assert monitor.wait().state == "starting"  # With no check at all, it must not hold the job up.
+
+
+@pytest.mark.parametrize("error_check", [None, lambda: None])
+def test_a_wait_that_cannot_learn_of_readiness_neither_returns_nor_hangs(monkeypatch, log, error_check):
+    monkeypatch.setenv("INITWATCH_DISABLE", "1")
+    with initwatch.Monitor(2, error_check=error_check, logger=log) as monitor:
+        with pytest.raises(RuntimeError, match=r"cannot tell .*INITWATCH_DISABLE.* ready_check"):
+            monitor.wait()
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,9 @@ def test_a_clean_exit_while_the_relay_was_down_is_no_failure(jobs, log):
     with initwatch.Monitor(1, logger=log) as monitor:
         relay_of(monitor.env()).suspend()
         monitor.watch(start(jobs, monitor, "import initwatch\nwith initwatch.arm(): pass")[0].popen)
-        assert "may have been ready" in monitor.wait().notes[0]
+        with pytest.raises(RuntimeError, match="may have been ready") as caught:
+            monitor.wait()
+        assert not isinstance(caught.value, initwatch.StartupFailed)
 
 
 def test_a_ready_worker_that_the_host_has_reaped_has_not_died(jobs, log):

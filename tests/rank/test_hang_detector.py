@@ -43,7 +43,7 @@ def test_a_lapse_logs_then_sets_detected_then_calls_back(caplog):
     with detector:
         detector.checkpoint()
         detected, (first, status, stacks) = until(lambda: seen)[0]
-    assert detected and first == "Hang detected after 0.05 seconds."
+    assert detected and first.startswith("Hang detected after 0.05 seconds. ")
     assert "ZeroDivisionError" in status and "queue depth 7" in status and "test_a_lapse_logs_then" in stacks
     assert {record.levelno for record in caplog.records} == {logging.ERROR}
 
@@ -123,3 +123,26 @@ def test_the_callback_may_stop_the_detector():
     detector.checkpoint()
     until(lambda: not detector.active)
     assert detector.detected()
+
+
+@pytest.mark.parametrize(
+    ("before", "arguments", "rank"),
+    [
+        ("", "logger=host", 5),
+        ("with initwatch.arm(3, logger=host): pass", "", 3),
+        ("sys.modules['tensorrt_llm.logger'] = types.SimpleNamespace(logger=host)", "", 5),
+    ],
+)
+def test_its_record_names_the_rank_and_goes_to_the_hosts_logger(jobs, before, arguments, rank):
+    source = f"""
+        import initwatch, sys, threading, types
+        host = types.SimpleNamespace(warning=None, error=lambda text: print("[E]", text))
+        host.warning = lambda text: print("[W]", text)
+        {before}
+        fired = threading.Event()
+        with initwatch.HangDetector(0.05, fired.set, {arguments}) as detector:
+            detector.checkpoint()
+            fired.wait()
+    """
+    job = jobs.python(source, env={"RANK": 5})
+    job.expect(rf"\A\[E\] Hang detected after 0.05 seconds\. .*rank {rank} \(.*pid {job.pid}\)\n\[E\] Stacks")

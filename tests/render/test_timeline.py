@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from msgspec import structs
 
 from initwatch._base.formatting import labelled
 from initwatch._model.evidence import Snapshot, Span
@@ -98,3 +99,13 @@ def test_names_stay_text_on_the_page():
     seen.host, seen.status, seen.threads[0].name = markup, (markup,), markup
     html = page.render(report).encode().decode()
     assert "<x-evil" not in html and "\x1b" not in html and html.count("&lt;x-evil") > 8
+
+
+def test_the_time_for_which_a_job_has_served_is_no_part_of_its_startup():
+    started = startup(4, 2, stalled=False)
+    served = structs.replace(started, ready_sec=started.elapsed_sec, elapsed_sec=90_000.0)
+    server = Snapshot(-1, "node0", 7, role="API server", spans=(Span("start engine", 1.0, 500.0),))
+    started.processes = [server]
+    served.processes = [structs.replace(server, spans=(*server.spans, Span("import late", 8000.0, 8001.0)))]
+    assert "Ready after 9 min 21 s" in page.render(served)
+    assert page.render(served) == page.render(started)

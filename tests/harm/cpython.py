@@ -1,0 +1,73 @@
+"""CPython's tests of threads, exits, forks, signals and the collector: what passes must pass in a watched rank.
+
+python -m tests.harm.cpython [OTHER_PYTHON ...]
+"""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from xml.etree import ElementTree
+
+from tests.harm.soak import installed
+from tests.jobs import clean_environ
+
+QUICK = ("test_atexit", "test_fork1", "test_gc", "test_os", "test_threading")
+ALL = (*QUICK, "test_signal", "test_subprocess")
+# These look for the very things that docs/library.md lists as noticeable.
+NOTICEABLE = {}
+
+
+def has_tests(python):
+    return not subprocess.run([python, "-c", "import test.test_gc"], capture_output=True).returncode
+
+
+def passed(python, module, prefix=(), only=()):
+    """The names of the tests that pass, and the output. A crash passes none."""
+    with tempfile.TemporaryDirectory() as folder:
+        results = Path(folder, "results.xml")
+        options = ["-v", "--timeout=600", f"--junit-xml={results}", *(f"--match={name}" for name in only)]
+        done = subprocess.run(
+            [*prefix, python, "-m", "test", *options, module],
+            env=clean_environ(),
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        cases = ElementTree.parse(results).iter("testcase") if results.exists() else ()
+        names = {case.get("name") for case in cases if not {each.tag for each in case} & {"failure", "error"}}
+    return names, done.stdout.decode(errors="replace")
+
+
+def broken_by_watching(python, module):
+    """How many tests pass plain, those of them that do not when watched, and the watched run's output."""
+    watched = python, "-m", "initwatch", "run", "--world-size", "1", "--stall-warn-sec", "1", "--"
+    plain, _ = passed(python, module)
+    kept, output = passed(python, module, watched)
+    broken = {name for name in plain - kept if name.rpartition(".")[2] not in NOTICEABLE}
+    return len(plain), sorted(broken), output
+
+
+def main(pythons):
+    harmed = False
+    with tempfile.TemporaryDirectory(prefix="initwatch-soak-") as environments:
+        for version, python in installed(pythons, environments).items():
+            if not has_tests(python):
+                print(f"Python {version} lacks its tests, and is left out")
+                continue
+            for module in ALL:
+                count, broken, output = broken_by_watching(python, module)
+                print(
+                    f"Python {version}, {module}: {count} pass plain, {len(broken)} of them not when watched",
+                    flush=True,
+                )
+                if broken or not count:
+                    harmed = True
+                    print(*broken[:20], output[output.find("\n" + "=" * 70) :][:8000], sep="\n", flush=True)
+    return harmed
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

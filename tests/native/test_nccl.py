@@ -55,3 +55,6 @@ def test_ranks_that_a_query_to_ras_would_crash_outlive_the_report_and_attach(job
     attached = jobs.start("initwatch", "attach", "--seconds", 2, job.pid).finish(None)
     assert all(rank.is_running() and rank.status() != psutil.STATUS_ZOMBIE for rank in ranks), job.output
     assert "ranks 0-2 in ncclCommInitRank" in attached
+    for told in (attached, "\n".join(report(jobs)["findings"][0]["evidence"])):
+        assert re.search(r"missing: NCCL's RAS was not asked.* making or ending a communicator", told)
+    assert "RAS says" not in attached + job.output

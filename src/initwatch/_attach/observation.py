@@ -21,9 +21,11 @@ from .._base.launchers import local_size
 from .._base.pids import ancestors
 from .._base.settings import details_after
 from .._base.threads import accept_signals
+from .._diagnosis.describe.ras import note_if_withheld
+from .._diagnosis.ras import decide
 from .._model.evidence import Exit, Snapshot
 from .._model.report import Report
-from .._probes import procfs
+from .._probes import procfs, ras
 from .._probes.exits import exit_of_zombie
 from .._probes.limit import Limiter
 from .._sampling import roles
@@ -84,7 +86,27 @@ def attach(pids: Sequence[int], period: float) -> list[Report]:
         _watch([*watched.values(), *others], period, until=period)
         if any(_needs_longer(conclude(scene_of(world)), period) for world in worlds):
             _watch([*watched.values(), *others], period, until=2 * period)
-        return [conclude(scene_of(world)) for world in _renumbered(candidates, watched) or worlds]
+        worlds = _renumbered(candidates, watched) or worlds
+        return [_final(scene_of(world), watched, is_only_world=len(worlds) == 1) for world in worlds]
+
+
+def _final(scene: Scene, ranks: dict[int, OutsideProcess], *, is_only_world: bool) -> Report:
+    """The report, with what NCCL's RAS says if it may be asked."""
+    if not (report := conclude(scene)).waits_with_nobody_missing:
+        return report
+    scene.snapshots = [ranks[snapshot.pid].with_ras_evidence(snapshot) for snapshot in scene.snapshots]
+    for snapshot in scene.snapshots:
+        snapshot.sample_age = ranks[snapshot.pid].sample_age
+    report = conclude(scene)
+    is_size_known = any(snapshot.world_size for snapshot in scene.snapshots) and not scene.guessed
+    is_whole = is_only_world and is_size_known and not scene.refused
+    decision = decide(report, may_have_other_ranks=not is_whole or len(scene.snapshots) > report.world_size)
+    if decision is None or decision.obstacle:
+        note_if_withheld(report, decision)
+        return report
+    asked = scene.snapshots[0]
+    asked.ras = ras.ask(asked.pid, asked.ras_address, [snapshot.pid for snapshot in scene.snapshots])
+    return conclude(scene)
 
 
 def _may_matter(process: OutsideProcess) -> bool:

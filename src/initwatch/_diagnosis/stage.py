@@ -71,7 +71,7 @@ def is_running(ranks: Sequence[Snapshot], others: Sequence[Snapshot]) -> bool:
     return all(not _LAST_PHASES.isdisjoint(each.passed) for each in ranks) or is_training(ranks)
 
 
-def _is_leaving(snapshot: Snapshot) -> bool:
+def is_leaving(snapshot: Snapshot) -> bool:
     if snapshot.exit is not None:
         return snapshot.exit.is_clean
     has_begun_to_exit = snapshot.ending_sec is not None and snapshot.failure is None
@@ -80,9 +80,9 @@ def _is_leaving(snapshot: Snapshot) -> bool:
 
 def is_exiting(ranks: Sequence[Snapshot]) -> bool:
     """A rank that leaves while another waits for it, or is still starting, has left too early."""
-    if not any(map(_is_leaving, (*ranks[:_MOST_READ], *ranks[-_MOST_READ:]))):
+    if not any(map(is_leaving, (*ranks[:_MOST_READ], *ranks[-_MOST_READ:]))):
         return False
-    staying = [each for each in ranks if not _is_leaving(each)]
+    staying = [each for each in ranks if not is_leaving(each)]
     return all(
         each.pid and each.exit is None and not each.phase and _state(each).wait.kind not in PEER_KINDS
         for each in staying

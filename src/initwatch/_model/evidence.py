@@ -268,6 +268,9 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     ledger: Ledger | None = None
     raised: Annotated[tuple[Raised, ...], _BOUNDED] = ()
     tasks: Annotated[tuple[Task, ...], _BOUNDED] = ()
+    ras_address: str = ""  # Where it listens for clients of NCCL's RAS. Looked for only in a stall.
+    may_init_natively: bool = False  # With that: a busy native thread may be making an NCCL communicator.
+    ras: Annotated[tuple[str, ...], _BOUNDED] = ()  # What RAS has said in this stall, if it was asked.
     settings: dict[str, str] = {}  # The group's variables and library versions.
     status: tuple[str, ...] = ()  # From status providers.
     missing: tuple[str, ...] = ()  # Evidence that could not be had, and why.

@@ -74,6 +74,7 @@ class Finding(Struct):
     idle_sec: float = 0.0  # How long the culprits have shown no progress.
     in_collective: bool = False  # Some rank in it waits for other ranks.
     is_overdue: bool = False  # Some rank has waited for the culprits for a whole period.
+    quotes_ras: bool = False
     focus: dict[int, int] = {}  # By rank, the index of the thread that matters, unless it is 0.
     process_focus: list[int] = []  # The same for each of `processes`.
 
@@ -101,6 +102,11 @@ class Report(Struct):
     stage: str = "startup"  # A `JobStage`. A report that is read back may have another.
     unix_time: float | None = None  # When it was made.
     ready_sec: float | None = None  # When the job became ready, if it was watched on after that.
+
+    @property
+    def waits_with_nobody_missing(self) -> bool:
+        """Then NCCL's RAS may know what cannot be seen from outside it."""
+        return any(each.cause == "unknown" and each.in_collective for each in self.findings)
 
     def to_dict(self) -> dict[str, Any]:
         roster = {seen.rank: seen for seen in reversed(self.snapshots) if seen.rank < self.world_size}
@@ -151,6 +157,7 @@ def finding_dict(finding: Finding) -> dict[str, Any]:
         "idle_sec",
         "in_collective",
         "is_overdue",
+        "quotes_ras",
         "focus",
         "process_focus",
     ):

@@ -22,7 +22,9 @@ _CLEARED = "initwatch: the stall has cleared."
 def verdict_of(report: Report) -> tuple[object, ...]:
     """A key that differs when the verdict has changed. It leaves out who is slowest, which changes all the time."""
     findings = (finding for finding in report.findings if finding_state(finding, report) != "progressing")
-    return report.state, *((each.cause, *each.culprits, *each.processes) for each in findings)
+    return report.state, *(
+        (each.cause, *each.culprits, *each.processes, each.quotes_ras) for each in findings
+    )
 
 
 def log_fields(report: Report) -> dict[str, object]:
@@ -42,6 +44,7 @@ def _content(report: Report) -> object:
             finding.culprits,
             finding.processes,
             finding.waiting,
+            finding.quotes_ras,
             [culprit.phase for culprit in culprits],
         )
         if finding_state(finding, report) != "progressing":  # The stack of a working rank always changes.

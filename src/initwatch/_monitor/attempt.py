@@ -89,6 +89,9 @@ class Attempt(World):
     def _other_processes(self, now: float) -> list[Snapshot]:
         return self._job.other_processes(self, now)
 
+    def _has_other_worlds(self) -> bool:
+        return self._job.has_worlds_beside(self)
+
     def _unsearched_sec(self, now: float) -> float:
         return self._job.unsearched_sec(now)
 

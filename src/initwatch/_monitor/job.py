@@ -98,6 +98,11 @@ class Job:
         )
         return self._processes.of_world(world.roster.held(), foreign, world.roster.began, now)
 
+    def has_worlds_beside(self, world: Attempt) -> bool:
+        """A world that has become ready may run on unwatched, even after a later one has superseded it."""
+        others = (other for other in self._worlds if other is not world)
+        return any(not other.superseded or other.report.state == "ready" for other in others)
+
     def expect_a_witness(self) -> None:
         """One will search the command's processes for ranks that cannot arm."""
         self._processes.expect_a_witness(self._began)

@@ -59,7 +59,7 @@ class Roster:
         self.missing: tuple[str, ...] = ()  # Why the ranks that were never heard from may be innocent.
         self._stacks: dict[Stack, Stack] = {}  # Each distinct stack is kept once.
         self._settings: dict[str, str] = {}
-        self._has_a_failure = False  # Only then does the age of each sample matter.
+        self._has_a_failure = False  # Only then, and for RAS, does the age of each sample matter.
 
     @property
     def size(self) -> int:
@@ -239,7 +239,7 @@ class Roster:
                 snapshot = structs.replace(
                     snapshot, ending_sec=snapshot.ending_sec + self._since_sent(entry, now)
                 )
-            if self._has_a_failure:
+            if self._has_a_failure or snapshot.ras_address:
                 snapshot = structs.replace(snapshot, sample_age=snapshot.sample_age + age)
             if self._is_silent(entry, now):
                 snapshot = structs.replace(

@@ -22,7 +22,8 @@ from .._base.formatting import clean
 from .._base.safe_log import SafeLog
 from .._base.settings import look_interval
 from .._channel.messages import Receipt
-from .._diagnosis import endings, stage, timeouts
+from .._diagnosis import endings, ras, stage, timeouts
+from .._diagnosis.describe.ras import note_if_withheld
 from .._diagnosis.summary import may_be_a_cause
 from .._diagnosis.verdict import diagnose, failure_of_process, state_of
 from .._model.evidence import Snapshot
@@ -53,6 +54,9 @@ _EARLY_EVALUATIONS = 3  # For news of a stall, this many may be made ahead of th
 # A larger world's snapshots come a heartbeat apart, so a second evaluation at once would see the same.
 _LARGE_WORLD = 4000
 UNWATCHED = "nothing is watched now: the watching ends at readiness, unless --keep-watching is given"
+
+_RAS_PERMIT_SEC = 2.0  # For this long after an evaluation, receipts carry its permission to ask RAS.
+_RAS_LOOK_SEC = 60.0  # The least time between looks that are ordered only to make RAS safe to ask.
 
 Listener = Callable[["World"], None]  # Called when a report is new. It must not block.
 
@@ -106,6 +110,8 @@ class World:
         self._next_early_evaluation = now
         self._has_new_suspect = False  # Since the last evaluation.
         self._candidate: tuple[object, float] | None = None  # A new stall, and when it was first found.
+        self._ask_ras: int | None = None  # As in a receipt.
+        self._ask_ras_until = self._next_ras_look = now
         self._thread_witnessed = ThreadWitnessed(self.roster)
         self.report = Report("starting", 0.0, self.roster.size, [], [], self._notes)
         self.tick(now)
@@ -196,6 +202,7 @@ class World:
         """The answer to a witness's message. The first few name the folder, in case it must amend that."""
         folder = self._recording.path if serial < 4 else ""
         curious = now < self._sample_ready_until or self.is_serving
+        may_ask_ras = now < self._ask_ras_until and not self._is_keeping_its_verdict(now)
         return Receipt(
             serial,
             self.period,
@@ -203,6 +210,7 @@ class World:
             folder,
             curious=curious,
             over=self.over,
+            ask_ras=self._ask_ras if may_ask_ras else None,
             keep_watching=self.is_serving,
         )
 
@@ -210,6 +218,9 @@ class World:
     def label(self) -> str:
         """Tells its records from those of a job's other worlds."""
         return ""
+
+    def _has_other_worlds(self) -> bool:
+        return False
 
     def _unsearched_sec(self, now: float) -> float:
         """For how long a rank that cannot arm may have run unnoticed, where such ranks are searched for."""
@@ -331,7 +342,20 @@ class World:
             self._look_for_stalls(report, now)
         report.stage, report.unix_time = self._stage(report), time.time()
         report.ready_sec = None if self._serving is None else self._serving.ready_sec
+        self._consider_ras(report, now)
         return report
+
+    def _consider_ras(self, report: Report, now: float) -> None:
+        """Renews or withdraws the permission to ask NCCL's RAS. A witness asks as part of its next look."""
+        is_size_known = self.roster.given_size or any(rank.world_size for rank in report.snapshots)
+        decision = ras.decide(report, may_have_other_ranks=not is_size_known or self._has_other_worlds())
+        note_if_withheld(report, decision)
+        before, self._ask_ras = self._ask_ras, None
+        if decision and decision.obstacle is None:
+            self._ask_ras, self._ask_ras_until = decision.rank, now + _RAS_PERMIT_SEC
+            self.must_broadcast |= before is None
+        elif decision and decision.obstacle == "old_sample" and now >= self._next_ras_look:
+            self.must_broadcast, self._next_ras_look = True, now + _RAS_LOOK_SEC
 
     def _make_ready(self, report: Report, now: float) -> None:
         report.state = "ready"

@@ -86,10 +86,21 @@ class NativeWatch:
                 thread.facts = {**thread.facts, "owner_has_gone": "1"}
         return threads
 
-    def _sample_native_threads(self, of_python: Iterable[int], now: float) -> None:
+    def _busy_native_threads(self, of_python: Iterable[int], now: float) -> set[int]:
         meter = self._process.meter
         busy = meter.ran.intersection(each.tid for each in meter.progress(now) if each.kind == "cpu")
-        busy.difference_update(of_python)
+        return busy.difference(of_python)
+
+    def may_init_natively(self, of_python: Iterable[int], now: float) -> bool:
+        """A non-blocking initialization of NCCL spins on a thread of its own. An unread thread may be that one."""
+        busy = self._busy_native_threads(of_python, now)
+        stacks = (self._read(tid, None) for tid in busy)
+        return len(busy) > 2 * _MOST_THREADS or any(
+            found is None or from_native.may_make_a_communicator(found.frames) for found in stacks
+        )
+
+    def _sample_native_threads(self, of_python: Iterable[int], now: float) -> None:
+        busy = self._busy_native_threads(of_python, now)
         self._waiting &= self._process.tasks.keys()
         self._worked_at = {tid: time for tid, time in self._worked_at.items() if tid in self._process.tasks}
         sampled = {tid: self._read(tid, None) for tid in sorted(busy)[:_MOST_THREADS]}

@@ -80,6 +80,10 @@ class OutsideProcess:
         return float("inf") if self._death else self._look_times[-1] - self._look_times[0]
 
     @property
+    def sample_age(self) -> float:
+        return time.monotonic() - self._look_times[-1] if self._look_times else 0.0
+
+    @property
     def has_no_interpreter(self) -> bool:
         return isinstance(self.error, NoInterpreter)
 
@@ -87,6 +91,9 @@ class OutsideProcess:
     def raw_threads(self) -> list[RawThread]:
         """Without stacks, the kernel can still say what the main thread does."""
         return self.stacks.threads if self.stacks else [raw_thread("MainThread", 0, self.pid)]
+
+    def with_ras_evidence(self, snapshot: Snapshot) -> Snapshot:
+        return self._sampler.with_ras_evidence(snapshot)
 
     def close(self) -> None:
         self._sampler.close()

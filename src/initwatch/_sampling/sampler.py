@@ -17,6 +17,7 @@ from .._base.raw_stacks import MOST_THREADS, shortened
 from .._base.threads import is_own_thread
 from .._model.claims import LOCK_KINDS, NETWORK_KINDS, PEER_KINDS, THREAD_KINDS, Wait
 from .._model.evidence import Failure, Frame, Snapshot, Stack, Thread
+from .._probes import ras
 from .._probes.limit import Limiter
 from .._probes.native import nccl_recorder
 from .._probes.source import read_source
@@ -83,6 +84,17 @@ class Sampler:
     def nccl_entries(self) -> list[Entry]:
         """Raises OSError with the reason if they cannot be read."""
         return self._native_limit("recorder", lambda: nccl_recorder.read(self._pid))
+
+    def with_ras_evidence(self, evidence: Snapshot) -> Snapshot:
+        """Adds to the latest look where RAS listens, and what the native threads do. Only for a rank in a stall."""
+        address = ras.address_among(
+            self._process.sockets.values(), evidence.settings.get("NCCL_RAS_ADDR", "")
+        )
+        if not address:
+            return evidence
+        of_python = [thread.tid for thread in evidence.threads]
+        may_init = self.native_after is None or self._native.may_init_natively(of_python, time.monotonic())
+        return structs.replace(evidence, ras_address=address, may_init_natively=may_init)
 
     def _context(self, file: str, line: int) -> SourceContext:
         if (file, line) not in self._contexts:

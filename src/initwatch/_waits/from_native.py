@@ -127,6 +127,12 @@ def claim(thread: Thread) -> Wait | None:
     return Wait("loader", Basis.FRAME, library="loader") if in_loader and thread.blocked else None
 
 
+def may_make_a_communicator(frames: tuple[NativeFrame, ...]) -> bool:
+    """For all the frames of a native thread. In NCCL, only the threads that move its data surely do not."""
+    moves_data = any(frame.function.startswith(("ncclProxy", "persistentSocketThread")) for frame in frames)
+    return not frames or (not moves_data and any(_matches(RULES["nccl"], frame) for frame in frames))
+
+
 def call_of(thread: Thread) -> object:
     """Equal for two readings of a thread that has stayed in one wait. Frames within the library come and go."""
     match, found = matching_rule(thread.native), claim(thread)

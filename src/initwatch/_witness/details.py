@@ -1,4 +1,4 @@
-"""The evidence that is asked for only once a rank has stopped advancing: its ledger and its tasks."""
+"""The evidence that is asked for only once a rank has stopped advancing: its ledger, its tasks, and NCCL's RAS."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from .._base.formatting import clean
+from .._diagnosis.ras import obstacle_in
 from .._model.evidence import Raised, Snapshot, Task
+from .._probes import ras
 from .._sampling.sampler import Sampler, failure_of
 from .._waits.flight_recorder import ledger_of
 
@@ -20,10 +22,13 @@ if TYPE_CHECKING:
     Answer = tuple[RawLedger | str | None, list[RawRaised], list[RawTask]]
 
 _ANSWER_SEC = 3.0
+_RAS_PERMIT_SEC = 2.0  # The monitor's permission to ask RAS lapses after this long.
+
+_ranks_here: set[int] = set()  # The pids of the ranks that this process watches.
 
 
 class Details:
-    """For the sampler's thread, but for `take_answer`."""
+    """For the sampler's thread, but for `take_answer` and `ras_permitted_at`."""
 
     def __init__(self, pid: int, sampler: Sampler, ask: Callable[[bool], None]) -> None:
         self._pid, self._sampler, self._ask = pid, sampler, ask
@@ -31,9 +36,11 @@ class Details:
         self._found = Snapshot(0)
         self._mark: int | None = None  # The recorder's, when the ledger was read.
         self._read_at = 0.0
+        self.ras_permitted_at = -float("inf")  # The witness's thread writes it at each receipt.
+        _ranks_here.add(pid)
 
     def close(self) -> None:
-        pass
+        _ranks_here.discard(self._pid)
 
     def take_answer(self, answer: Answer) -> None:
         self._answers.put(answer)
@@ -95,3 +102,12 @@ class Details:
             tasks=found.tasks,
             ledger_errors=found.ledger_errors,
         )
+
+    def add_ras(self, evidence: Snapshot, period: float, quiet_sec: float) -> Snapshot:
+        """Asks once in a stall, if the monitor has just permitted it and this newer sample agrees."""
+        evidence, found = self._sampler.with_ras_evidence(evidence), self._found
+        if not found.ras and time.monotonic() - self.ras_permitted_at < _RAS_PERMIT_SEC:
+            rank = structs.replace(evidence, period=period, quiet_sec=quiet_sec, looked_sec=quiet_sec)
+            if obstacle_in(rank) is None:
+                found.ras = ras.ask(self._pid, evidence.ras_address, _ranks_here.copy())
+        return structs.replace(evidence, ras=found.ras)

@@ -75,6 +75,10 @@ class MonitorClient:
         """Whether it is too early to tell that no monitor is there."""
         return self.heard is None and now - self.started < self._answer_sec
 
+    def made_after(self, receipt: Receipt) -> float:
+        """A time before which the monitor cannot have made this receipt. It may have been long on its way."""
+        return self._sent_at if receipt.serial == self._serial else -float("inf")
+
     def add_spans(self, spans: list[Span]) -> None:
         """Of more than fit in a snapshot, the longest are kept."""
         self.spans += spans

@@ -24,7 +24,7 @@ from .._diagnosis.summary import stalling
 from .._model.evidence import Progress, Snapshot
 from .._probes import procfs, pyspy
 from .._rank.protocol import RankConfig, ToRank
-from .._rank.shared_state import BEAT, WATCHER, SharedState
+from .._rank.shared_state import BEAT, STAMP, WATCHER, SharedState
 from .._rank.watcher import TICK_SEC
 from .._sampling.helpers import Helpers
 from .._sampling.process import environment
@@ -158,7 +158,8 @@ class SamplerThread:
         watched = time.monotonic() - self.latest.first if self.latest and self.latest.stamp == stamp else 0.0
         is_stalling, waits = stalling(evidence, watched, after_sec)
         if is_stalling:
-            return self.details.add_to(evidence, mark, details_after(period), with_ledger=waits)
+            evidence = self.details.add_to(evidence, mark, details_after(period), with_ledger=waits)
+            return self.details.add_ras(evidence, period, time.monotonic() - self._state.cells[STAMP])
         self.details.forget()
         return evidence
 

@@ -193,8 +193,14 @@ class Witness:
                 self._builder.note_failure(message[1])
                 if self._client is not None:
                     self._client.must_deliver()
-        for receipt in self._client.collect(now) if self._client else ():
+        if self._client is not None:
+            self._take_receipts(self._client, now)
+
+    def _take_receipts(self, client: MonitorClient, now: float) -> None:
+        for receipt in client.collect(now):
             self._send_once(("heard",))
+            may_ask = receipt.ask_ras == self._config["rank"]
+            self._sampler.details.ras_permitted_at = client.made_after(receipt) if may_ask else -_NEVER
             self._builder.keeps_watching = receipt.keep_watching
             if receipt.keep_watching:
                 self._send_once(("keep_watching",))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ..._model.claims import PEER_KINDS
 from ..._model.report import INFERRED, Finding, ProcessName
 from ..model import Diagnosis, JobState, Reason, ranks_of
-from . import ahead, collectives, failures, groups, locks, logged, no_culprit, own
+from . import ahead, collectives, failures, groups, locks, logged, no_culprit, own, ras
 from .phrases import Words, by_wait, unobserved, who
 
 WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
@@ -93,6 +93,8 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
     evidence += [f"it is its child, {child}, that waits" for child in children]
     if diagnosis.reason not in ("skipped", "absent", "diverged", "other_step", "not_come"):
         evidence += (collectives.awaited_of(state, waiters) for state in culprits[:1])
+    quotation = ras.quotation(job) if diagnosis.reason == "unknown" else []
+    evidence[:0] = quotation
     shown = [state.snapshot for state in (culprits or waiters)[:16]] + job.unobserved[:16]
     missing = dict.fromkeys(what for snapshot in shown for what in snapshot.missing)
     evidence += [f"missing: {what}" for what in missing][:3]
@@ -116,6 +118,7 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
         idle_sec=min((min(state.idle, state.snapshot.quiet_sec) for state in still), default=0.0),
         is_overdue=any(state.is_stuck and state.wait.kind in PEER_KINDS for state in waiters),
         in_collective=any(state.wait.kind in PEER_KINDS for state in (*culprits, *waiters)),
+        quotes_ras=bool(quotation),
         focus={
             state.rank: state.index
             for state in (*culprits, *waiters)

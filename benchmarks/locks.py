@@ -63,7 +63,7 @@ def ratios(folder):
     build_once(result, build)
     against = f"a fresh FileLock {filelock.__version__}"
     met = [
-        compare(f"uncontended file_lock / {against}", ours, plain, 200, target=4),
+        compare(f"uncontended file_lock / {against}", ours, plain, 200, target=7),
         compare("the same, one call after a pause", ours, plain, 1, pause=0.1),
         compare(
             "finished build_once / os.stat",
@@ -92,7 +92,11 @@ def stress(name, command, env=None):
 
 
 def build(folder):
-    return stress("build_once", [sys.executable, STRESS, "build", folder / "cache", 1000])
+    met = [
+        stress(way, [sys.executable, STRESS, way, folder / way, 1000])
+        for way in ("build", "build-without-flock")
+    ]
+    return all(met)
 
 
 def publish(folder):

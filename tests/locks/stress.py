@@ -1,6 +1,6 @@
 """Many processes on one cache. The tests run it small, benchmarks/locks.py in full, both also under Wine.
 
-    python stress.py build FOLDER ROUNDS      builders are killed at random
+    python stress.py build FOLDER ROUNDS      builders are killed at random; build-without-flock also breaks flock
     python stress.py publish FOLDER COUNT     half of the processes publish, and half read without pause
     python stress.py plain FOLDER COUNT       the same with bare os.replace and open, for comparison
 
@@ -8,8 +8,10 @@ It prints one line of JSON. A hang shows as the caller's timeout.
 """
 
 import collections
+import errno
 import hashlib
 import json
+import logging
 import os
 import random
 import shutil
@@ -200,7 +202,14 @@ def run_users(way, folder, count, processes=PROCESSES):
 def main(mode, folder, count, *processes):
     folder = Path(folder)
     folder.mkdir(parents=True)
-    if mode == "build":
+    if mode == "build-without-flock":
+        import fcntl
+
+        import faults
+
+        fcntl.flock = faults.failing_flock(folder.resolve(), errno.ENOLCK)
+        logging.disable(logging.WARNING)
+    if mode.startswith("build"):
         return run_builders(folder, int(count))
     return run_users(mode, folder, int(count), *map(int, processes))
 

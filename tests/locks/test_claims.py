@@ -106,6 +106,20 @@ def test_a_wait_outlasts_a_folder_that_goes_stale(path, peers, broken_here, monk
     assert not locking.Acquisition(str(path)).acquire(unless=goes_stale)
 
 
+@pytest.mark.parametrize("code", [errno.ENOENT, errno.ESTALE, errno.EACCES], ids=errno.errorcode.get)
+def test_a_claim_folder_that_keeps_changing_hands_is_no_reason_to_do_without(
+    path, broken_here, monkeypatch, code
+):
+    monkeypatch.setenv("INITWATCH_WITNESS", "thread")
+    monkeypatch.setattr(locking, "GRACE", 1000)
+    real, unlucky = os.listdir, failing(os.listdir, OSError(code, os.strerror(code)), times=20)
+    monkeypatch.setattr(
+        os, "listdir", lambda folder: (unlucky if str(folder).endswith(".claim") else real)(folder)
+    )
+    with file_lock(path):
+        assert unlucky.calls > 20 and len(real(f"{path}.claim")) == 1
+
+
 def test_a_crowd_of_hosts_clears_a_dead_holders_claim_and_enters_one_by_one(path, peers, tmp_path):
     holder = peers.holder(path, host="dead", broken="ENOLCK", **NO_KEEPER)
     faults = ["ENOLCK", "ESTALE", "ENOSYS", None, None]

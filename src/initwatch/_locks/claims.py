@@ -29,7 +29,7 @@ from typing import NamedTuple
 
 from . import keeper
 from .evidence import clock_id, is_running, own_process
-from .keeping import keeping
+from .keeping import TRANSIENT, keeping
 from .native import FORBIDDEN
 from .paths import beside
 
@@ -39,7 +39,6 @@ QUESTIONS = 3
 QUESTION_SEC = 20.0
 UNWRITABLE = {*FORBIDDEN, errno.ENOSPC, errno.EDQUOT}
 _TRIES = 6
-_GONE = (errno.ENOENT, errno.ESTALE)  # NFS gives ESTALE for a folder that another host has just removed.
 _CLAIM_NAME = re.compile(r"([0-9a-f]{12})_([0-9a-f]*)_([0-9]{1,9})_([0-9]+)_([0-9a-f-]*)")
 
 
@@ -88,14 +87,24 @@ class Claim:
                 if self.rival or self._enter(marks):
                     return not self.rival
             except OSError as error:
-                # The last holder has removed the folder, or another user has made it and not yet shared it.
-                if not tries_left or error.errno not in (*_GONE, errno.EACCES):
+                if error.errno == errno.EACCES:  # Its maker may have been killed before it shared the folder.
+                    with suppress(OSError):
+                        os.rmdir(self._folder)
+                if not tries_left or not self.may_pass(error):
                     raise
-                with suppress(OSError):
-                    os.rmdir(self._folder)
             # Two that met have both stepped back. `random` would disturb the job's seeded sequence.
             time.sleep(os.urandom(1)[0] / 256 * 0.002 * (_TRIES - tries_left))
         return False
+
+    def may_pass(self, error: OSError) -> bool:
+        """Whether a later attempt may not meet this error. Holders remove the folder and make it anew, and
+        another user's is closed to us until that user has shared it.
+        """
+        if error.errno == errno.EACCES:
+            return sys.platform != "win32" and os.access(
+                os.path.dirname(self._folder), os.W_OK, effective_ids=True
+            )
+        return error.errno == errno.ENOENT or error.errno in TRANSIENT
 
     def claimants(self) -> list[Claimant]:
         """Those whose claims are there now. Only evidence: the listing may be an old one."""

@@ -26,7 +26,7 @@ from .._base.threads import is_own_thread
 from . import holders, local, paths
 from .claims import UNWRITABLE, Claim, Claimant
 from .evidence import boot_id, kernel_holders, lists_holders, mount_of
-from .keeping import TRANSIENT, keeping
+from .keeping import keeping
 from .native import (
     FORBIDDEN,
     NativeLock,
@@ -283,7 +283,7 @@ class Acquisition:
 
     def _claim_may_work_later(self, error: OSError) -> bool:
         """A claim that has been met is waited for however long the folder fails."""
-        if error.errno not in TRANSIENT:
+        if not self._claim.may_pass(error):
             return False
         if self._claim_failing_since is None:
             self._claim_failing_since = time.monotonic()

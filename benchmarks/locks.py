@@ -63,7 +63,7 @@ def ratios(folder):
     build_once(result, build)
     against = f"a fresh FileLock {filelock.__version__}"
     met = [
-        compare(f"uncontended file_lock / {against}", ours, plain, 200, target=7),
+        compare(f"uncontended file_lock / {against}", ours, plain, 200, target=4),
         compare("the same, one call after a pause", ours, plain, 1, pause=0.1),
         compare(
             "finished build_once / os.stat",

@@ -179,7 +179,8 @@ def test_a_program_that_ends_a_stalled_worker_and_exits_cleanly_is_not_ready(job
     job = serve(jobs, body, url=False, period=0.5)
     verdict(jobs, "straggler", [1])
     job.tell()
-    assert "before that the job was stalled: rank 1" in job.finish() and report(jobs)["state"] == "failed"
+    assert re.search("FAILED: rank 1 is stuck .*; rank 1 was ended by the job itself", job.finish())
+    assert outcome(jobs) == ("failed", [("straggler", [1]), ("failed", [])])
 
 
 @pytest.mark.parametrize(

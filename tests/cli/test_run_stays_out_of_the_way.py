@@ -76,7 +76,7 @@ def test_an_interpreter_without_initwatch_runs_on_after_one_line(jobs):
     source = "import subprocess, sys; subprocess.run([sys.executable, '-c', 'print(42)']); sys.exit(3)"
     output = run(jobs, jobs.folder / "bare/bin/python", "-c", source, env=RANK, period=600).finish(3)
     # If the rank lived long enough to be seen from outside, its failure is reported too.
-    notice, answer = re.split(r"\ninitwatch: .*FAILED", output)[0].splitlines()
+    answer, notice = sorted(filter(None, re.split(r"\ninitwatch: .*FAILED", output)[0].splitlines()))
     assert "bare/bin/python can be watched only from outside, because initwatch is not installed" in notice
     assert answer == "42"
 

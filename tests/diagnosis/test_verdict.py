@@ -469,3 +469,9 @@ def test_an_exit_status_that_could_not_be_read_is_not_passed_off_as_a_good_one()
     good, lost = (Snapshot(rank, stage="exited", exit=end) for rank, end in enumerate([Exit(0), Exit()]))
     assert len(clean_exits([good])) == 1
     assert clean_exits([good, lost])[1].startswith("the exit status of rank 1 could not be read")
+
+
+def test_the_last_rank_to_stay_armed_is_not_idle_although_it_waits_for_requests():
+    leader = thread("", ("/v/tensorrt_llm/executor/worker.py", "worker_main"), ("/v/ipc.py", "get"))
+    assert causes([rank(0, leader), rank(1, stage="ready")]) == [("straggler", [0])]
+    assert causes([rank(0, leader, automatic=True), rank(1, stage="ready")]) == [("idle", [])]

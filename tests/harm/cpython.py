@@ -14,19 +14,17 @@ from tests.jobs import clean_environ
 
 QUICK = ("test_atexit", "test_fork1", "test_gc", "test_os", "test_threading")
 ALL = (*QUICK, "test_signal", "test_subprocess")
-# These look for the very things that docs/library.md lists as noticeable.
-NOTICEABLE = {}
 
 
 def has_tests(python):
     return not subprocess.run([python, "-c", "import test.test_gc"], capture_output=True).returncode
 
 
-def passed(python, module, prefix=(), only=()):
+def passed(python, module, prefix=()):
     """The names of the tests that pass, and the output. A crash passes none."""
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.xml")
-        options = ["-v", "--timeout=600", f"--junit-xml={results}", *(f"--match={name}" for name in only)]
+        options = ["-v", "--timeout=600", f"--junit-xml={results}"]
         done = subprocess.run(
             [*prefix, python, "-m", "test", *options, module],
             env=clean_environ(),
@@ -43,10 +41,12 @@ def passed(python, module, prefix=(), only=()):
 
 def broken_by_watching(python, module):
     """How many tests pass plain, those of them that do not when watched, and the watched run's output."""
-    watched = python, "-m", "initwatch", "run", "--world-size", "1", "--stall-warn-sec", "1", "--"
     plain, _ = passed(python, module)
-    kept, output = passed(python, module, watched)
-    broken = {name for name in plain - kept if name.rpartition(".")[2] not in NOTICEABLE}
+    with tempfile.TemporaryDirectory() as folder:
+        options = "--world-size", "1", "--stall-warn-sec", "1", "--report-dir", folder
+        kept, output = passed(python, module, (python, "-m", "initwatch", "run", *options, "--"))
+        assert '"armed"' in Path(folder, "events.jsonl").read_text(), output
+    broken = plain - kept
     return len(plain), sorted(broken), output
 
 

@@ -13,7 +13,7 @@ JOB = """
 import initwatch, os, subprocess, sys, threading
 os.environ["LATE_PASSWORD"] = late = "set.LEAK.later"
 early = os.environ["SERVICE_CREDENTIALS"]
-threading.Thread(target=threading.Event().wait, name=f"refresh hf_LEAKabcdefghij {late}", daemon=True).start()
+threading.Thread(target=threading.Event().wait, name=f"refresh hf_LEAKabcdefghij {early}", daemon=True).start()
 initwatch.add_status_provider(lambda: f"token=LEAK1 {early}")
 words = ["-H", "Authorization: Bearer LEAK2", "-u", "admin:LEAK3", "--secret-key", "LEAK4", "plain.LEAK5"]
 words += ["https://user:LEAK6@store/w.bin?sig=LEAK7", "/data/shard"]

@@ -173,7 +173,7 @@ with initwatch.arm(), initwatch.phase("load"):
 
 def test_a_wrong_setting_inside_the_job_costs_one_line(jobs):
     job = run(jobs, "env", "INITWATCH_WITNESS=maybe", PYTHON, "-c", "print('ran')", env=LONE, period=600)
-    notice, ran = job.finish().splitlines()
+    notice, ran = sorted(filter(None, job.finish().splitlines()))
     assert "INITWATCH_WITNESS='maybe'" in notice
     assert ran == "ran"
 

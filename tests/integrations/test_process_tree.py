@@ -44,10 +44,10 @@ def test_a_parent_that_sticks_before_any_rank_is_named_through_its_shell(jobs, p
     finding = stalled_on(jobs, pid)
     assert (finding["cause"], finding["culprits"]) == ("network", [])
     assert finding["processes"] == [
-        {"pid": pid, "host": socket.gethostname(), "role": f"python {script.name} {port}"}
+        {"pid": pid, "host": socket.gethostname(), "role": f"python {script.name} ***"}
     ]
     assert finding["processes"][0] in report(jobs)["processes"]
-    job.expect(rf"STALLED: python \S+ {port} \(pid {pid}\) waits on a silent connection to 127.0.0.1:{port}")
+    job.expect(rf"STALLED: python \S+ \*+ \(pid {pid}\) waits on a silent connection to 127.0.0.1:{port}")
     job.expect(r"waiting +sh .* in a wait for a child process(.|\n)*line 5, in ask")
     for source in (jobs.folder / "report", jobs.folder / "report/report.json"):
         assert json.loads(jobs.start("initwatch", "explain", "--json", source).finish())["findings"] == [

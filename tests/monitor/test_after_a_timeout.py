@@ -6,7 +6,7 @@ from msgspec import structs
 from initwatch._model.evidence import Exit, Failure, Frame
 from initwatch._model.report import Finding
 from initwatch._monitor.world import World
-from tests.integrations.watched import GLOO_STRAGGLER, free_port, release, report, run, verdict
+from tests.integrations.watched import GLOO_STRAGGLER, free_port, release, run, verdict
 from tests.monitor.test_world import Clocked
 from tests.snapshots import causes, collective, did, rank, sleeping, thread
 
@@ -105,5 +105,4 @@ time.sleep(600)
     job = run(jobs, *launcher, script, period=2)
     verdict(jobs, "straggler", [1], [0])
     release(job) if recovers else (jobs.folder / "fifo").write_text("")
-    job.finish(1)
-    assert report(jobs)["findings"][0]["culprits"] == ([0] if recovers else [1])
+    assert job.expect(r"FAILED: rank (\d)")[1] == ("0" if recovers else "1")

@@ -35,8 +35,10 @@ def _wants_the_gil(thread: Thread) -> bool:
 
 
 def _gil_holder(threads: Threads, waits: list[Wait]) -> int | None:
-    running = (at for at, thread in enumerate(threads) if thread.frames and not _wants_the_gil(thread))
-    return max((at for at in running if waits[at].kind in _CAN_HOLD_THE_GIL), default=None)
+    running = [at for at, thread in enumerate(threads) if thread.frames and not _wants_the_gil(thread)]
+    # Few waits for other ranks keep the GIL. The first of mpi4py's reductions of Python objects does.
+    spinning = [at for at in running if waits[at].kind in PEER_KINDS and not threads[at].blocked]
+    return max([at for at in running if waits[at].kind in _CAN_HOLD_THE_GIL] or spinning, default=None)
 
 
 def _holds_its_own_lock(snapshot: Snapshot, wait: Wait) -> bool:
@@ -108,9 +110,16 @@ def focus(snapshot: Snapshot, waits: list[Wait], coverage: Coverage) -> tuple[in
     """That thread's index, and whether it is held up whatever the other threads do."""
     threads = snapshot.threads
     leads = [at for at, thread in enumerate(threads) if thread.lead] or [0]
-    # The thread that armed may only wait for requests, while another is in a phase.
-    leads = [at for at in leads if waits[at].kind not in IDLE_KINDS] or leads
-    if snapshot.liveness == "frozen" and _wants_the_gil(threads[leads[0]]):
+    if working := [at for at in leads if waits[at].kind not in IDLE_KINDS]:
+        # The thread that armed may only wait for requests, while another is in a phase.
+        waits = [
+            Wait("idle", wait.basis) if at in leads and at not in working else wait
+            for at, wait in enumerate(waits)
+        ]
+        leads = working
+    if snapshot.liveness == "frozen" and (
+        _wants_the_gil(threads[leads[0]]) or waits[leads[0]].kind in IDLE_KINDS
+    ):
         if (holder := _gil_holder(threads, waits)) is not None:
             return holder, waits[holder].kind in BINDING
     if (task := _rank_on_a_pool_thread(threads, waits, leads)) is not None:

@@ -67,11 +67,21 @@ def _has_nothing_to_do(graph: Graph, state: ProcessState) -> bool:
     """Whether it waits for work, and nobody needs anything of it. A shell waits only for it to end."""
     if state.wait.kind not in ("work", "requests"):
         return state.liveness == "alive" and graph.relatives.awaits_another_world(state)
+    if state.wait.kind == "requests" and _owes_its_ready_signal(graph.job, state):
+        return False
     callers = graph.callers(state)
     is_running = state.liveness == "alive" and (not state.snapshot.phase or state.wait.kind == "work")
     return is_running and all(
         isinstance(each, ProcessState) and each.wait.kind in ("work", "child") for each in callers
     )
+
+
+def _owes_its_ready_signal(job: JobState, state: ProcessState) -> bool:
+    """A rank that has called arm() itself, and is the last not to have disarmed."""
+    has_armed = job.coverage.arrivals and not (
+        state.snapshot.automatic or state.snapshot.role or state.is_done
+    )
+    return has_armed and all(other is state or other.is_done for other in job.ranks.values())
 
 
 def _lock_waiter(graph: Graph, state: ProcessState, reason: Reason) -> ProcessState | None:

@@ -16,6 +16,7 @@ from time import monotonic
 from .._base import native
 from .._base.formatting import clean, phase_path, seconds, stall_line
 from .._base.launchers import group_settings
+from .._base.masking import mask
 from .._base.safe_log import SafeLog
 from .._base.threads import Event, OwnThread, wait_for_end, wait_until
 from . import main_thread, recorder, stacks, tasks
@@ -256,7 +257,7 @@ class Watcher:
             self._witness.send(("finished", self._failure))
 
     def _fields(self, phases: list[str]) -> dict[str, object]:
-        return {"rank": self._config["rank"], "pid": self._config["pid"], "phase": list(map(clean, phases))}
+        return {"rank": self._config["rank"], "pid": self._config["pid"], "phase": list(map(mask, phases))}
 
     def _warn_of_monitor(self, text: str) -> None:
         if not self._warned_of_monitor:

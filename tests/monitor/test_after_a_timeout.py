@@ -1,11 +1,14 @@
 """A stall that a timeout ends is that failure's cause. Rank 1 sticks in each case, and ranks 0 and 2 wait for it."""
 
+from pathlib import Path
+
 import pytest
 from msgspec import structs
 
 from initwatch._model.evidence import Exit, Failure, Frame
 from initwatch._model.report import Finding
 from initwatch._monitor.world import World
+from initwatch._store.reader import read
 from tests.integrations.watched import GLOO_STRAGGLER, free_port, release, run, verdict
 from tests.monitor.test_world import Clocked
 from tests.snapshots import causes, collective, did, rank, sleeping, thread
@@ -84,6 +87,11 @@ def test_a_timeout_that_comes_before_any_verdict_names_the_absent_rank_too(endin
     first = rank(0, collective(), ending_sec=0.1, period=600.0, **ENDINGS[ending])
     snapshots = [first, rank(1, sleeping(), period=600.0), rank(2, collective(), period=600.0)]
     assert causes(snapshots) == BLAMED[1]
+
+
+def test_the_last_snapshots_of_a_real_nccl_timeout():
+    """Recorded on an H100 with torch 2.11. Rank 1's loader was made to wait for ever."""
+    assert causes(read(Path(__file__).with_name("timeout-on-a-gpu.json")).snapshots) == BLAMED[1]
 
 
 @pytest.mark.torch

@@ -1,7 +1,9 @@
 """What is hidden, and what must stay readable. SECRET stands where the secret is."""
 
+import json
 import random
 import string
+from urllib.parse import quote
 
 import pytest
 
@@ -41,6 +43,18 @@ def _nothing_concealed(monkeypatch):
         "Command '['mysql', '-pSECRET', 'jobs']' returned non-zero exit status 1.",
         "Command 'login admin SECRET' timed out after 5 seconds",
         "could not run ['sshpass', '-p', 'SECRET', 'ssh']",
+        "could not run ('sshpass', '-p', 'SECRET')",
+        "CompletedProcess(args=['vault', 'login', 'SECRET'], returncode=1)",
+        "No such file or directory: 'mysql -pSECRET jobs'",
+        "authorization: token SECRET",
+        "Cookie: theme=dark; session=SECRET",
+        "{'api_keys': ['SECRET']}",
+        "[('api_key', 'SECRET')]",
+        "password   =   SECRET",
+        "Server=db;Pwd=SECRET",
+        "SSHPASS=SECRET",
+        "Invalid API key: SECRET",
+        "curl -uadmin:SECRET",
     ],
 )
 def test_a_secret_in_a_text_is_hidden(text, secret):
@@ -86,6 +100,13 @@ def test_a_token_is_known_by_its_shape(text, token):
         "tcp://auth-service:7700 and http://localhost:8000/health",
         "HF_TOKEN_PATH=/run/token",
         "export INITWATCH_TOKEN=$(openssl rand -hex 16)",
+        "forward pass: CUDA out of memory",
+        "Command 'nvcc' not found, but can be installed",
+        "argument --api-key is required",
+        "Unexpected key: model.layers.0.weight",
+        "pin_memory=True I_MPI_PIN_DOMAIN=socket RAY_AUTH_MODE=disabled AUTH_SERVICE_HOST=10.0.0.1 PWD=/job",
+        "RedHatAI/Qwen2-7B-W4A16-G128 on GPU-3f2a9c1e-7b4d-4e8a-9c2f-1a5b6d7e8f90",
+        "hf_download_shard_001 > hf_Trainer_init on sk-gpu-node-001",
         "shapes ['a', 'b'] and [1, -1]",
     ],
 )
@@ -104,6 +125,18 @@ def test_the_value_of_a_secret_variable_is_hidden_wherever_it_stands(monkeypatch
     assert mask("said open-sesame, xopen-sesamex and postgres") == "said ***, x***x and ***"
     assert mask("/var/lib/postgres/a.lock in /etc/keys") == "/var/lib/postgres/a.lock in /etc/keys"
     assert clean("x" * 50 + "open-sesame", 58) == "x" * 50 + "***"
+
+
+def test_so_it_is_when_it_has_been_quoted():
+    masking.conceal(secret := "a\\b\"c/d+e f'")
+    for quoted in (repr(secret), json.dumps(secret), quote(secret), quote(secret, safe="")):
+        assert mask(quoted).strip("'\"") == "***"
+
+
+def test_a_webhook_loses_its_last_part():
+    assert (
+        mask("https://hooks.example/T01/B02/q7Kd2LmX9aBv4TzR1cWy8NpE") == "https://hooks.example/T01/B02/***"
+    )
 
 
 def test_so_is_that_of_a_secret_option():
@@ -136,7 +169,7 @@ def test_so_is_that_of_a_secret_option():
             "python3.11 -u train --secret-key *** --lr=*** --rank 2 --data=/mnt/c4 ***",
         ),
         (["python", "-m", "vllm.entrypoints.cli", "X", "Y"], "python -m vllm.entrypoints.cli ***"),
-        (["sh", "-c", "/bin/login"], "sh -c ***"),
+        (["bash", "-lc", "X"], "bash -l*** ***"),
         (["nvcc", "-c", "k.cu", "-DKEY=X", "-o", "build/k.o"], "nvcc -c k.cu -D*** -o build/k.o"),
         (["env", "A=X", "mysql", "-pX"], "env *** -p***"),
         (["aws", "/Jalr4UtnFEMIaK7MDeNGabPxRfiCY4kQ9zT2mWv"], "aws ***"),

@@ -3,6 +3,7 @@
 import json
 import re
 
+import initwatch
 from tests.cli.test_explain import explain
 from tests.fleet.served import get, metrics_port
 from tests.integrations.watched import PYTHON, report, run, verdict
@@ -118,3 +119,17 @@ def test_explain_shows_no_secret_that_an_earlier_release_has_saved(tmp_path, cap
     (tmp_path / "report.json").write_text(json.dumps(saved))
     outputs = views(capsys, tmp_path, tmp_path / "report.json")
     assert "rank 0 raised OSError" in outputs[0] and not leaks(outputs)
+
+
+def test_a_secret_in_a_locks_path_does_not_hide_its_holder(jobs, log):
+    source = """
+        import filelock, initwatch, os
+        if os.environ["RANK"] == "0": input()
+        with initwatch.arm(), filelock.FileLock(os.environ["CACHE_KEY"] + ".lock"): input("held\\n")
+    """
+    with initwatch.Monitor(2, stall_warn_sec=1, logger=log) as monitor:
+        waiter, holder = jobs.ranks(source, 2, env={**monitor.env(), "CACHE_KEY": "LEAK-v3"})
+        holder.expect("held")
+        waiter.tell()
+        log.expect(r"(?s)STALLED: rank 1 .*\*\*\*\.lock")
+    assert not leaks(log.records)

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -181,6 +182,12 @@ def test_on_this_host_a_pid_tells_at_once_whether_the_holder_lives(
     if reaped:
         holder.finish(None)
     assert not is_refused(path)
+
+
+def test_a_claim_that_was_copied_with_its_folder_holds_nothing(tmp_path):
+    with file_lock(tmp_path / "old/a.lock"):
+        shutil.copytree(tmp_path / "old", tmp_path / "new")
+        assert not is_refused(tmp_path / "new/a.lock")
 
 
 def test_callers_with_short_timeouts_outlast_a_dead_host_between_them(path, peers):

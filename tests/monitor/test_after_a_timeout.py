@@ -89,6 +89,24 @@ def test_a_timeout_that_comes_before_any_verdict_names_the_absent_rank_too(endin
     assert causes(snapshots) == BLAMED[1]
 
 
+def test_an_abort_is_the_ranks_own_if_the_wait_may_have_ended_since_the_last_sample():
+    first = rank(0, collective(), ending_sec=0.1, period=600.0, **ENDINGS["watchdog"])
+    assert causes([first, rank(1, sleeping(), period=600.0, sample_age=5.0)]) == [("died", [0])]
+
+
+@pytest.mark.parametrize(
+    ("own_wait", "others"),
+    [(collective(), collective()), (thread("child.wait()", blocked="child"), sleeping())],
+)
+def test_an_error_is_the_ranks_own_if_it_was_not_seen_to_wait_for_a_culprit(own_wait, others):
+    clock = Clocked(2)
+    assert clock.run(30, lambda: rank(0, own_wait), lambda: rank(1, others))[0] == "stalled"
+    raised = clock.run(
+        33, lambda: rank(0, own_wait, ending_sec=0.1, **ENDINGS["any error"]), lambda: rank(1, others)
+    )
+    assert raised == ("failed", [("failed", [0])])
+
+
 def test_the_last_snapshots_of_a_real_nccl_timeout():
     """Recorded on an H100 with torch 2.11. Rank 1's loader was made to wait for ever."""
     assert causes(read(Path(__file__).with_name("timeout-on-a-gpu.json")).snapshots) == BLAMED[1]

@@ -220,6 +220,16 @@ def test_disabled_it_relies_on_the_hosts_checks_and_says_so(monkeypatch, log):
     assert "relies on the host's checks alone" in log.records[0]
 
 
+def test_an_exception_that_leaves_the_with_is_the_failure_and_stays_as_it_is(log):
+    class Unprintable(Exception):
+        def __str__(self):
+            raise AttributeError
+
+    with pytest.raises(Unprintable), initwatch.Monitor(1, logger=log):
+        raise Unprintable
+    log.expect("FAILED: the host reports .*Unprintable")
+
+
 @pytest.mark.parametrize("error_check", [None, lambda: None])
 def test_a_wait_that_cannot_learn_of_readiness_neither_returns_nor_hangs(monkeypatch, log, error_check):
     monkeypatch.setenv("INITWATCH_DISABLE", "1")

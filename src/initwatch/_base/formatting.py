@@ -17,6 +17,7 @@ def clean(text: str, limit: int = 2000) -> str:
 
 
 def printable(text: str, limit: int = 2000) -> str:
+    """As `clean`, for a name by which something is found or told apart, such as a host's."""
     if len(text) > limit:
         text = text[: limit - 3] + "..."
     if text.isprintable():

@@ -27,20 +27,28 @@ HIDDEN = "***"
 _SHORTEST_VALUE = 6  # Hiding a shorter one wherever it stands would also hide ordinary words.
 _MOST_VALUES = 512
 
-_PASSWORD_NAME = r"(?i)secret|passw|passphrase|(\b|_)(pass|pin)(\b|_)|[_-]pwd$"
+_PASSWORD_NAME = r"(?i)secret|passw|passphrase|(?<!by)(?<!com)pass$|pwd$|(\b|_)pin$"
 _TOKEN_NAME = (
-    r"(?i)credential|authorization|cookie|(api|access)(key|token)|token$"
-    r"|(\b|_)(token|key|auth|creds|sig|signature|pat|dsn)(\b|_)"
+    r"(?i)credential|authorization|cookie|(api|access|auth)[_-]?(key|token)|token$"
+    r"|(\b|_)(token|key)(\b|_)|(\b|_)(auth|creds|sig|signature|pat|dsn)$"
 )
-_HARMLESS_NAME = r"(?i)(error|exception|warning|[_-](path|file|dir|sock))$"
+# These only say where a secret is, or how it is used.
+_HARMLESS_NAME = (
+    r"^(OLD)?PWD$|(?i:(error|exception|warning|[_-](path|file|dir|sock|name|host|port|mode|type))$)"
+)
 _STRING = r"""[A-Za-z]{0,2}(?P<quote>\\?['"](?:''|"")?)(?P<text>(?:\\.|.)*?)(?:(?P=quote)|$)"""
-_NAME = r"(?<![\w/-])(?P<name>[\w-]{1,80})\\?['\"]?\]?(?P<sign> ?[=:] ?)(?![=:])"
-_OPTION = r"(?<![\w-])(?P<name>--[\w-]{1,80})(?P<sign> +)"
-_VALUE = rf"""(?s:{_STRING})|(?:(?:Bearer|Basic|Token|Digest) +)?\S*[^\s,;)\]}}'"]"""
+# A name and its sign, as in `name = `, `"name": ` and `('name', '`. In prose, `key:` and `pass:` assign nothing.
+_NAME = (
+    r"""(?<![\w/-])(?!(?<!API )(?<!api )(?:key|pass): )(?P<name>[\w-]{1,80})"""
+    r"""(?P<sign>\\?['"]?\]? {0,40}[=:] {0,40}(?![=: ])|['"], (?=b?['"]))"""
+)
+_OPTION = r"(?<![\w-])(?P<name>--[\w-]{1,80})(?P<sign> +)(?![a-z]{1,3} |must )"
+_VALUE = rf"""(?s:{_STRING})|\[[^\]]*\]?|\S*[^\s,;)\]}}'"]"""
+_HEADER_VALUE = rf"""(?s:{_STRING})|[^'"\r\n]*[^\s'"]"""  # It has several words.
 _IN_A_TEXT = (
     r"""(?<=://)(?:[^\s/'"]*:[^\s'"]*|[^\s/'"]+)(?=@)|(?<![\w:/.-])[\w.-]+:[^\s@/]+(?=@\w)"""  # user:password@
     r"""|(?<=\?)[\w.%\[\]-]+=[^\s'"]*[^\s'",;.)]"""  # A query.
-    r"""|(?:(?<=\s-u )|(?<=--user[ =]))['"]?[^\s:]+:\S+|(?<=\b[Bb]earer )[\w.~+/=-]{6,}"""
+    r"""|(?:(?<=\s-u )|(?<=\s-u)(?! )|(?<=--user[ =]))['"]?[^\s:]+:\S+|(?<=\b[Bb]earer )[\w.~+/=-]{6,}"""
     r"|(?<=PRIVATE KEY-----)[\s\S]{16,}?(?=-----END|$)"
 )
 _PREFIXED_TOKEN = (
@@ -48,10 +56,11 @@ _PREFIXED_TOKEN = (
     r"(?P<rest>[\w-]{8,}(?:\.[\w-]{8,})*)"
 )
 _LONG_WORD = r"(?<![\w/.+-])[A-Za-z0-9][\w+/-]{23,}=*(?![\w+/-]|\.\w)"
+_END_OF_URL = r"(?P<before>https://[^\s'\"]*/)(?P<word>[\w-]{24,})(?![\w./-])"  # A webhook's secret.
 # As in `subprocess`'s errors, and wherever a list of arguments is printed.
 _QUOTED_COMMAND = (
-    r"(?s)(?<=Command ')(?P<line>.*?)(?=' (?:returned|timed out|died)|$)"
-    r"""|\[(?=['"][^\]]*, ['"]--?[A-Za-z])(?:['"](?:\\.|[^\\])*?['"](?:, |\]|$))+"""
+    r"(?s)(?<=Command ')(?:.*?(?=' (?:returned|timed out|died))|[^']*$)|(?<=directory: ')[^'\s]+ -[^']*"
+    r"""|(?:(?<=args=)[\[(]|[\[(](?=['"][^\])]*, ['"]--?[A-Za-z]))(?:['"](?:\\.|[^\\])*?['"](?:, |[\])]|$))+"""
 )
 _FILE = (
     r"py|pyc|sh|c|cc|cpp|cu|cuh|h|o|a|so|ptx|cubin|ninja|json|jsonl|yaml|yml|toml|cfg|txt|csv|log|lock|bin|pt|pth"
@@ -78,10 +87,23 @@ def _is_secret(name: str, value: str = "") -> bool:
 def conceal(*values: str) -> None:
     """Has these hidden from now on, wherever they stand."""
     global _values
-    if new := {value for value in map(str.strip, values) if len(value) >= _SHORTEST_VALUE}.difference(
-        _values
-    ):
+    given = {value for value in map(str.strip, values) if len(value) >= _SHORTEST_VALUE}
+    if new := {form for value in given for form in _forms(value)}.difference(_values):
         _values = (*_values, *new)[-_MOST_VALUES:]
+
+
+def _forms(value: str) -> set[str]:
+    """As it stands, as `repr` and JSON write it, and as a URL has it."""
+    in_a_url = re.sub(rb"[^\w.~-]", lambda byte: b"%%%02X" % byte[0][0], os.fsencode(value)).decode()
+    in_json = value.replace("\\", "\\\\").replace('"', '\\"')
+    return {
+        value,
+        repr(value)[1:-1],
+        repr(value + '"')[1:-2],
+        in_json,
+        in_a_url,
+        in_a_url.replace("%2F", "/"),
+    }
 
 
 def conceal_those_of(environ: Mapping[str, str], argv: Sequence[str] = ()) -> None:
@@ -125,6 +147,9 @@ def _by_form(text: str) -> str:
         r"""(://[^\s?#'"]*[?#])[^\s'"]*[^\s'",;.)]""", rf"\1{HIDDEN}", re.sub(_IN_A_TEXT, HIDDEN, text)
     )
     text = _without_assigned(_OPTION, _without_assigned(_NAME, text))
+    text = re.sub(
+        _END_OF_URL, lambda url: url["before"] + HIDDEN if _is_random(url["word"]) else url[0], text
+    )
     return re.sub(_LONG_WORD, _unless_readable, re.sub(_PREFIXED_TOKEN, _unless_a_name, text))
 
 
@@ -137,9 +162,10 @@ def _without_assigned(names: str, text: str) -> str:
     for name in re.finditer(names, text):
         if name.start() < at or not _is_secret(name["name"]):
             continue
-        value = re.compile(_VALUE).match(text, name.end())
+        is_header = re.search("(?i)authorization|cookie", name["name"])
+        value = re.compile(_HEADER_VALUE if is_header else _VALUE).match(text, name.end())
         # Code is no value: `token = sample(logits)`, `TOKEN=$(cat file)`.
-        code = r"\*\*\*|\$\(|(?:await )?[\w.]+[(\[]" if name["sign"] == " = " else r"\*\*\*|\$\("
+        code = r"\*\*\*|\$\(|(?:await )?[\w.]+[(\[]" if name["sign"].endswith(" = ") else r"\*\*\*|\$\("
         if value and not re.match(code, text[name.end() :]) and _is_secret(name["name"], value[0]):
             start, end = value.span("text") if value["quote"] else value.span()
             kept.append(text[at:start] + HIDDEN)
@@ -152,20 +178,23 @@ def _unless_a_name(token: re.Match[str]) -> str:
     rest = token["rest"]
     longest = max(map(len, re.split(r"[_.-]", rest)))
     is_in_a_path = token.string[token.start() - 1 : token.start()] == "/"
-    is_token = (
-        longest >= 20 if is_in_a_path else longest > 12 or rest != rest.lower() or re.search(r"\d{3}", rest)
-    )
+    has_digits = re.search(r"(?=[A-Za-z]*\d)[A-Za-z0-9]{8}", rest)
+    is_token = longest >= 20 if is_in_a_path else longest > 12 or has_digits or re.search("[A-Z]{3}", rest)
     return HIDDEN if is_token else token[0]
 
 
-def _unless_readable(word: re.Match[str]) -> str:
+def _is_random(word: str) -> bool:
     """A random string changes between capitals, small letters and digits far more often than a name does."""
     kinds = [
         kind
-        for kind, _ in groupby((letter.isupper(), letter.islower()) for letter in word[0] if letter.isalnum())
+        for kind, _ in groupby((letter.isupper(), letter.islower()) for letter in word if letter.isalnum())
     ]
-    is_random = len(set(kinds)) == 3 and len(kinds) > 0.45 * len(word[0])
-    return HIDDEN if is_random or re.fullmatch(r"[0-9a-fA-F]{32,}", word[0]) else word[0]
+    return len(set(kinds)) == 3 and len(kinds) > 0.45 * len(word) and bool(re.search("[A-Za-z0-9]{13}", word))
+
+
+def _unless_readable(word: re.Match[str]) -> str:
+    is_hex_key = len(word[0]) in (32, 40, 48, 64) and re.fullmatch("[0-9a-fA-F]+", word[0])
+    return HIDDEN if is_hex_key or _is_random(word[0]) else word[0]
 
 
 def _quoted_command(match: re.Match[str]) -> str:
@@ -199,9 +228,10 @@ def command(words: Sequence[str]) -> str:
     shown = [HIDDEN if "=" in first else os.path.basename(first)]
     awaits_script = bool(re.fullmatch(_INTERPRETER, shown[0]))
     for before, word in pairwise([first, *rest]):
-        if before.startswith("-") and "=" not in before and (before == "-c" or _is_secret(before)):
-            is_file = before == "-c" and not awaits_script and _is_a_place(word)  # A compiler's -c.
-            shown.append(word if is_file else HIDDEN)
+        if before.startswith("-") and "=" not in before and _is_secret(before):
+            shown.append(HIDDEN)
+        elif awaits_script and re.fullmatch("-[A-Za-z]*[ce]", before):  # Code, and no script, may follow.
+            shown.append(_argument(word))
         elif awaits_script and re.fullmatch(r"[\w./][\w./-]*", word):
             shown.append(word)
         else:

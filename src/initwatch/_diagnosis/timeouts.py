@@ -11,7 +11,7 @@ import math
 
 from msgspec import structs
 
-from .._model.claims import PEER_KINDS, Basis, Wait
+from .._model.claims import LOCK_KINDS, PEER_KINDS, Basis, Wait
 from .._model.evidence import LIVE, Coverage, Snapshot, Thread
 from . import endings
 from .model import Diagnosis, JobState, ProcessState
@@ -35,6 +35,11 @@ def has_stood_still(snapshot: Snapshot, seconds: float) -> bool:
     )
     has_left = (snapshot.ending_sec is not None or snapshot.exit is not None) and not was_signalled
     return not has_left and _as_last_seen(snapshot, LIVE).idle >= seconds
+
+
+def may_time_out(snapshot: Snapshot) -> bool:
+    """Whether it is seen in a wait for another process, from which an error can release it."""
+    return _as_last_seen(snapshot, LIVE).wait.kind in PEER_KINDS | LOCK_KINDS
 
 
 def was_aborted_in_a_wait(snapshot: Snapshot) -> bool:

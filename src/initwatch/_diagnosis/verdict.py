@@ -222,7 +222,9 @@ def _with_survivors(failures: list[Diagnosis], job: JobState) -> list[Diagnosis]
         victims = [state for state in job.ranks.values() if endings.has_timed_out(state.snapshot)]
         return [*timeouts.awaited(job, first), Diagnosis("timed_out", victims, [])]
     if failures[0].reason == "died" and timeouts.was_aborted_in_a_wait(first):
-        if stuck := [each for each in timeouts.awaited(job, first) if each.reason != "late"]:
+        # It may as well have crashed just after its wait had ended, unless a later sample shows otherwise.
+        stuck = [each for each in timeouts.awaited(job, first) if each.reason != "late"]
+        if stuck and all(state.snapshot.sample_age <= endings.ago(first) for state in stuck[0].subjects):
             return [*stuck, Diagnosis("timed_out", failures[0].subjects, [])]
     if failures[0].reason == "exited" or (failures[0].culprits and endings.has_lost_a_rank(first)):
         # A connection is lost only to a rank that has run. If one was never heard, its end may have gone unseen.

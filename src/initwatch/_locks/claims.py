@@ -10,7 +10,8 @@ No name is used twice. So two waiters may both remove a dead holder's claim, and
 A claim's name says how to tell that its holder is gone. A waiter uses the first of these that applies:
 
 1. It now holds one of the kernel's locks that the holder held. The name has a mark for each of those.
-2. It sees the same processes as the holder did, and looks the pid up.
+2. It sees the same processes as the holder did, and looks the pid up. A live pid proves nothing of a claim that was
+   made under another path, which may have been copied here with its folder.
 3. It asks, by leaving a file that a live holder removes (`keeper.py`). Only the asker's own clock is read, and
    the file counts as unanswered only if the asker can remove it, which the server decides and no cache.
 """
@@ -31,7 +32,7 @@ from . import keeper
 from .evidence import clock_id, is_running, own_process
 from .keeping import TRANSIENT, keeping
 from .native import FORBIDDEN
-from .paths import beside
+from .paths import beside, mark
 
 # A holder is given up after this many questions in a row, each left unanswered for this long. While the file
 # server is down nobody can answer, and however long that lasts it costs the holder one question.
@@ -39,7 +40,7 @@ QUESTIONS = 3
 QUESTION_SEC = 20.0
 UNWRITABLE = {*FORBIDDEN, errno.ENOSPC, errno.EDQUOT}
 _TRIES = 6
-_CLAIM_NAME = re.compile(r"([0-9a-f]{12})_([0-9a-f]*)_([0-9]{1,9})_([0-9]+)_([0-9a-f-]*)")
+_CLAIM_NAME = re.compile(r"([0-9a-f]{12})_([0-9a-f]*)_([0-9]{1,9})_([0-9]+)_([0-9a-f-]*)_([0-9a-f]+)")
 
 
 class Claimant(NamedTuple):
@@ -51,6 +52,7 @@ class Claimant(NamedTuple):
     pid: int
     started: int
     marks: frozenset[str]
+    place: str  # A digest of the path under which it was made.
 
     def is_running(self) -> bool | None:
         """None if that cannot be seen from here."""
@@ -61,7 +63,15 @@ class Claimant(NamedTuple):
 def _claimants(names: list[str]) -> list[Claimant]:
     matches = filter(None, map(_CLAIM_NAME.fullmatch, names))
     return [
-        Claimant(name[0], name[1], name[2], int(name[3]), int(name[4]), frozenset(name[5].split("-")) - {""})
+        Claimant(
+            name[0],
+            name[1],
+            name[2],
+            int(name[3]),
+            int(name[4]),
+            frozenset(name[5].split("-")) - {""},
+            name[6],
+        )
         for name in matches
     ]
 
@@ -71,15 +81,16 @@ class Claim:
 
     def __init__(self, lock_path: str) -> None:
         self._folder = beside(lock_path, "", ".claim")
+        self._place, self._has_local_flock = mark(self._folder), False
         self.path: str | None = None  # Our own file, from just before it is made until it is removed.
         self.rival: Claimant | None = None  # The holder that the last attempt met.
 
-    def attempt(self, marks: Iterable[str]) -> bool:
+    def attempt(self, marks: Iterable[str], *, has_local_flock: bool = False) -> bool:
         """Tries once, for a process that holds the kernel's locks with these marks.
 
         Raises OSError if no claim can be made.
         """
-        marks = frozenset(marks)
+        marks, self._has_local_flock = frozenset(marks), has_local_flock
         for tries_left in reversed(range(_TRIES)):
             is_new = self._make_folder()
             try:
@@ -128,7 +139,14 @@ class Claim:
 
     def _enter(self, marks: frozenset[str]) -> bool:
         process = own_process()
-        parts = os.urandom(6).hex(), process.pid_space, os.getpid(), process.started, "-".join(marks)
+        parts = (
+            os.urandom(6).hex(),
+            process.pid_space,
+            os.getpid(),
+            process.started,
+            "-".join(marks),
+            self._place,
+        )
         name = "_".join(map(str, parts))
         path = self.path = os.path.join(self._folder, name)
         is_alone = False
@@ -162,6 +180,9 @@ class Claim:
         if claimant.marks & marks:
             return True
         running = claimant.is_running()
+        if running and claimant.place != self._place:
+            # On a local disk, a holder of this very lock would have kept us from the flock.
+            return self._has_local_flock or self._has_stopped_answering(claimant, names)
         return self._has_stopped_answering(claimant, names) if running is None else not running
 
     def _has_stopped_answering(self, claimant: Claimant, names: list[str]) -> bool:

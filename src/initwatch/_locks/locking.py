@@ -275,7 +275,7 @@ class Acquisition:
                 continue
             is_local, service = mount_of(folder, lock.device)
             marks.append(paths.mark(service or (boot_id() or self.host, lock.device), inode))
-        is_taken = self._claim.attempt(marks)
+        is_taken = self._claim.attempt(marks, has_local_flock=is_local)
         self._claim_failing_since = None
         if is_taken and self._claim.path:
             keeping.hold(self._claim.path, has_flock=self._flock_error is None, is_local=is_local)

@@ -140,7 +140,7 @@ def watched_processes(
 def _masked(value: Any) -> Any:
     """JSON's text passes no `clean`, and that of a log or an old folder has not been masked before."""
     if isinstance(value, dict):
-        return {key: _masked(item) for key, item in value.items()}
+        return {key: item if key == "host" else _masked(item) for key, item in value.items()}
     return (
         mask(value)
         if isinstance(value, str)

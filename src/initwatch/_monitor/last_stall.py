@@ -11,14 +11,10 @@ from msgspec import structs
 from .._base.settings import OVERDUE_SEC
 from .._diagnosis import endings
 from .._diagnosis.describe.failures import VICTIMS_STEP
-from .._diagnosis.timeouts import has_stood_still
+from .._diagnosis.timeouts import has_stood_still, may_time_out
 from .._model.evidence import Snapshot
 from .._model.report import CAUSES, Finding, ProcessName, Report
 from .._render.overview import apparent_state
-
-
-def _may_have_given_up(snapshot: Snapshot) -> bool:
-    return snapshot.failure is not None or (snapshot.exit is not None and snapshot.exit.may_be_a_timeout)
 
 
 def _is_stalled(report: Report) -> bool:
@@ -30,7 +26,7 @@ class LastStall:
         # A stall is remembered for this long after the snapshots have stopped showing it.
         self._memory_sec = min(period, OVERDUE_SEC)
         self.findings: list[Finding] = []  # Empty if there has been no stall lately.
-        self._waiters: set[int] = set()  # All the ranks that have waited in it.
+        self._waiters: dict[int, Snapshot] = {}  # The ranks that have waited in it, as last seen waiting.
         self._vanished_at: float | None = None
 
     def note(self, report: Report) -> None:
@@ -41,7 +37,9 @@ class LastStall:
                 (old.culprits, old.processes) == (first.culprits, first.processes)
                 for old in self.findings[:1]
             )
-            self._waiters = (self._waiters if is_same else set()) | set(first.waiting)
+            waiting = set(first.waiting)
+            self._waiters = self._waiters if is_same else {}
+            self._waiters |= {each.rank: each for each in report.snapshots if each.rank in waiting}
             self.findings, self._vanished_at = report.findings, None
 
     def _at_fault(self, report: Report) -> list[Snapshot]:
@@ -76,7 +74,7 @@ class LastStall:
             failure.findings = [
                 structs.replace(stall, waiting=sorted(self._waiters), provisional=False),
                 *(
-                    self._excused(each) if set(each.culprits) <= self._waiters | blamed else each
+                    self._excused(each) if set(each.culprits) <= self._waiters.keys() | blamed else each
                     for each in failures
                 ),
             ]
@@ -91,7 +89,7 @@ class LastStall:
     def _was_ended_by(self, failure: Report) -> bool:
         stall, first = self.findings[0], failure.findings[0]
         if CAUSES[first.cause] == "stalled":  # Whom a timeout awaited, by newer evidence than ours.
-            return bool(first.culprits) and set(first.culprits) <= self._waiters
+            return bool(first.culprits) and set(first.culprits) <= self._waiters.keys()
         if set(first.processes) & set(stall.processes):
             return False
         blamed = [each for each in failure.snapshots if each.rank in first.culprits]
@@ -103,9 +101,15 @@ class LastStall:
             for each in complaining
         ):
             return True
-        return self._has_lasted(failure) and all(
-            each.rank in self._waiters and _may_have_given_up(each) for each in blamed
-        )
+        return self._has_lasted(failure) and all(map(self._has_given_up, blamed))
+
+    def _has_given_up(self, gone: Snapshot) -> bool:
+        """For an ending that does not say so itself. With no culprit, an error may well be what the stall was."""
+        if gone.rank not in self._waiters or not may_time_out(self._waiters[gone.rank]):
+            return False
+        if gone.failure is not None:
+            return bool(self.findings[0].culprits or self.findings[0].processes)
+        return gone.exit is not None and gone.exit.may_be_a_timeout
 
     def _has_lasted(self, report: Report) -> bool:
         if at_fault := self._at_fault(report):

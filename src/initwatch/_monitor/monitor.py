@@ -26,6 +26,7 @@ from .._base.settings import (
 )
 from .._base.threads import wait_until
 from .._model.report import Finding, Report
+from .._rank import stacks
 from .._relay.handle import Relay, check_descriptors, closing_on_error
 from .._relay.port import CannotListen
 from .._render import text
@@ -237,7 +238,7 @@ class Monitor:
 
     def _take_error(self, error: BaseException, source: str) -> None:
         self._error = error  # The host may return each error only once.
-        message = clean(f"{type(error).__name__}: {error}", 500)
+        message = clean(stacks.failure(error, [])["message"], 500)
         step = "read that error; no rank's witness has seen a rank die or raise"
         failure = Finding("failed", [], [], f"the host reports {message}", [f"{source} {message}"], step)
         with self._lock:

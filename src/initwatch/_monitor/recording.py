@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 
-from .._base.formatting import clean
+from .._base.formatting import printable
 from .._base.settings import look_interval
 from .._model.report import Report
 from .._store import layout
@@ -34,7 +34,7 @@ class Recording:
 
     @property
     def path(self) -> str:
-        return "" if self._folder is None else clean(self._folder.path)
+        return "" if self._folder is None else printable(self._folder.path)
 
     def add(self, events: Iterable[layout.Event]) -> None:
         self._events += events

@@ -172,7 +172,7 @@ class Roster:
             return []
         events = self._keep_phases(entry, snapshot)
         entry.snapshot, entry.heard_at = snapshot, now
-        self._has_a_failure |= snapshot.failure is not None
+        self._has_a_failure |= snapshot.failure is not None or bool(snapshot.exit and snapshot.exit.signal)
         entry.clock_lag = min(entry.clock_lag, now - snapshot.armed_at - snapshot.elapsed_sec)
         if len(self._clock_lags) <= len(self.entries) or host in self._clock_lags:
             self._clock_lags[host] = min(self._clock_lags.get(host, entry.clock_lag), entry.clock_lag)

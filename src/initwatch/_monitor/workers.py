@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 from msgspec import structs
 
-from .._base.formatting import clean, rank_list
+from .._base.formatting import printable, rank_list
 from .._base.settings import whole_number
 from .._diagnosis.describe.failures import ended
 from .._model.evidence import Exit, Snapshot
@@ -82,7 +82,7 @@ class Workers:
         self._pending: list[_Worker] = []  # Those whose exit the world has not been told of.
         self._is_ordered = True  # False once they came in a set, whose order cannot give their ranks.
         self._polled_at = -_POLL_SEC
-        self._host = clean(socket.gethostname())
+        self._host = printable(socket.gethostname())
 
     def add(self, workers: object) -> None:
         if isinstance(workers, Mapping):

@@ -4,8 +4,8 @@ Before Python 3.12 any allocation can start a garbage collection. A finalizer ca
 another thread's frame is half read, which deadlocks or crashes. So the collector is off during each such read.
 The job must never see it off: a job that saves and restores the collector's state would keep ours for good.
 
-`sys._current_frames()` also reads the threads of subinterpreters, which may run under a GIL of their own, or end
-while their frames are held. So it is not called while a subinterpreter exists.
+`sys._current_frames()` also reads the threads of subinterpreters. From Python 3.12 those may run meanwhile, under a GIL
+and with a heap of their own. So there it is not called while a subinterpreter exists.
 
 Both need a check and a call with no thread switch in between. Python switches threads only between bytecodes, so
 the steps are chained as built-in iterators, and one `next()` runs them all.
@@ -35,6 +35,8 @@ _main_interpreter: object = 0
 def prepare() -> None:
     """For one of the job's threads, before any of ours reads frames."""
     global _newest_interpreter, _main_interpreter
+    if sys.version_info < (3, 12):
+        return
     try:
         _main_interpreter = c_api.function("PyInterpreterState_Main", "P")()
         _newest_interpreter = c_api.function("PyInterpreterState_Head", "P")
@@ -64,7 +66,7 @@ def without_collection(function: Callable[..., Any], *arguments: object) -> Any:
 
 
 def innermost() -> dict[int, FrameType]:
-    """Each thread's innermost frame, by Python's id. Empty while a subinterpreter exists."""
+    """Each thread's innermost frame, by Python's id. Empty where a subinterpreter forbids that."""
     read = _choose(_newest_interpreter, _main_interpreter, iter(sys._current_frames, None), iter([{}]))
     return without_collection(next, read)  # type: ignore[no-any-return]
 

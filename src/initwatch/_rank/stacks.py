@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .._base.raw_stacks import RawFrames, RawThread, Values
     from .protocol import RawFailure
 
+UNREAD = "its stacks are not read while it has a subinterpreter, since that could crash it"
 _FRAMES_WITH_VALUES = 4
 # From 3.11 on, a frame object points to the interpreter's own frame, in which the variables lie this far in.
 _VALUES_OFFSET = {(3, 11): 72, (3, 12): 72, (3, 13): 72, (3, 14): 80}.get(sys.version_info[:2], 0)
@@ -79,7 +80,7 @@ def _known_threads() -> tuple[dict[int | None, threading.Thread], dict[int | Non
 
 
 def capture() -> list[RawThread]:
-    """The job's threads, the main one first, as plain data. Empty while a subinterpreter exists."""
+    """The job's threads, the main one first, as plain data. Empty where a subinterpreter forbids that."""
     (known, tids), main = _known_threads(), threading.main_thread()
     threads: list[RawThread] = []
     with _capturing:
@@ -130,6 +131,8 @@ def _read(stack: list[FrameType]) -> tuple[RawFrames, dict[str, str]]:
 
 def as_lines(threads: list[RawThread]) -> list[str]:
     """Threads with equal stacks are shown once."""
+    if not threads:
+        return [f"  missing  {UNREAD}"]
     names: dict[tuple[tuple[str, int, str], ...], list[str]] = {}
     for thread in threads:
         names.setdefault(tuple(thread["frames"]), []).append(thread["name"])

@@ -9,7 +9,7 @@ import time
 
 from msgspec import structs
 
-from .._base.formatting import clean
+from .._base.formatting import clean, printable
 from .._model.evidence import Holder, Lock
 from .._probes import locks, mounts, procfs
 from .._probes.limit import Limiter
@@ -52,7 +52,11 @@ def _inspect(
     except FileNotFoundError:
         return lock, []
     if pid:
-        lock.claimed_by, lock.claimed_host, lock.claimed_pid = clean(f"pid {pid} on {host}"), clean(host), pid
+        lock.claimed_by, lock.claimed_host, lock.claimed_pid = (
+            clean(f"pid {pid} on {host}"),
+            printable(host),
+            pid,
+        )
     return lock, pids
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from .._base import masking
-from .._base.formatting import clean
+from .._base.formatting import clean, printable
 from .._base.launchers import group_variables, is_helper_stack, launcher_identity
 from .._base.pids import ancestors
 from .._base.raw_stacks import raw_thread
@@ -189,7 +189,7 @@ class OutsideProcess:
             latest,
             rank=rank,
             world_size=world_size,
-            host=clean(socket.gethostname()),
+            host=printable(socket.gethostname()),
             pid=self.pid,
             ancestors=ancestors(self.pid)[:MOST_ANCESTORS],
             liveness="dead" if self._death else liveness,

@@ -207,7 +207,7 @@ class Process:
         return own[0] if own and settled else None
 
     def blocked_in(self, tid: int, name: str) -> tuple[str, str]:
-        """As in `Thread.blocked`, and the path or `socket:[inode]`."""
+        """As in `Thread.blocked`, and the path or `socket:[inode]`, which has not been cleaned."""
         task = self.tasks.get(tid)
         if task is None or task.state not in "SD":
             return "", ""
@@ -218,9 +218,7 @@ class Process:
             (blocked.channel(self.pid, tid), ""),
         )
         streams = {self.files.get(1): "stdout", self.files.get(2): "stderr"}
-        return kind, clean(
-            f"{streams[target]} ({target})" if kind == "pipe_write" and target in streams else target
-        )
+        return kind, f"{streams[target]} ({target})" if kind == "pipe_write" and target in streams else target
 
     def command(self) -> str:
         if not self._command:

@@ -44,6 +44,7 @@ _GPU = re.compile(r"/dev/(nvidia\d+|kfd)$")
 _MOST_LISTED = 64
 _MOST_CONTEXTS = 4096
 _NATIVE_SEC = 2.0
+_KEYS = ("hostname", "holder_host")  # Facts by which hosts are told apart, and so must not be masked.
 _ISSUE_NOTHING = THREAD_KINDS | LOCK_KINDS | NETWORK_KINDS | {"idle", "process"}
 
 
@@ -62,6 +63,7 @@ class Sampler:
         self._pid = pid
         self._contexts: dict[tuple[str, int], SourceContext] = {}
         self._requests = RequestWatch()
+        self._real_paths: dict[str, str] = {}
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -130,7 +132,7 @@ class Sampler:
         of the descendants in `leaving_out` does not count. `ledger_mark` is from `_rank.recorder.mark`.
         """
         process = self._process
-        process.leaving_out = leaving_out
+        process.leaving_out, self._real_paths = leaving_out, {}
         try:
             process.read()
         except OSError as error:
@@ -228,7 +230,10 @@ class Sampler:
             ident=raw["ident"],
             lead=bool(leads & {raw["ident"], raw["tid"]} - {0}),
             daemon=raw["daemon"],
-            facts={name: clean(value, 4096) for name, value in raw["facts"].items()},
+            facts={
+                name: (printable if name in _KEYS else clean)(value, 4096)
+                for name, value in raw["facts"].items()
+            },
             holds=tuple(printable(name) for context in contexts for name in context.holds),
             communicator=contexts[0].communicator if contexts else "unknown",
             loop="probes_ranks" if loop.probes_ranks else "endless" if loop.is_endless else "",
@@ -236,7 +241,8 @@ class Sampler:
             is_in_loop=bool(loop.header),
             may_loop_unseen=_may_loop_unseen(raw, loop),
         )
-        thread.blocked, thread.target = process.blocked_in(thread.tid, thread.name)
+        thread.blocked, target = process.blocked_in(thread.tid, thread.name)
+        thread.target = self._shown(target)
         self._sleepers |= {thread.tid} if thread.blocked == "sleep" else set()
         thread.is_periodic = loop.runs_on and (loop.sleeps or thread.tid in self._sleepers)
         path = raw["facts"].get("path", "")
@@ -244,7 +250,7 @@ class Sampler:
             path = self._locks.held_elsewhere()
         if path:
             cwd = process.attempt("the working folder", lambda: os.readlink(f"/proc/{self._pid}/cwd"), "")
-            thread.facts["path"] = clean(os.path.join(cwd, path), 4096)
+            thread.facts["path"] = self._shown(os.path.join(cwd, path))
         return thread, loop
 
     def _through_child(self, thread: Thread) -> Process:
@@ -253,16 +259,20 @@ class Sampler:
         if child is not None:
             kind, target = child.blocked_in(child.pid, f"pid {child.pid}")
             if target and kind in ("file_system", "pipe_write", "file_lock", "connect", "socket"):
-                thread.blocked, thread.target, thread.wakes = kind, target, False
+                thread.blocked, thread.target, thread.wakes = kind, self._shown(target), False
                 thread.facts["child"] = f"pid {child.pid} {child.command()}"
                 return child
         return self._process
 
-    @staticmethod
-    def _wanted_locks(threads: list[Thread]) -> dict[str, tuple[bool, dict[str, str]]]:
+    def _shown(self, path: str) -> str:
+        """A path as a snapshot has it. A lock must be looked up by the real one, which may hold a secret."""
+        self._real_paths[shown := clean(path)] = path
+        return shown
+
+    def _wanted_locks(self, threads: list[Thread]) -> dict[str, tuple[bool, dict[str, str]]]:
         waits = [(wait_of(thread), thread) for thread in threads]
         found = [
-            (wait.target, (wait.kind == "marker_lock", thread.facts))
+            (self._real_paths.get(wait.target, wait.target), (wait.kind == "marker_lock", thread.facts))
             for wait, thread in waits
             if wait.kind in LOCK_KINDS and wait.target
         ]

@@ -25,6 +25,7 @@ from .._model.evidence import Progress, Snapshot
 from .._probes import procfs, pyspy
 from .._rank.protocol import RankConfig, ToRank
 from .._rank.shared_state import BEAT, STAMP, WATCHER, SharedState
+from .._rank.stacks import UNREAD
 from .._rank.watcher import TICK_SEC
 from .._sampling.helpers import Helpers
 from .._sampling.process import environment
@@ -38,7 +39,6 @@ _FROZEN_AFTER_SEC = 0.3
 _SURELY_FROZEN_SEC = 3.0
 _PYSPY_SEC = 5.0
 _DETAILS_WHEN_ASKED_SEC = 0.5
-_SUBINTERPRETER = "its stacks are not read while it has a subinterpreter, since that could crash it"
 _INSIDE = "the witness is a thread, so it cannot see this rank stopped, holding the GIL or dying"
 
 
@@ -132,7 +132,7 @@ class SamplerThread:
         answered = self._ask_watcher(stamp + period)
         stacks, missing, age = self._stacks, [_INSIDE] if self._inside else [], 0.0
         if answered and not stacks:
-            missing.append(_SUBINTERPRETER)
+            missing.append(UNREAD)
         elif not answered:
             try:
                 stacks = self._read_from_outside()

@@ -8,7 +8,7 @@ from collections import deque
 from msgspec import structs
 
 from .._base import masking
-from .._base.formatting import clean
+from .._base.formatting import clean, printable
 from .._base.pids import ancestors
 from .._base.settings import first_look
 from .._diagnosis.endings import REQUESTS_TO_END
@@ -147,7 +147,7 @@ class SnapshotBuilder:
             world_size=config["world_size"],
             automatic=config["automatic"],
             all_joined=bool(cells[shared.ALL_JOINED]),
-            host=clean(config["host"]),
+            host=printable(config["host"]),
             world=clean(config["world"]),
             stage=stage,
             liveness="dead"

@@ -449,7 +449,7 @@ ROWS = (
     Row(OWN["cold-read"], mentions=("model.safetensors", "B/s")),
     Row(OWN["cold-map"], "mpi", mentions=("model.safetensors", "B/s")),
     Row(OWN["download"], mentions=("127.0.0.1:{port}", "B/s")),
-    Row(OWN["jit"], mentions=("jit.lock", "a compiler")),
+    Row(OWN["jit"], mentions=("jit.lock", "compiler.py")),
     Row(OWN["compute"], mentions=("endless loop",)),
     Row(OWN["pipe"], "none", mentions=("pipe",), seen_in_the_field=False),
     Row(OWN["raises"], mentions=("FileNotFoundError",), seen_in_the_field=False),

@@ -162,7 +162,8 @@ def build_kernels(job: HangRun) -> None:
         time.sleep(0.02)
     with filelock.FileLock(job.folder / "jit.lock"):
         started.touch()
-        subprocess.run([sys.executable, "-S", "-c", "while True: pass  # a compiler"], check=True)
+        (job.folder / "compiler.py").write_text("while True: pass\n")
+        subprocess.run([sys.executable, "-S", "compiler.py"], cwd=job.folder, check=True)
 
 
 def autotune(job: HangRun) -> None:

@@ -71,6 +71,18 @@ def test_an_error_after_a_real_recovery_is_the_ranks_own():
     assert clock.run(73, recovered, ended(clock, **ENDINGS["any error"])) == ("failed", [("failed", [0])])
 
 
+def test_a_culprit_that_has_moved_and_then_pauses_does_not_get_its_stall_back():
+    clock = stalled()
+
+    def paused():
+        return rank(
+            1, sleeping(), period=0.0, paused=True, quiet_sec=clock.now - 69, looked_sec=clock.now - 69
+        )
+
+    while clock.now < 85:
+        assert clock.run(clock.now + 0.5, paused, released(clock, 0), released(clock, 2))[0] == "progressing"
+
+
 def test_a_waiting_rank_that_runs_out_of_memory_has_not_timed_out():
     clock = stalled()
     killed = ended(clock, liveness="dead", exit=Exit(signal="SIGKILL", oom=True))

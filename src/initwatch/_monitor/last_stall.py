@@ -28,6 +28,7 @@ class LastStall:
         self.findings: list[Finding] = []  # Empty if there has been no stall lately.
         self._waiters: dict[int, Snapshot] = {}  # The ranks that have waited in it, as last seen waiting.
         self._vanished_at: float | None = None
+        self._has_recovered = False  # A culprit has moved since. It may well stand still again, by right.
 
     def note(self, report: Report) -> None:
         """Takes each verdict that the world adopts."""
@@ -40,7 +41,7 @@ class LastStall:
             waiting = set(first.waiting)
             self._waiters = self._waiters if is_same else {}
             self._waiters |= {each.rank: each for each in report.snapshots if each.rank in waiting}
-            self.findings, self._vanished_at = report.findings, None
+            self.findings, self._vanished_at, self._has_recovered = report.findings, None, False
 
     def _at_fault(self, report: Report) -> list[Snapshot]:
         stall = self.findings[0]
@@ -55,10 +56,11 @@ class LastStall:
         if not self.findings or _is_stalled(report):
             return
         self._vanished_at = self._vanished_at or now
+        self._has_recovered = not self._has_lasted(report)
         if now - self._vanished_at > self._memory_sec:
             self.findings = []
-        elif (at_fault := self._at_fault(report)) and all(
-            each.pid and each.exit is None and has_stood_still(each, self._memory_sec) for each in at_fault
+        elif not self._has_recovered and all(
+            each.pid and each.exit is None for each in self._at_fault(report)
         ):
             report.findings = self.findings
             report.state = report.state if self.findings[0].provisional else "stalled"
@@ -113,5 +115,7 @@ class LastStall:
 
     def _has_lasted(self, report: Report) -> bool:
         if at_fault := self._at_fault(report):
-            return all(has_stood_still(each, self._memory_sec) for each in at_fault)
+            return not self._has_recovered and all(
+                has_stood_still(each, self._memory_sec) for each in at_fault
+            )
         return self._vanished_at is None and not any(each.stage == "exited" for each in report.snapshots)

@@ -50,7 +50,7 @@ def never_started(found: Diagnosis, job: JobState) -> Words:
         evidence = [
             f"nothing has been heard from {ranks}, and no rank has arrived for {seconds(group[0].idle)}"
         ]
-        step = "check that it was launched with the monitor's variables; if it runs, `initwatch attach PID` reads it"
+        step = "check that it has initwatch and the monitor's variables; if it runs, `initwatch attach PID` reads it"
         return Words(f"{who(group, 'has', 'have')} never started, or never armed", evidence, step)
     evidence = [
         f"no Python process under the given pids on {hosts_of(state.snapshot for state in job.processes)} is {ranks}"

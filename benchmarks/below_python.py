@@ -9,7 +9,7 @@ import time
 
 import psutil
 
-from initwatch._probes.native import nccl_recorder, stack
+from initwatch._sources.system.native import nccl_recorder, stack
 
 # gloo's recorder has the layout of NCCL's, and needs no GPU.
 GLOOS = rb"libtorch_cpu\.so", b"_ZZN4c10d14FlightRecorderIN3c105EventEE3getEvE8instance"
@@ -17,7 +17,7 @@ GLOOS = rb"libtorch_cpu\.so", b"_ZZN4c10d14FlightRecorderIN3c105EventEE3getEvE8i
 # Two ranks train with DDP under a short period, so that they are looked at often, and then rank 1 stops.
 RANK = """
 import os, sys, time, timeit, torch, torch.distributed as dist, initwatch
-from initwatch._rank import recorder, watcher
+from initwatch._inprocess import recorder, watcher
 rank, seconds = int(sys.argv[1]), float(sys.argv[2])
 torch.set_num_threads(1)
 dist.init_process_group("gloo", f"file://{sys.argv[3]}/store", rank=rank, world_size=2)

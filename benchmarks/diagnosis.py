@@ -15,11 +15,11 @@ import msgspec
 
 from initwatch._base.settings import DEFAULT_PERIOD
 from initwatch._diagnosis.verdict import diagnose, state_of
+from initwatch._diagnosis.waits import from_frames, places, resolve
 from initwatch._model.evidence import Exit, Frame, Holder, Lock, Progress, Snapshot, Thread
 from initwatch._model.report import Report
-from initwatch._render import text
-from initwatch._store.writer import Details
-from initwatch._waits import from_frames, places, resolve
+from initwatch._output import text
+from initwatch._output.folder.writer import Details
 
 CULPRIT = 7
 _C10D = "torch/distributed/distributed_c10d.py"

@@ -24,11 +24,11 @@ from msgspec import structs
 from initwatch._base.origin import Origin
 from initwatch._base.safe_log import SafeLog
 from initwatch._base.settings import DEFAULT_PERIOD, look_interval
-from initwatch._channel import messages, packing
-from initwatch._channel.keys import derive
 from initwatch._diagnosis.summary import without_background_threads
-from initwatch._integrations.session import Session
 from initwatch._model.evidence import Frame, Progress, Snapshot, Span, Thread
+from initwatch._monitor.session import Session
+from initwatch._monitor.transport import messages, packing
+from initwatch._monitor.transport.keys import derive
 from initwatch._monitor.world import World
 from tests.jobs import relay_of
 

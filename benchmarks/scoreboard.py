@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 
 from initwatch._model.report import CAUSES
-from initwatch._render import text
+from initwatch._output import text
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 

@@ -49,7 +49,7 @@ def relay_of(environ):
     def find():
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if any(part.endswith("_relay/__main__.py") for part in process.cmdline()):
+                if any(part.endswith("_monitor/relay/__main__.py") for part in process.cmdline()):
                     listed = getattr(process, "net_connections", None) or process.connections
                     if any(each.laddr.port == port and not each.raddr for each in listed("tcp")):
                         return process

@@ -10,7 +10,7 @@ import pytest
 from initwatch._base import masking
 from initwatch._base.formatting import clean
 from initwatch._base.masking import command, mask, source_line
-from initwatch._waits.syntax import calls_in
+from initwatch._diagnosis.waits.syntax import calls_in
 
 SECRETS = ["hunter2", "correct-horse.battery", "wJalrXUtnFEMI/K7MDENG+bPxRfiCY", "s3cr3t!$%"]
 

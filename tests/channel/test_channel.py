@@ -7,13 +7,13 @@ import pytest
 import zmq
 
 import initwatch
-from initwatch._channel import messages
-from initwatch._channel.keys import derive
-from initwatch._channel.messages import Answer, Question, Sighting
-from initwatch._channel.sockets import Uplink
 from initwatch._model.evidence import Failure, Frame, Snapshot, Span
+from initwatch._monitor.transport import messages
+from initwatch._monitor.transport.keys import derive
+from initwatch._monitor.transport.messages import Answer, Question, Sighting
+from initwatch._monitor.transport.sockets import Uplink
 from initwatch._monitor.world import World
-from initwatch._render import text
+from initwatch._output import text
 from tests.jobs import FUZZ_ROUNDS, until
 from tests.snapshots import PERIOD, collective, did, lock, locking, rank
 

@@ -8,12 +8,12 @@ import threading
 import pytest
 
 import initwatch
-from initwatch._channel import messages
-from initwatch._channel.keys import derive
-from initwatch._channel.messages import Sighting
-from initwatch._channel.sockets import Uplink
-from initwatch._channel.token_bucket import TokenBucket
 from initwatch._model.evidence import Frame, Snapshot, Span, Thread
+from initwatch._monitor.transport import messages
+from initwatch._monitor.transport.keys import derive
+from initwatch._monitor.transport.messages import Sighting
+from initwatch._monitor.transport.sockets import Uplink
+from initwatch._monitor.transport.token_bucket import TokenBucket
 from initwatch._witness.monitor_client import MonitorClient
 from tests.corpus.hangs import free_ports
 from tests.jobs import PATIENCE, until

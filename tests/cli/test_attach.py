@@ -10,8 +10,8 @@ import textwrap
 import psutil
 import pytest
 
-from initwatch._attach import conclusion, observation
 from initwatch._model.evidence import Snapshot
+from initwatch._witness.attach import conclusion, observation
 from tests.corpus.hangs import free_ports
 from tests.fuse_mount import fuse_mount
 from tests.jobs import BIN, running, until

@@ -2,9 +2,9 @@
 
 import pytest
 
-from initwatch._attach.conclusion import Scene, conclude
 from initwatch._model.evidence import Exit, Frame, Snapshot, Thread
-from initwatch._sampling.roles import Candidate, worlds
+from initwatch._sources.roles import Candidate, worlds
+from initwatch._witness.attach.conclusion import Scene, conclude
 
 
 def ranks_by_pid(*processes):

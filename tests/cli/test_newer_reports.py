@@ -12,9 +12,9 @@ import initwatch
 from initwatch._cli.main import main
 from initwatch._model.evidence import Snapshot
 from initwatch._model.report import Finding, Report
-from initwatch._render.table import LiveView
-from initwatch._store import reader
-from initwatch._store.amend import amend_folder
+from initwatch._output.folder import reader
+from initwatch._output.folder.amend import amend_folder
+from initwatch._output.table import LiveView
 from tests.cli.test_explain import explain
 from tests.cli.test_explain_folder import FILES, FORMAT_1, gist, report_of
 from tests.jobs import until

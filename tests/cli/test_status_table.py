@@ -7,7 +7,7 @@ from rich.console import Console
 
 from initwatch._model.evidence import Progress, Snapshot, Span
 from initwatch._model.report import Finding, Report
-from initwatch._render.table import LiveView, rows
+from initwatch._output.table import LiveView, rows
 
 
 def loading(rank, phase, since, rate=0.0):

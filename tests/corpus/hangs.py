@@ -26,7 +26,7 @@ from initwatch._demo import ranks, runner
 from initwatch._demo.hang import Hang, HangRun
 from initwatch._demo.hangs import in_culprit
 from initwatch._model.report import CAUSES
-from initwatch._render import text
+from initwatch._output import text
 from tests.corpus import below_python as below
 from tests.jobs import BIN, ROOT, until
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import initwatch
-from initwatch._render import text
+from initwatch._output import text
 from tests.corpus.hangs import ROWS
 from tests.jobs import until
 from tests.namespaces import two_hosts

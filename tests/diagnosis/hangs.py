@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from initwatch._base import rank_sets
 from initwatch._model.evidence import Frame, Snapshot, Thread
-from initwatch._sampling.source_context import around
+from initwatch._sources.source_context import around
 from tests.snapshots import C10D, PERIOD, did, lock, rank
 
 # {a} to {d} are variables, and {note} is a comment or nothing.

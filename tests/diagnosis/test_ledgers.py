@@ -6,10 +6,10 @@ import random
 import pytest
 
 from initwatch._diagnosis.verdict import diagnose
+from initwatch._diagnosis.waits.flight_recorder import ledger_of
 from initwatch._model.evidence import NativeFrame, Progress
 from initwatch._model.report import Report
-from initwatch._render import text
-from initwatch._waits.flight_recorder import ledger_of
+from initwatch._output import text
 from tests.jobs import FUZZ_ROUNDS
 from tests.logs import logs
 from tests.snapshots import causes, did, rank, sleeping, thread

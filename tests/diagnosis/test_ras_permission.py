@@ -9,14 +9,14 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from initwatch._channel.messages import Receipt
 from initwatch._diagnosis.ras import Decision, decide, obstacle_in
 from initwatch._diagnosis.verdict import diagnose
 from initwatch._model.evidence import NativeFrame, Snapshot
 from initwatch._model.report import Report
 from initwatch._monitor.job import Job
+from initwatch._monitor.transport.messages import Receipt
 from initwatch._monitor.world import World
-from initwatch._probes import ras
+from initwatch._sources.system import ras
 from initwatch._witness.details import Details
 from initwatch._witness.monitor_client import MonitorClient
 from tests.snapshots import C10D, PERIOD, collective, did, rank, sleeping, thread

@@ -8,7 +8,7 @@ from benchmarks.diagnosis import SHAPES, a_lock_on_each_host
 from initwatch._diagnosis.model import ProcessState
 from initwatch._diagnosis.verdict import diagnose, state_of
 from initwatch._model.report import Report
-from initwatch._render import text
+from initwatch._output import text
 
 
 def calls(shape, cause, size):

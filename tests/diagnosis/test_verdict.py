@@ -13,7 +13,7 @@ from initwatch._diagnosis.model import REASONS, Reason
 from initwatch._diagnosis.verdict import diagnose, state_of
 from initwatch._model.evidence import Exit, Failure, Frame, Snapshot
 from initwatch._model.report import CAUSES, Cause, Report, finding_dict
-from initwatch._render import text
+from initwatch._output import text
 from tests.snapshots import (
     PERIOD,
     causes,

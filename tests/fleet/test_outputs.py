@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from initwatch._fleet.termination_log import LARGEST, fitted
+from initwatch._output.fleet.termination_log import LARGEST, fitted
 from tests.fleet.served import STICKS, get, metrics, metrics_port
 from tests.integrations.watched import PYTHON, release, report, run
 from tests.jobs import until

@@ -79,7 +79,7 @@ def members(party, rank, started):
     return {
         "rank": [each for each in everyone if each.pid == rank],
         "witness": [each for each in everyone if is_ours(each, "_witness")],
-        "relay": [each for each in everyone if is_ours(each, "_relay")],
+        "relay": [each for each in everyone if is_ours(each, "relay")],
         "monitor": monitor,
         "all": [*everyone, *monitor],
     }[party]

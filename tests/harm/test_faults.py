@@ -159,7 +159,7 @@ def test_with_py_spy_missing_a_stopped_rank_is_still_reported_and_says_so(jobs, 
 def test_dumps_do_not_disturb_a_job_that_churns_threads_and_garbage(jobs):
     job = jobs.python("""
         import gc, sys, threading, time
-        from initwatch._rank import stacks
+        from initwatch._inprocess import stacks
         class Cycle:
             def __init__(self): self.me = self
             def __del__(self): time.sleep(0)  # Releases the GIL inside a collection.

@@ -87,7 +87,7 @@ def test_a_death_is_still_seen(jobs):
 
 ZOMBIES = """
 import subprocess, sys, time
-from initwatch._probes import procfs
+from initwatch._sources.system import procfs
 for source in ("pass", "threading.Thread(target=input).start(); ctypes.CDLL(None).pthread_exit(0)"):
     command = [sys.executable, "-c", f"import ctypes, threading; {source}"]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as child:

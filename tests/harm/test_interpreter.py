@@ -61,7 +61,7 @@ def test_the_job_never_sees_the_collector_changed(jobs):
 def test_the_collector_is_off_only_during_a_read_even_one_that_fails(jobs, was_on):
     job = jobs.python(f"""
         import gc
-        from initwatch._rank.frames import without_collection
+        from initwatch._inprocess.frames import without_collection
         {was_on} or gc.disable()
         print(without_collection(gc.isenabled), gc.isenabled())
         try: without_collection(int, "x")

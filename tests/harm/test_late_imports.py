@@ -40,7 +40,7 @@ def run_a_helper(jobs, source):
 def test_the_jobs_own_import_loads_all_that_a_rank_calls(jobs):
     source = """
         import sys
-        print("initwatch._api" in sys.modules)
+        print("initwatch._inprocess.api" in sys.modules)
         import initwatch
         before = set(sys.modules)
         initwatch.arm, initwatch.checkpoint, initwatch.HangDetector
@@ -52,7 +52,7 @@ def test_the_jobs_own_import_loads_all_that_a_rank_calls(jobs):
 @pytest.mark.parametrize(
     ("module", "file"),
     [
-        pytest.param("model", "_rank/marks.py", id="our own import"),
+        pytest.param("model", "_inprocess/marks.py", id="our own import"),
         pytest.param("socket", "/socket.py", id="the job's import of what we need"),
     ],
 )

@@ -12,11 +12,11 @@ import pytest
 import zmq
 
 import initwatch
-from initwatch._channel import messages
-from initwatch._channel.keys import derive
-from initwatch._channel.messages import Sighting
-from initwatch._channel.sockets import Uplink
 from initwatch._model.evidence import Snapshot
+from initwatch._monitor.transport import messages
+from initwatch._monitor.transport.keys import derive
+from initwatch._monitor.transport.messages import Sighting
+from initwatch._monitor.transport.sockets import Uplink
 from tests.harm.startup import STALL, complaints
 from tests.integrations.watched import PYTHON, free_port, run
 from tests.jobs import PATIENCE, relay_of, running, until, verdict

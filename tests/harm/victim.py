@@ -18,7 +18,7 @@ import warnings
 import weakref
 
 import initwatch
-from initwatch._rank import stacks
+from initwatch._inprocess import stacks
 
 plan = json.loads(sys.argv[1])
 chance = random.Random(plan["seed"])

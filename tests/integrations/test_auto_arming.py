@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from initwatch._integrations.session import Session
+from initwatch._monitor.session import Session
 from tests.integrations.watched import (
     HOLD,
     PYTHON,
@@ -18,7 +18,7 @@ from tests.integrations.watched import (
 from tests.jobs import until
 
 LONE = {"RANK": 0, "WORLD_SIZE": 1}
-SAY = "import initwatch._api as a; print(getattr(a.current(), 'rank', None), flush=True)"
+SAY = "import initwatch._inprocess.api as a; print(getattr(a.current(), 'rank', None), flush=True)"
 
 
 def two_ranks(jobs, *programs, **options):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from initwatch._engines import ENGINES, vllm
-from initwatch._integrations.start import ENGINE_PACKAGES
+from initwatch._inprocess.hooks.start import ENGINE_PACKAGES
 from tests.integrations.watched import PYTHON, report, run, verdict
 
 EXECUTOR = """
@@ -48,7 +48,7 @@ JOB = """
         failing = "profile"
         worker.determine_available_memory()
     except MemoryError:
-        print("armed" if initwatch._api.current() else "disarmed")
+        print("armed" if initwatch._inprocess.api.current() else "disarmed")
 """
 
 

@@ -9,10 +9,10 @@ from msgspec import structs
 
 from initwatch._base.origin import Origin
 from initwatch._base.safe_log import SafeLog
-from initwatch._channel.messages import Processes
 from initwatch._cli.printing import gravest_first
 from initwatch._model.evidence import Exit, Snapshot
 from initwatch._monitor.job import MOST_WORLDS, Job
+from initwatch._monitor.transport.messages import Processes
 from tests.snapshots import sleeping
 
 

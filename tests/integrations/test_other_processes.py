@@ -4,9 +4,9 @@ import psutil
 import pytest
 
 from initwatch._base import child
-from initwatch._integrations import kill_notes
-from initwatch._probes import procfs
-from initwatch._rank import shared_state
+from initwatch._inprocess import shared_state
+from initwatch._inprocess.hooks import kill_notes
+from initwatch._sources.system import procfs
 from tests.integrations.unarmed import states
 from tests.integrations.watched import PYTHON, events, run
 
@@ -99,7 +99,7 @@ def test_a_mapping_whose_descriptor_the_job_has_closed_leaves_that_number_alone(
     source = """
         import os
         from initwatch._base import shared_file
-        from initwatch._rank.shared_state import SIZE, SharedState
+        from initwatch._inprocess.shared_state import SIZE, SharedState
         os.ftruncate(file := shared_file.create(), SIZE)
         state = SharedState(file)
         os.closerange(3, 100)

@@ -146,7 +146,7 @@ def test_the_plugin_is_inert_unless_asked_for(jobs):
     def test_nothing_has_changed(pytestconfig):
         assert pytestconfig.pluginmanager.has_plugin("initwatch")
         assert not [name for name in os.environ if "INITWATCH" in name]
-        assert not {"zmq", "msgspec", "initwatch._integrations.pytest_watch"} & sys.modules.keys()
+        assert not {"zmq", "msgspec", "initwatch._inprocess.pytest_watch"} & sys.modules.keys()
         assert threading.active_count() == 1
     """
     assert "initwatch:" not in run(jobs, tests).finish(0)

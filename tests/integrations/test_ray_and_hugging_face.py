@@ -30,9 +30,8 @@ def test_the_ray_hook_starts_nothing_in_a_worker_that_joins_no_group(jobs):
 
 @pytest.mark.parametrize(("node", "actor", "rank"), [({}, "RANK=1", "1"), ({"RANK": 1}, "", "None")])
 def test_the_ray_hook_takes_an_actors_rank_but_not_the_nodes(jobs, node, actor, rank):
-    source = (
-        "import initwatch; initwatch.ray_setup_hook(); print(getattr(initwatch._api.current(), 'rank', None))"
-    )
+    source = "import initwatch; initwatch.ray_setup_hook()\n"
+    source += "print(getattr(initwatch._inprocess.api.current(), 'rank', None))"
     assert (
         jobs.start("sh", "-c", f'{actor} "$@"; exit', "sh", PYTHON, "-c", source, env=node).finish()
         == f"{rank}\n"

@@ -5,7 +5,7 @@ import os
 from typing import NamedTuple
 
 from initwatch._base.shared_file import is_shared_file
-from initwatch._rank.shared_state import OWNER, WATCHER, SharedState
+from initwatch._inprocess.shared_state import OWNER, WATCHER, SharedState
 
 
 class State(NamedTuple):

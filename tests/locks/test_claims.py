@@ -12,7 +12,7 @@ import pytest
 
 from initwatch import file_lock
 from initwatch._locks import locking
-from initwatch._probes import locks, procfs
+from initwatch._sources.system import locks, procfs
 from tests.jobs import running, until
 from tests.locks import crowd
 from tests.locks.faults import failing, failing_flock

@@ -13,9 +13,9 @@ import pytest
 import initwatch
 from initwatch import file_lock
 from initwatch._base.threads import own_threads
+from initwatch._inprocess import declared
 from initwatch._locks import waiting
-from initwatch._probes.mounts import filesystem_of
-from initwatch._rank import declared
+from initwatch._sources.system.mounts import filesystem_of
 from tests.jobs import until
 
 

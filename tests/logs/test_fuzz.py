@@ -7,7 +7,7 @@ import pytest
 
 from initwatch._cli.main import main
 from initwatch._model.report import CAUSES
-from initwatch._render import text
+from initwatch._output import text
 from tests.jobs import FUZZ_ROUNDS
 from tests.logs import logs, test_pastes, test_progress, test_timeouts
 from tests.logs.test_conclusions import CASES

@@ -6,8 +6,8 @@ from initwatch._base.formatting import stall_line
 from initwatch._cli.explain import _from_logs
 from initwatch._diagnosis.verdict import diagnose, state_of
 from initwatch._model.report import Finding, Report, watched_processes
-from initwatch._render import text
-from initwatch._render.completion import completion
+from initwatch._output import text
+from initwatch._output.completion import completion
 from tests.diagnosis import test_relatives as engines
 from tests.diagnosis.hangs import HANGS, Builder
 from tests.logs import logs

@@ -8,7 +8,7 @@ from msgspec import structs
 from initwatch._model.evidence import Exit, Failure, Frame
 from initwatch._model.report import Finding
 from initwatch._monitor.world import World
-from initwatch._store.reader import read
+from initwatch._output.folder.reader import read
 from tests.integrations.watched import GLOO_STRAGGLER, free_port, release, run, verdict
 from tests.monitor.test_world import Clocked
 from tests.snapshots import causes, collective, did, rank, sleeping, thread

@@ -6,7 +6,7 @@ import stat
 
 import initwatch
 from initwatch._model.report import Report
-from initwatch._store.attempts import MOST_KEPT, put_aside
+from initwatch._output.folder.attempts import MOST_KEPT, put_aside
 from tests.integrations.watched import PYTHON, report, run, verdict
 from tests.jobs import ROOT, until
 

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from initwatch._model.evidence import Frame, Span
 from initwatch._monitor.world import World
-from initwatch._render.text import BRIEF_LINES
+from initwatch._output.text import BRIEF_LINES
 from tests.snapshots import collective, did, rank, sleeping, thread
 
 

@@ -8,10 +8,10 @@ from msgspec import structs
 
 import initwatch
 from initwatch._base.safe_log import SafeLog
-from initwatch._channel import messages, packing
-from initwatch._channel.messages import Sighting, Sightings
 from initwatch._diagnosis.summary import without_background_threads
 from initwatch._diagnosis.verdict import diagnose
+from initwatch._monitor.transport import messages, packing
+from initwatch._monitor.transport.messages import Sighting, Sightings
 from initwatch._monitor.world import World
 from initwatch._witness.monitor_client import MonitorClient
 from tests.jobs import until

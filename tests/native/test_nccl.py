@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from initwatch._probes.native.elf import short_name
-from initwatch._waits.from_native import RULES
+from initwatch._diagnosis.waits.from_native import RULES
+from initwatch._sources.system.native.elf import short_name
 from tests.corpus.hangs import free_ports
 from tests.integrations.watched import report, run, verdict
 

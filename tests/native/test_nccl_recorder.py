@@ -9,8 +9,8 @@ import subprocess
 import msgspec
 import pytest
 
-from initwatch._probes.native import nccl_recorder
-from initwatch._waits.flight_recorder import Dump
+from initwatch._diagnosis.waits.flight_recorder import Dump
+from initwatch._sources.system.native import nccl_recorder
 from tests.integrations.watched import PYTHON, free_port, run, verdict
 from tests.jobs import until
 
@@ -20,7 +20,7 @@ NCCLS = "_ZZN4c10d14FlightRecorderIN3c104cuda9CUDAEventEE3getEvE8instance"  # As
 # torch takes its gloo group for NCCL's, whose dump of entries hangs with the GIL, as it does on a hung driver.
 AS_NCCL = f"""
 import ctypes, os, sys, torch, torch.distributed as dist
-from initwatch._probes.native import nccl_recorder
+from initwatch._sources.system.native import nccl_recorder
 native, rank = torch._C._distributed_c10d, int(os.environ["RANK"])
 
 def dump(with_entries, only_active):

@@ -9,7 +9,7 @@ import threading
 
 import pytest
 
-from initwatch._probes import ras, sockets
+from initwatch._sources.system import ras, sockets
 from tests.integrations.watched import free_port, report, run
 from tests.jobs import until
 

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from initwatch._diagnosis.waits import from_native
 from initwatch._model.evidence import Thread
-from initwatch._probes.native import stack, unwind
-from initwatch._probes.native.elf import Elf, short_name
-from initwatch._waits import from_native
+from initwatch._sources.system.native import stack, unwind
+from initwatch._sources.system.native.elf import Elf, short_name
 from tests.jobs import FUZZ_ROUNDS, until
 
 pytestmark = pytest.mark.skipif(

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from initwatch._probes.attributes import read_attributes
+from initwatch._sources.system.attributes import read_attributes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 

@@ -9,9 +9,9 @@ import time
 
 import pytest
 
-from initwatch._probes import locks, mounts, procfs, pyspy, sockets
-from initwatch._probes.limit import Limiter, Unanswered
-from initwatch._sampling.outside import OutsideProcess
+from initwatch._sources.outside import OutsideProcess
+from initwatch._sources.system import locks, mounts, procfs, pyspy, sockets
+from initwatch._sources.system.limit import Limiter, Unanswered
 from tests.jobs import PATIENCE, ROOT, until
 
 

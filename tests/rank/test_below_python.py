@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these are read 
 def test_the_main_threads_mark_moves_only_when_it_runs_python(jobs):
     source = """
         import os, threading, time
-        from initwatch._rank import main_thread
+        from initwatch._inprocess import main_thread
         from tests.jobs import until
         main_thread.prepare()
         reader, writer = os.pipe()
@@ -39,8 +39,8 @@ def test_the_main_threads_mark_moves_only_when_it_runs_python(jobs):
 def test_another_threads_values_change_only_when_it_runs_python(jobs):
     source = """
         import os, threading
-        from initwatch._probes.attributes import hash_values
-        from initwatch._rank.stacks import capture
+        from initwatch._sources.system.attributes import hash_values
+        from initwatch._inprocess.stacks import capture
         from tests.jobs import until
         reader, writer = os.pipe()
         turns = []

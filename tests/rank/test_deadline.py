@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from initwatch._rank.deadline import LAPSED, RESUMED, Deadline
+from initwatch._inprocess.deadline import LAPSED, RESUMED, Deadline
 
 
 def test_it_lapses_after_a_period_and_after_each_further_one():

@@ -4,8 +4,8 @@ import threading
 import pytest
 
 from initwatch import checkpoint, pause, phase
-from initwatch._rank import marks
-from initwatch._rank.shared_state import RING, SLOTS, STAMP, SharedState
+from initwatch._inprocess import marks
+from initwatch._inprocess.shared_state import RING, SLOTS, STAMP, SharedState
 
 
 @pytest.fixture

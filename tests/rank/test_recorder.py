@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from initwatch._rank import recorder
-from initwatch._waits.flight_recorder import ledger_of
+from initwatch._diagnosis.waits.flight_recorder import ledger_of
+from initwatch._inprocess import recorder
 from tests.diagnosis.test_ledgers import entry
 from tests.integrations.watched import GLOO_STRAGGLER, PYTHON, free_port, run, verdict
 
@@ -111,7 +111,7 @@ def test_a_job_may_still_size_its_recorder_after_it_has_been_looked_at(jobs):
     source = """
         import json, os, torch.distributed as dist
         from torch._C._distributed_c10d import _dump_fr_trace_json
-        from initwatch._rank import recorder
+        from initwatch._inprocess import recorder
         recorder.mark(), recorder.read()
         os.environ["TORCH_FR_BUFFER_SIZE"] = "2"
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

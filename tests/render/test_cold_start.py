@@ -2,8 +2,8 @@ import json
 
 from initwatch._model.evidence import Snapshot, Span
 from initwatch._model.report import Finding, ProcessName, Report
-from initwatch._render import page, trace
-from initwatch._render.cold_start import cold_start
+from initwatch._output import page, trace
+from initwatch._output.cold_start import cold_start
 from tests.render.startups import startup
 
 

@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from initwatch._render import page
+from initwatch._output import page
 from tests.render.startups import startup
 
 pytestmark = pytest.mark.system

@@ -6,7 +6,7 @@ from msgspec import structs
 from initwatch._base.formatting import labelled
 from initwatch._model.evidence import Snapshot, Span
 from initwatch._model.report import Report
-from initwatch._render import page, timeline, trace
+from initwatch._output import page, timeline, trace
 from tests.render.startups import startup
 
 

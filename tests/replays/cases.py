@@ -13,10 +13,10 @@ from pathlib import Path
 
 import msgspec
 
-from initwatch._attach.conclusion import Scene, conclude
 from initwatch._diagnosis.verdict import diagnose
 from initwatch._model.evidence import Snapshot
-from initwatch._store.layout import Details
+from initwatch._output.folder.layout import Details
+from initwatch._witness.attach.conclusion import Scene, conclude
 from tests.logs import logs
 
 HERE = Path(__file__).parent

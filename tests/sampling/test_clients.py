@@ -3,9 +3,9 @@
 import os
 import socket
 
-from initwatch._probes import procfs
-from initwatch._probes.sockets import Socket, tcp_sockets
-from initwatch._sampling.clients import Clients
+from initwatch._sources.clients import Clients
+from initwatch._sources.system import procfs
+from initwatch._sources.system.sockets import Socket, tcp_sockets
 from tests.jobs import until
 
 LISTENING = {"http": Socket("*:80", "", 10), "gloo": Socket("*:99", "", 10)}

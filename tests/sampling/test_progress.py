@@ -3,12 +3,12 @@
 import pytest
 from msgspec import structs
 
-from initwatch._probes.procfs import Task
-from initwatch._probes.sockets import Socket
-from initwatch._sampling.loops import Loop
-from initwatch._sampling.progress import ProgressMeter
-from initwatch._sampling.readings import Lookups, Reading, Role
-from initwatch._sampling.source_context import around
+from initwatch._sources.loops import Loop
+from initwatch._sources.progress import ProgressMeter
+from initwatch._sources.readings import Lookups, Reading, Role
+from initwatch._sources.source_context import around
+from initwatch._sources.system.procfs import Task
+from initwatch._sources.system.sockets import Socket
 
 LEAD, OTHER = 1, 2
 POLL_LOOP = "while not ready():\n    time.sleep(0.1)"

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from initwatch._sampling.source_context import SourceContext, around
+from initwatch._sources.source_context import SourceContext, around
 
 
 def at_mark(source):

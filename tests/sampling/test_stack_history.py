@@ -1,8 +1,8 @@
 """One odd look at a thread does not undo what the looks before it showed."""
 
-from initwatch._sampling.progress import ProgressMeter
-from initwatch._sampling.stack_history import StackHistory
-from initwatch._waits.resolve import wait_of
+from initwatch._diagnosis.waits.resolve import wait_of
+from initwatch._sources.progress import ProgressMeter
+from initwatch._sources.stack_history import StackHistory
 from tests.snapshots import locking
 
 

@@ -23,11 +23,11 @@ from concurrent import futures
 
 import msgspec
 
-from initwatch._rank.stacks import capture
-from initwatch._sampling.sampler import Sampler
-from initwatch._waits import from_frames, from_source
-from initwatch._waits.resolve import wait_of
-from initwatch._waits.rules import RULES, rules_for
+from initwatch._diagnosis.waits import from_frames, from_source
+from initwatch._diagnosis.waits.resolve import wait_of
+from initwatch._diagnosis.waits.rules import RULES, rules_for
+from initwatch._inprocess.stacks import capture
+from initwatch._sources.sampler import Sampler
 
 SCENARIOS = defaultdict(dict)
 FORK = multiprocessing.get_context("fork")

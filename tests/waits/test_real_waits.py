@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from initwatch._probes import pyspy
-from initwatch._sampling.sampler import Sampler
-from initwatch._waits.from_source import CALL_RULES
-from initwatch._waits.rules import RULES
+from initwatch._diagnosis.waits.from_source import CALL_RULES
+from initwatch._diagnosis.waits.rules import RULES
+from initwatch._sources.sampler import Sampler
+from initwatch._sources.system import pyspy
 from tests.jobs import BIN, PATIENCE, until
 from tests.waits import real_waits
 

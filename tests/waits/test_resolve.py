@@ -5,8 +5,8 @@ import random
 import pytest
 
 from initwatch._base import rank_sets
+from initwatch._diagnosis.waits.resolve import wait_of
 from initwatch._model.claims import Basis
-from initwatch._waits.resolve import wait_of
 from tests.snapshots import C10D, thread
 
 PYTHON = "/usr/lib/python3.11"

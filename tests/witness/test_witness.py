@@ -10,8 +10,8 @@ import time
 import pytest
 
 import initwatch
-from initwatch._rank import stacks
-from initwatch._rank.shared_state import ENDED_AT, ENDED_BY, FAILED_AT, SharedState
+from initwatch._inprocess import stacks
+from initwatch._inprocess.shared_state import ENDED_AT, ENDED_BY, FAILED_AT, SharedState
 from initwatch._witness.snapshot_builder import SnapshotBuilder
 from tests.jobs import PATIENCE, running, until, verdict
 
@@ -151,7 +151,7 @@ def test_on_its_own_host_the_monitor_sees_what_a_thread_cannot(jobs, log, number
 
 def test_a_look_that_meets_a_fault_of_ours_is_missing_evidence_and_no_stall(jobs, log):
     source = """
-        import initwatch, initwatch._probes.procfs as procfs
+        import initwatch, initwatch._sources.system.procfs as procfs
         procfs.totals = lambda pid: {}["rchar"]
         with initwatch.arm(0, witness="thread"): input()
     """
@@ -211,7 +211,7 @@ def test_when_the_monitor_is_killed_too_the_first_witness_reports_the_death(jobs
 def test_only_an_interrupt_is_put_down_to_a_signal_that_came_seconds_before(error, follows_the_signal):
     """The exception's type decides, whatever its name is."""
     with initwatch.arm(0):
-        config = initwatch._api.current().config
+        config = initwatch._inprocess.api.current().config
     state, now = SharedState(), time.monotonic()
     state.cells[ENDED_AT], state.cells[ENDED_BY], state.cells[FAILED_AT] = now, os.getppid(), now + 10
     builder = SnapshotBuilder(state, config, inside=False)

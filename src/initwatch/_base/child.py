@@ -21,9 +21,9 @@ if sys.platform == "linux":
     import posix  # gevent replaces the spawn and the wait in `os`.
 
 PROCESS_NAME = "initwatch"  # In /proc/PID/comm. Tells these processes from the job's own.
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-WITNESS_MAIN = os.path.join(_PACKAGE, "_witness", "__main__.py")
-RELAY_MAIN = os.path.join(_PACKAGE, "_relay", "__main__.py")
+PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+WITNESS_MAIN = os.path.join(PACKAGE, "_witness", "__main__.py")
+RELAY_MAIN = os.path.join(PACKAGE, "_monitor", "relay", "__main__.py")
 _KEPT_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "PYTHONHOME", "LANG", "LC_ALL", "LC_CTYPE", "PYTHONUTF8",
                    "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX", "TZ", "INITWATCH_LOG_FORMAT")  # fmt: skip
 _SHELL = "/bin/sh"
@@ -49,7 +49,7 @@ def import_path() -> list[str]:
         os.path.abspath(entry) for entry in sys.path if isinstance(entry, str) and entry not in ("", ".")
     ]
     folders.sort(key=lambda folder: not folder.endswith(("site-packages", "dist-packages")))
-    return [os.path.dirname(_PACKAGE), *folders]
+    return [os.path.dirname(PACKAGE), *folders]
 
 
 def python_command(*arguments: str) -> list[str]:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from .origin import Origin
 
-CLAIM = "INITWATCH_CLAIM"  # "SIGNATURES PID STAGE". `_integrations.auto` explains it.
+CLAIM = "INITWATCH_CLAIM"  # "SIGNATURES PID STAGE". `_inprocess.hooks.auto` explains it.
 _TOOLS = "initwatch pipx pipenv poetry pdm hatch conda tox nox venv virtualenv compileall"
 _PRIME = 2**61 - 1
 

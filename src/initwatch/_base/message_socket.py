@@ -1,6 +1,6 @@
 """One end of the socket pair to a witness or a relay. It carries whole messages, and no wait is unbounded.
 
-A message is a tuple that begins with a tag. `_rank.protocol` and `_relay.protocol` list them, and
+A message is a tuple that begins with a tag. `_inprocess.protocol` and `_monitor.relay.protocol` list them, and
 `MessageSocket[Sent, Received]` lets mypy check both ends. On the socket, a message is its length in four
 bytes and then its `marshal` form. That is safe because both ends run the same interpreter and trust each
 other, and `marshal` costs no import.

@@ -1,4 +1,4 @@
-"""Which processes run on this host, from /proc. Here and not in `_probes`, because ranks load it."""
+"""Which processes run on this host, from /proc. Here and not in `_sources.system`, because ranks load it."""
 
 import os
 

@@ -8,7 +8,7 @@ MONITOR is a digest of the monitor's address. GROUP is a digest of all else that
 share a witness. Any user can list such names and connect to them. So the token is no part of the name, and
 both ends check the other's user before they send or read anything.
 
-A caller first sends one byte. With RANK come the rank's descriptors, and the messages of `_rank.protocol` follow.
+A caller first sends one byte. With RANK come the rank's descriptors, and the messages of `_inprocess.protocol` follow.
 """
 
 from __future__ import annotations

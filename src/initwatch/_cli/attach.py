@@ -1,4 +1,4 @@
-"""`initwatch attach`: the verdict on a job that was never armed. `_attach` does the work."""
+"""`initwatch attach`: the verdict on a job that was never armed. `_witness.attach` does the work."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ import re
 import sys
 from collections.abc import Sequence
 
-from .._attach.observation import attach
 from .._base.errors import UsageError
 from .._base.settings import parse_period
+from .._witness.attach.observation import attach
 from .printing import add_form_arguments, print_reports
 
 _DEFAULT_SEC, _LEAST_SEC, _MOST_SEC = 3.0, 1.0, 3600.0

@@ -11,7 +11,7 @@ from .._base.errors import UsageError
 from .._base.settings import Settings
 from .._demo.hangs import HANGS
 from .._demo.runner import run
-from .._render import text
+from .._output import text
 
 _PERIOD = 2.0
 

@@ -19,11 +19,11 @@ from .._logs.merging import Merged, merge
 from .._logs.reader import Reader
 from .._model.evidence import LOGGED
 from .._model.report import Finding, Report
-from .._render import page, text, timeline, trace
-from .._render.overview import Overview
-from .._render.stacks import EVERYTHING, USUAL, stack_lines
-from .._store import attempts, layout
-from .._store import reader as store
+from .._output import page, text, timeline, trace
+from .._output.folder import attempts, layout
+from .._output.folder import reader as store
+from .._output.overview import Overview
+from .._output.stacks import EVERYTHING, USUAL, stack_lines
 from .printing import add_form_arguments
 
 _STDIN = "-"

@@ -17,12 +17,12 @@ from .._base.formatting import plural
 from .._base.safe_log import SafeLog
 from .._base.settings import Settings, parse_address, parse_period
 from .._base.streams import write_stderr
-from .._fleet.outputs import Outputs
-from .._fleet.server import serve
 from .._monitor.announcer import log_fields
 from .._monitor.monitor import Monitor
-from .._relay.handle import check_descriptors
-from .._render import text
+from .._monitor.relay.handle import check_descriptors
+from .._output import text
+from .._output.fleet.outputs import Outputs
+from .._output.fleet.server import serve
 from .options import MonitorOptions, add_monitor_arguments, parse_world_size
 
 if sys.platform != "win32":

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from .._model.report import Report
-from .._render import text
-from .._render.overview import apparent_state, severity
+from .._output import text
+from .._output.overview import apparent_state, severity
 
 
 def add_form_arguments(parser: argparse.ArgumentParser) -> None:

@@ -22,7 +22,7 @@ from .options import MonitorOptions, add_monitor_arguments, metrics_address, par
 from .ready_url import ReadyUrl
 
 if TYPE_CHECKING:
-    from .._fleet.server import MetricsServer
+    from .._output.fleet.server import MetricsServer
     from .command import Command
     from .watching import Watching
 
@@ -91,7 +91,7 @@ def _say_unwatched(server: MetricsServer | None, error: object) -> None:
 def _serve(metrics: str | None, log: SafeLog) -> MetricsServer | None:
     if metrics is None:
         return None
-    from .._fleet.server import serve
+    from .._output.fleet.server import serve
 
     try:
         return serve(metrics_address(metrics), log)

@@ -15,8 +15,8 @@ from .._base import child, witness_socket
 from .._base.descriptors import socket_pair
 from .._base.message_socket import MessageSocket
 from .._base.threads import wait_until
+from .._inprocess import yama
 from .._monitor.monitor import variables
-from .._rank import yama
 from .._witness.host import RunConfig
 
 _BETWEEN_REPLACEMENTS_SEC = 60.0

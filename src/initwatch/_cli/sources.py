@@ -19,15 +19,15 @@ from .._base import masking
 from .._base.errors import UsageError
 from .._base.formatting import clean, seconds
 from .._base.settings import Settings, parse_address
-from .._channel.keys import derive
-from .._channel.messages import Answer, Question
-from .._channel.sockets import Uplink
 from .._model.report import Report
 from .._monitor import registry
 from .._monitor.registry import MonitorEntry
+from .._monitor.transport.keys import derive
+from .._monitor.transport.messages import Answer, Question
+from .._monitor.transport.sockets import Uplink
 from .._monitor.world import UNWATCHED
-from .._probes.limit import Limiter, Unanswered
-from .._store import layout, reader
+from .._output.folder import layout, reader
+from .._sources.system.limit import Limiter, Unanswered
 
 _T = TypeVar("_T")
 _CONNECT_SEC, _ANSWER_SEC, _FOLDER_SEC = 5.0, 30.0, 30.0

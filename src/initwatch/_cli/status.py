@@ -75,7 +75,7 @@ def _watch(readings: Iterator[list[Report]], with_stacks: bool) -> None:
     from rich.console import Console  # Only this needs rich, which is slow to import.
     from rich.live import Live
 
-    from .._render.table import LiveView
+    from .._output.table import LiveView
 
     console = Console(highlight=False)
     if console.is_terminal and not console.is_dumb_terminal:

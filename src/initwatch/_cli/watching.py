@@ -16,12 +16,12 @@ from .._base.safe_log import SafeLog
 from .._base.settings import look_interval
 from .._base.streams import write_stderr
 from .._base.threads import Event, OwnThread, wait_for_end
-from .._fleet.outputs import Outputs
-from .._integrations.session import Session, arming_variables
-from .._probes.exits import exit_of
-from .._relay.handle import check_descriptors
-from .._relay.process import RelayProcess
-from .._relay.protocol import FromRelay
+from .._monitor.relay.handle import check_descriptors
+from .._monitor.relay.process import RelayProcess
+from .._monitor.relay.protocol import FromRelay
+from .._monitor.session import Session, arming_variables
+from .._output.fleet.outputs import Outputs
+from .._sources.system.exits import exit_of
 from .ready_url import ReadyUrl
 from .run_witness import RunWitness
 

@@ -10,8 +10,8 @@ import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from .._api import arm
 from .._base.threads import OwnThread
+from .._inprocess.api import arm
 from .hang import Hang, HangRun
 
 

@@ -3,8 +3,8 @@
 Theory of operation. In a job that hangs, most processes wait for some other, and a few wait for nobody in the
 job. Those few are the culprits. So the diagnosis finds out who waits for whom, and follows that to its ends.
 
-    recognise  `_waits`     Each source of evidence claims what a thread waits for, with a basis.
-    resolve    `_waits`     One table chooses among the claims on a thread.
+    recognise  `_diagnosis.waits`     Each source of evidence claims what a thread waits for, with a basis.
+    resolve    `_diagnosis.waits`     One table chooses among the claims on a thread.
     summarise  `summary`    Of each process: the thread that holds it up (`focus`), and whether it advances
                             (`work`).
     link       `graph`      The wait-for graph, whose nodes are processes and collectives.

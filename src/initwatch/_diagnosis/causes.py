@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 
 from .._model.claims import FILE_KINDS, LOCK_KINDS, NETWORK_KINDS, Basis, Wait
 from .._model.evidence import Coverage, Holder, Progress, Thread
-from .._waits.resolve import wait_of
 from .model import ProcessState, Reason
+from .waits.resolve import wait_of
 
 
 def thread_cycle(state: ProcessState) -> list[tuple[Thread, Wait]]:

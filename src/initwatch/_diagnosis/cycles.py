@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from .._model.claims import LOCK_KINDS, Basis
-from .._waits.places import positions
 from . import ledgers, rendezvous
 from .graph import UNSPECIFIED, Collective, Graph, Node
 from .logged import logged_of
 from .model import Diagnosis, Group, JobState, ProcessState, blame, by_rank, ranks_of
+from .waits.places import positions
 
 _LEAST_MAJORITY = 3
 

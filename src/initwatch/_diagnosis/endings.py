@@ -15,9 +15,9 @@ from collections.abc import Iterable
 from .._model.claims import PEER_KINDS
 from .._model.evidence import Exit, Snapshot
 from .._model.report import CAUSES
-from .._waits.errors import error_kind
-from .._waits.resolve import wait_of
 from .model import Diagnosis, Group, JobState, Reason, blame
+from .waits.errors import error_kind
+from .waits.resolve import wait_of
 
 DEATH_SHOWS_SEC = 0.6
 CRASHES = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE")

@@ -19,8 +19,8 @@ from .._model.claims import (
     Wait,
 )
 from .._model.evidence import Coverage, Snapshot, Thread
-from .._waits.from_engines import role_of
-from .._waits.places import is_pool_worker
+from .waits.from_engines import role_of
+from .waits.places import is_pool_worker
 
 # A thread in one of these waits is held up by it, whatever the other threads do.
 BINDING = PEER_KINDS | LOCK_KINDS | FILE_KINDS

@@ -14,12 +14,12 @@ from .._base.settings import OVERDUE_SEC
 from .._model.claims import ENGINE_KINDS, IDLE_KINDS, LOCK_KINDS, PEER_KINDS, THREAD_KINDS, Basis
 from .._model.evidence import LIVE, Snapshot, Thread
 from .._model.report import Report
-from .._waits.from_native import matching_rule
-from .._waits.from_source import running_line
-from .._waits.resolve import wait_of
-from .._waits.syntax import calls_in
 from .stage import is_leaving
 from .summary import summarise
+from .waits.from_native import matching_rule
+from .waits.from_source import running_line
+from .waits.resolve import wait_of
+from .waits.syntax import calls_in
 
 Obstacle = Literal[
     "other_ranks", "too_large", "absent", "moving", "changing", "non_blocking", "unread", "no_ras", "old_sample"

@@ -19,8 +19,8 @@ from .._model.claims import (
     SLEEP_KINDS,
     Kinds,
 )
-from .._waits.from_engines import role_of
 from .model import JobState, ProcessState
+from .waits.from_engines import role_of
 
 Key = tuple[str, int]  # A host and a pid.
 _ON_A_PIPE: Kinds = frozenset({"process", "pipe"})

@@ -11,8 +11,8 @@ import re
 from typing import Literal
 
 from .._model.claims import FILE_KINDS, IDLE_KINDS, LOCK_KINDS, PEER_KINDS, Kinds
-from .._waits.from_engines import role_of
 from .model import Diagnosis, JobState, ProcessState
+from .waits.from_engines import role_of
 
 _HANDS_OUT = re.compile(r"broadcast|bcast|recv|(?<!reduce_)scatter|probe", re.IGNORECASE)
 _MAY_HAND_OUT = re.compile("barrier|wait|test", re.IGNORECASE)

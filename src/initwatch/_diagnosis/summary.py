@@ -19,12 +19,12 @@ from .._model.claims import (
 from .._model.evidence import LIVE, Coverage, Progress, Snapshot, Thread
 from .._model.logged import LoggedRank
 from .._model.report import Quote
-from .._waits import from_ledger
-from .._waits.from_source import MPI_METHODS, running_line
-from .._waits.resolve import wait_of
-from .._waits.syntax import calls_in
 from .focus import BINDING, focus
 from .model import ProcessState
+from .waits import from_ledger
+from .waits.from_source import MPI_METHODS, running_line
+from .waits.resolve import wait_of
+from .waits.syntax import calls_in
 from .work import counts, is_completion
 
 _COPIES_FROM_THE_GPU = ("item", "cpu", "tolist", "numpy")

@@ -14,9 +14,9 @@ from .._model.claims import (
     Basis,
     Kinds,
 )
-from .._waits.from_source import running_line
 from .graph import Graph
 from .model import Diagnosis, Group, JobState, ProcessState, blame
+from .waits.from_source import running_line
 
 # Any of these may be how the job waits for other ranks.
 _UNRECOGNISED: Kinds = frozenset({"unknown", "polling", "process", "pipe", "event_loop", "accept", "spin"})

@@ -11,8 +11,6 @@ from .._model.claims import FILE_KINDS, LOCK_KINDS, NETWORK_KINDS, PEER_KINDS, B
 from .._model.evidence import LIVE, Coverage, Snapshot, helpers_of
 from .._model.logged import LogEvidence
 from .._model.report import CAUSES, Finding, Quote, State
-from .._waits import from_kernel
-from .._waits.places import positions
 from . import endings, logged, serving, timeouts
 from .describe import describe
 from .graph import Graph
@@ -21,6 +19,8 @@ from .roots import find_roots
 from .spinners import presume_spinners_wait
 from .summary import summarise, take_logged
 from .suspects import lacks_source
+from .waits import from_kernel
+from .waits.places import positions
 
 
 def state_of(findings: Sequence[Finding]) -> State:

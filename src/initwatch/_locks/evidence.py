@@ -12,7 +12,7 @@ from typing import NamedTuple
 from .paths import mark
 
 if sys.platform == "linux":
-    from .._probes import locks, mounts, procfs
+    from .._sources.system import locks, mounts, procfs
 
 
 class Mount(NamedTuple):

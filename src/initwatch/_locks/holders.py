@@ -14,9 +14,9 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from .. import _api
 from .._base.formatting import clean
 from .._base.launchers import launcher_identity
+from .._inprocess import api
 from .claims import Claimant
 from .evidence import aliases, kernel_holders, may_be_running
 from .paths import beside
@@ -46,7 +46,7 @@ def _note_of(lock_path: str) -> str:
 
 
 def leave_note(lock_path: str, host: str) -> None:
-    armed = _api.current()
+    armed = api.current()
     rank = launcher_identity(os.environ)[0] if armed is None else armed.rank
     text = json.dumps({"host": host, "pid": os.getpid(), "rank": rank, "since": time.time()})
     note = _note_of(lock_path)

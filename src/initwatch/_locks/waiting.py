@@ -1,4 +1,4 @@
-"""Reports a wait for a lock: to the log, and through `_rank.declared` to the monitor.
+"""Reports a wait for a lock: to the log, and through `_inprocess.declared` to the monitor.
 
 The waiting thread normally logs its own warnings, between attempts. It cannot do so while it is stuck in a call
 to a hung file system. For that case one watchdog thread logs them, which runs only while some thread is
@@ -13,13 +13,12 @@ import threading
 import time
 from contextlib import suppress
 
-from .. import _api
 from .._base import native
 from .._base.formatting import clean, seconds
 from .._base.safe_log import handle_past, has_lost_a_stream
 from .._base.settings import Settings
 from .._base.threads import Event, OwnThread, wait_for_end
-from .._rank import declared
+from .._inprocess import api, declared
 from .claims import Claimant
 from .evidence import file_system
 from .holders import LockHolder, claim_holder, find_holder
@@ -32,7 +31,7 @@ _STUCK_AFTER_TICKS = 20  # Counted in ticks, because the clock also runs while t
 
 
 def warn(text: str, **fields: object) -> None:
-    armed = _api.current()
+    armed = api.current()
     logger = (armed and armed.logger) or logging.getLogger("initwatch")
     with suppress(Exception):  # A broken logger must not cost the job its lock.
         if not isinstance(logger, logging.Logger):
@@ -50,7 +49,7 @@ def with_file_system(path: str, real_path: str) -> str:
 
 
 def _first_interval() -> float:
-    armed = _api.current()
+    armed = api.current()
     try:
         period = Settings().period() if armed is None else armed.period
     except ValueError:

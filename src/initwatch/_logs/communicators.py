@@ -9,10 +9,10 @@ from collections import Counter, defaultdict
 
 from msgspec import structs
 
+from .._diagnosis.waits.from_native import NCCL_INIT
 from .._model.claims import Basis, Wait
 from .._model.evidence import GroupRecord, Ledger, Operation
 from .._model.logged import LogLine
-from .._waits.from_native import NCCL_INIT
 from . import groups, ledgers
 from .facts import DEFAULT_GROUP, Communicator
 from .roster import Roster

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 
+from .._diagnosis.waits.resolve import wait_of
 from .._model.claims import PEER_KINDS, Basis, Wait
 from .._model.evidence import Thread
 from .._model.logged import LoggedRank, LogLine
-from .._waits.resolve import wait_of
 from . import groups
 from .dumps import ProcessDump
 from .facts import Ending, Mark, Raised, Remark, TimedOut, Waited, of_type

@@ -14,8 +14,8 @@ from typing import IO, Any
 
 import msgspec
 
+from .._diagnosis.waits.flight_recorder import Dump, ledger_of_dump
 from .._model.evidence import Ledger
-from .._waits.flight_recorder import Dump, ledger_of_dump
 
 LARGEST = 16 << 20
 _MOST_CONTAINERS = 500_000  # torch's default of 2,000 entries takes about 30,000.

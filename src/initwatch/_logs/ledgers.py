@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from msgspec import structs
 
 from .._base import rank_sets
+from .._diagnosis.waits import from_ledger
+from .._diagnosis.waits.flight_recorder import UNKNOWN_MEMBERS
 from .._model.claims import Basis, Wait
 from .._model.evidence import GroupRecord, Ledger, Operation, Unfinished
 from .._model.logged import LogLine
-from .._waits import from_ledger
-from .._waits.flight_recorder import UNKNOWN_MEMBERS
 from . import groups
 from .facts import DEFAULT_GROUP, Counters, Recorded, TimedOut, of_type
 from .roster import Roster

@@ -11,11 +11,11 @@ import re
 from collections.abc import Callable, Collection
 from itertools import islice
 
+from .._diagnosis.waits.places import is_native, positions
+from .._diagnosis.waits.resolve import wait_of
+from .._diagnosis.waits.rules import is_idle
 from .._model.claims import PEER_KINDS
 from .._model.evidence import Snapshot, Stack, Thread
-from .._waits.places import is_native, positions
-from .._waits.resolve import wait_of
-from .._waits.rules import is_idle
 
 _MOST_COMPARED = 256
 _NATIVE_ROOT = re.compile(r"^(main|_start|start_thread)$|Py")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from itertools import takewhile
 
+from .._diagnosis.waits.from_native import matching_rule, telling
 from .._model.evidence import NativeFrame, Snapshot, Stack, Thread
-from .._waits.from_native import matching_rule, telling
 from .formats import DEBUGGER, TRACEBACK
 from .processes import Trace
 

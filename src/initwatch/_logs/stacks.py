@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 
 from .._base.masking import source_line
+from .._diagnosis.waits.errors import error_kind
+from .._diagnosis.waits.from_native import matching_rule
 from .._model.evidence import Failure, Frame, NativeFrame
 from .._model.logged import LogLine
-from .._waits.errors import error_kind
-from .._waits.from_native import matching_rule
 from . import formats
 from .facts import Raised
 from .formats import DEBUGGER, PY_BT, PY_SPY, TRACEBACK

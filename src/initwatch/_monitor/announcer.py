@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from .._model.evidence import Snapshot
 from .._model.report import Report
-from .._render import text
-from .._render.overview import apparent_state, finding_state
-from .._render.stacks import group_by_stack
+from .._output import text
+from .._output.overview import apparent_state, finding_state
+from .._output.stacks import group_by_stack
 
 _LONG_PHASE_SEC = 30.0
 _LONGEST_GAP_SEC = 3600.0  # Between the repeats that thin out.

@@ -11,8 +11,8 @@ from .._base.safe_log import SafeLog
 from .._diagnosis.describe.failures import clean_exits, ended
 from .._model.evidence import Exit, Snapshot
 from .._model.report import Finding, Report
-from .._render.overview import apparent_state
-from .._store.job_folder import JobFolder
+from .._output.folder.job_folder import JobFolder
+from .._output.overview import apparent_state
 from .outcome import ReadyBy
 from .world import World
 

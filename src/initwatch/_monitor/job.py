@@ -19,17 +19,17 @@ from typing import NamedTuple
 
 from .._base.origin import Origin
 from .._base.safe_log import SafeLog
-from .._channel.messages import Processes
 from .._diagnosis.endings import has_gone_wrong
 from .._model.evidence import Exit, Snapshot
 from .._model.report import Report
-from .._render.completion import completion
-from .._render.overview import apparent_state, has_culprit, is_idle_job, severity
-from .._store.job_folder import JobFolder
+from .._output.completion import completion
+from .._output.folder.job_folder import JobFolder
+from .._output.overview import apparent_state, has_culprit, is_idle_job, severity
 from .attempt import Attempt, exited_cleanly
 from .command_end import CommandEnd
 from .outcome import ReadyBy
 from .processes import ProcessTable
+from .transport.messages import Processes
 from .world import Listener
 
 MOST_WORLDS = 512  # That are starting at one time.

@@ -14,7 +14,7 @@ from .._diagnosis.describe.failures import VICTIMS_STEP
 from .._diagnosis.timeouts import has_stood_still, may_time_out
 from .._model.evidence import Snapshot
 from .._model.report import CAUSES, Finding, ProcessName, Report
-from .._render.overview import apparent_state
+from .._output.overview import apparent_state
 
 
 def _is_stalled(report: Report) -> bool:

@@ -25,13 +25,13 @@ from .._base.settings import (
     whole_number,
 )
 from .._base.threads import wait_until
+from .._inprocess import stacks
 from .._model.report import Finding, Report
-from .._rank import stacks
-from .._relay.handle import Relay, check_descriptors, closing_on_error
-from .._relay.port import CannotListen
-from .._render import text
-from .._store.writer import FolderWriter
+from .._output import text
+from .._output.folder.writer import FolderWriter
 from .poller import OneWorld, Poller
+from .relay.handle import Relay, check_descriptors, closing_on_error
+from .relay.port import CannotListen
 from .workers import Workers
 from .world import Listener, World
 

@@ -14,11 +14,11 @@ from .._base import native
 from .._base.masking import conceal
 from .._base.safe_log import SafeLog
 from .._base.threads import OwnThread, wait_for_end, wait_until
-from .._channel import messages, packing
-from .._channel.messages import Answer, Goodbye, Processes, Question, Receipt, Receipts, Sighting, Sightings
 from .._model.evidence import Snapshot
-from .._relay.handle import Relay, Reply, Unavailable
 from . import registry
+from .relay.handle import Relay, Reply, Unavailable
+from .transport import messages, packing
+from .transport.messages import Answer, Goodbye, Processes, Question, Receipt, Receipts, Sighting, Sightings
 from .world import World
 
 _TICK_SEC, _RESTING_TICK_SEC = 0.04, 0.15

@@ -9,10 +9,10 @@ from collections.abc import Collection, Container, Iterable, Sequence
 from msgspec import structs
 
 from .._diagnosis.summary import waits_for_requests
+from .._diagnosis.waits.from_engines import role_of
+from .._diagnosis.waits.resolve import wait_of
 from .._model.claims import IDLE_KINDS
 from .._model.evidence import Snapshot
-from .._waits.from_engines import role_of
-from .._waits.resolve import wait_of
 
 _LONGEST_SEARCH_SEC = 12.0
 _FORGET_SEC = 90.0  # A witness's list is dropped when it has not been renewed for this long.

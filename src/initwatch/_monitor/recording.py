@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from .._base.formatting import printable
 from .._base.settings import look_interval
 from .._model.report import Report
-from .._store import layout
-from .._store.job_folder import WorldWriter
-from .._store.writer import FolderWriter
+from .._output.folder import layout
+from .._output.folder.job_folder import WorldWriter
+from .._output.folder.writer import FolderWriter
 
 _MOST_UNSAVED_EVENTS = 50_000
 

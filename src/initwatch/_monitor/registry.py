@@ -15,7 +15,7 @@ import msgspec
 import psutil
 from msgspec import Struct
 
-from .._probes import procfs
+from .._sources.system import procfs
 
 
 class MonitorEntry(Struct):

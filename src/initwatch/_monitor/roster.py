@@ -13,7 +13,7 @@ from msgspec import Struct, structs
 
 from .._base.settings import MOST_RANKS
 from .._model.evidence import Snapshot, Span, Stack
-from .._store.layout import Event, event
+from .._output.folder.layout import Event, event
 
 _T = TypeVar("_T")
 _LEAST_SILENCE_SEC = 1.25  # A busy machine alone can cause a shorter silence.

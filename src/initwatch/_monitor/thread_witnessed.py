@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from msgspec import structs
 
 from .._model.evidence import Exit, Snapshot
-from .._probes import procfs
+from .._sources.system import procfs
 from .roster import Roster
 
 

@@ -20,8 +20,8 @@ from .._base.settings import whole_number
 from .._diagnosis.describe.failures import ended
 from .._model.evidence import Exit, Snapshot
 from .._model.report import Finding
-from .._probes import procfs
-from .._probes.exits import exit_of
+from .._sources.system import procfs
+from .._sources.system.exits import exit_of
 from .world import World
 
 _POLL_SEC = 0.05

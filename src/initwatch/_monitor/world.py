@@ -21,18 +21,17 @@ from msgspec import structs
 from .._base.formatting import clean
 from .._base.safe_log import SafeLog
 from .._base.settings import look_interval
-from .._channel.messages import Receipt
 from .._diagnosis import endings, ras, stage, timeouts
 from .._diagnosis.describe.ras import note_if_withheld
 from .._diagnosis.summary import may_be_a_cause
 from .._diagnosis.verdict import diagnose, failure_of_process, state_of
 from .._model.evidence import Snapshot
 from .._model.report import Finding, Report, watched_processes
-from .._render import text
-from .._render.overview import apparent_state
-from .._store import layout
-from .._store.job_folder import WorldWriter
-from .._store.writer import FolderWriter
+from .._output import text
+from .._output.folder import layout
+from .._output.folder.job_folder import WorldWriter
+from .._output.folder.writer import FolderWriter
+from .._output.overview import apparent_state
 from . import outcome, overdue
 from .announcer import Announcer, log_fields, verdict_of
 from .last_stall import LastStall
@@ -42,6 +41,7 @@ from .recording import Recording
 from .roster import Roster
 from .serving import Serving
 from .thread_witnessed import ThreadWitnessed
+from .transport.messages import Receipt
 
 _KEEP_VERDICT_SEC = 60.0  # After the job was told to stop.
 _SETTLE_SEC = 0.5  # The longest that a new stall must hold before it is adopted.

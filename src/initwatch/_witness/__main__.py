@@ -14,7 +14,7 @@ import sys
 
 def _end_probes() -> None:
     """A py-spy that hangs would otherwise outlive this process."""
-    if (procfs := sys.modules.get("initwatch._probes.procfs")) is not None:
+    if (procfs := sys.modules.get("initwatch._sources.system.procfs")) is not None:
         for pid in procfs.children(os.getpid()):
             os.kill(pid, _signal.SIGKILL)
 

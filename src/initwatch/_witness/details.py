@@ -11,13 +11,13 @@ from msgspec import structs
 
 from .._base.formatting import clean
 from .._diagnosis.ras import obstacle_in
+from .._diagnosis.waits.flight_recorder import ledger_of
 from .._model.evidence import Raised, Snapshot, Task
-from .._probes import ras
-from .._sampling.sampler import Sampler, failure_of
-from .._waits.flight_recorder import ledger_of
+from .._sources.sampler import Sampler, failure_of
+from .._sources.system import ras
 
 if TYPE_CHECKING:
-    from .._rank.protocol import RawLedger, RawRaised, RawTask
+    from .._inprocess.protocol import RawLedger, RawRaised, RawTask
 
     Answer = tuple[RawLedger | str | None, list[RawRaised], list[RawTask]]
 
@@ -50,7 +50,7 @@ class Details:
         self._found, self._mark = Snapshot(0), None
 
     def _take_ledger(self, raw: RawLedger | str | None, evidence: Snapshot) -> None:
-        """`raw` is as from `_rank.recorder.read`."""
+        """`raw` is as from `_inprocess.recorder.read`."""
         found = self._found
         if not isinstance(raw, dict):
             found.ledger = None

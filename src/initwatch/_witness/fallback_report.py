@@ -21,9 +21,9 @@ from .._base.streams import write_line, write_stderr
 from .._diagnosis.verdict import diagnose
 from .._model.evidence import Snapshot
 from .._model.report import Report
-from .._render import text
-from .._render.stacks import all_threads
-from .._store.amend import amend_folder
+from .._output import text
+from .._output.folder.amend import amend_folder
+from .._output.stacks import all_threads
 
 _CAVEAT = (
     "the monitor did not answer, so this is from the rank's witness. It was the first to go on its host; "

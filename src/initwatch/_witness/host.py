@@ -27,13 +27,13 @@ from .._base.masking import conceal
 from .._base.pids import ancestors
 from .._base.streams import write_line
 from .._base.threads import try_thread, wait_until
-from .._rank.shared_state import SharedState
+from .._inprocess.shared_state import SharedState
 from .lifeline import Lifeline
 from .waiting import InputWait
 
 if TYPE_CHECKING:
-    from .._probes.exits import RankProcess
-    from .._rank.protocol import RankConfig, Start, ToRank
+    from .._inprocess.protocol import RankConfig, Start, ToRank
+    from .._sources.system.exits import RankProcess
     from .tree import TreeWitness
     from .witness import Witness
 
@@ -80,7 +80,7 @@ def _read_greeting(sock: socket.socket) -> tuple[bytes, list[int]]:
 
 
 def _is_refused(pid: int) -> bool:
-    """Whether this process may not read the rank's memory; see `_rank.yama`."""
+    """Whether this process may not read the rank's memory; see `_inprocess.yama`."""
     try:
         if os.readlink("/proc/self") == str(os.getpid()):  # Otherwise /proc is another namespace's.
             os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
@@ -253,7 +253,7 @@ class HostWitness:
         stderr: int | None,
     ) -> None:
         with self._importing:  # Threads that import in a cycle can be given half-loaded modules.
-            from .._probes.exits import RankProcess
+            from .._sources.system.exits import RankProcess
             from .witness import Witness
 
         with closing(SharedState(file)) as state:

@@ -9,11 +9,11 @@ import socket
 from contextlib import suppress
 
 from .._base.threads import OwnThread, wait_for_end
-from .._rank.shared_state import SharedState
+from .._inprocess.shared_state import SharedState
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .._rank.protocol import RankConfig
+    from .._inprocess.protocol import RankConfig
 
 _IMPORT_SEC = 10.0
 

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from time import monotonic
 
 from .._base.settings import DEFAULT_PERIOD, look_interval
-from .._channel.messages import Goodbye, Receipt, Sighting
 from .._diagnosis.summary import may_be_a_cause, without_background_threads
 from .._model.evidence import Snapshot, Span
+from .._monitor.transport.messages import Goodbye, Receipt, Sighting
 from .monitor_link import MonitorLink
 from .waiting import InputWait
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import zmq
 
 from .._base import native
-from .._channel import messages, packing
-from .._channel.keys import derive
-from .._channel.messages import Goodbye, Processes, Receipt, Receipts, Sighting
-from .._channel.sockets import Uplink
+from .._monitor.transport import messages, packing
+from .._monitor.transport.keys import derive
+from .._monitor.transport.messages import Goodbye, Processes, Receipt, Receipts, Sighting
+from .._monitor.transport.sockets import Uplink
 
 _NEVER = float("inf")
 _GATHER_SEC = 0.2  # How long a snapshot may wait for those of the host's other ranks.

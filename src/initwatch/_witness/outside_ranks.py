@@ -23,12 +23,12 @@ from .._base.settings import Settings, look_interval
 from .._base.threads import OwnThread
 from .._base.worker import Worker
 from .._diagnosis.endings import REQUESTS_TO_END
+from .._diagnosis.waits.resolve import wait_of
 from .._model.evidence import Exit, Snapshot
-from .._probes.exits import RankProcess
-from .._sampling import roles
-from .._sampling.helpers import Helpers
-from .._sampling.outside import OutsideProcess, is_python
-from .._waits.resolve import wait_of
+from .._sources import roles
+from .._sources.outside import OutsideProcess, is_python
+from .._sources.system.exits import RankProcess
+from .helpers import Helpers
 from .monitor_client import MonitorClient
 from .waiting import InputWait
 

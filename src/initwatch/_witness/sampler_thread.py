@@ -21,16 +21,16 @@ from .._base.settings import details_after
 from .._base.threads import own_native_ids
 from .._base.worker import Worker
 from .._diagnosis.summary import stalling
+from .._inprocess.protocol import RankConfig, ToRank
+from .._inprocess.shared_state import BEAT, STAMP, WATCHER, SharedState
+from .._inprocess.stacks import UNREAD
+from .._inprocess.watcher import TICK_SEC
 from .._model.evidence import Progress, Snapshot
-from .._probes import procfs, pyspy
-from .._rank.protocol import RankConfig, ToRank
-from .._rank.shared_state import BEAT, STAMP, WATCHER, SharedState
-from .._rank.stacks import UNREAD
-from .._rank.watcher import TICK_SEC
-from .._sampling.helpers import Helpers
-from .._sampling.process import environment
-from .._sampling.sampler import Sampler
+from .._sources.process import environment
+from .._sources.sampler import Sampler
+from .._sources.system import procfs, pyspy
 from .details import Details
+from .helpers import Helpers
 
 if TYPE_CHECKING:
     from .._base.raw_stacks import RawThread

@@ -12,12 +12,12 @@ from .._base.formatting import clean, printable
 from .._base.pids import ancestors
 from .._base.settings import first_look
 from .._diagnosis.endings import REQUESTS_TO_END
+from .._inprocess import shared_state as shared
+from .._inprocess.protocol import RankConfig, RawFailure
 from .._model.evidence import MOST_ANCESTORS, Exit, Failure, Snapshot, Span, Stage
-from .._probes import procfs
-from .._probes.limit import Limiter
-from .._rank import shared_state as shared
-from .._rank.protocol import RankConfig, RawFailure
-from .._sampling.sampler import failure_of
+from .._sources.sampler import failure_of
+from .._sources.system import procfs
+from .._sources.system.limit import Limiter
 from .sampler_thread import Sample
 
 _HANDLER_SEC = 1.0  # Any exception this soon after a signal may have been raised by the signal's handler.
@@ -81,7 +81,7 @@ class SnapshotBuilder:
         self._was_interrupted = failure["is_interrupt"]
 
     def _ended_by(self) -> str:
-        """The ancestor whose signal ended the rank, if any. `_integrations.kill_notes` records the signal."""
+        """The ancestor whose signal ended the rank, if any. `_inprocess.hooks.kill_notes` records the signal."""
         cells = self._state.cells
         signalled_at, sender = cells[shared.ENDED_AT], int(cells[shared.ENDED_BY])
         # The rank itself is the sender when it signals a child that it has just forked, since that child

@@ -17,18 +17,18 @@ from .._base import identify
 from .._base.formatting import clean
 from .._base.settings import DEFAULT_PERIOD, details_after, look_after, look_interval
 from .._base.threads import wait_until
-from .._channel.messages import Processes, Receipt
+from .._diagnosis.waits.from_engines import role_of
+from .._inprocess.shared_state import FAILED_AT, STAMP, WATCHER, SharedState
 from .._model.evidence import Snapshot, Span
-from .._probes import procfs
-from .._rank.shared_state import FAILED_AT, STAMP, WATCHER, SharedState
-from .._sampling.helpers import note_awaited
-from .._sampling.outside import OutsideProcess, is_python
-from .._sampling.sampler import failure_of
-from .._sampling.states import state_of
-from .._waits.from_engines import role_of
+from .._monitor.transport.messages import Processes, Receipt
+from .._sources.outside import OutsideProcess, is_python
+from .._sources.sampler import failure_of
+from .._sources.system import procfs
 from . import outside_ranks
+from .helpers import note_awaited
 from .monitor_link import MonitorLink
 from .outside_ranks import BURST_INTERVAL_SEC, BURST_SEC, OutsideRank
+from .states import state_of
 from .waiting import STATE_TICK_SEC, InputWait
 
 MOST_PROCESSES = 64

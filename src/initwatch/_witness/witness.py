@@ -18,17 +18,17 @@ from .._base.masking import conceal
 from .._base.message_socket import MessageSocket
 from .._base.settings import OVERDUE_SEC, first_look, look_after, look_interval
 from .._diagnosis.endings import may_be_second_hand
+from .._inprocess.protocol import RankConfig, ToRank, ToWitness
+from .._inprocess.shared_state import STAMP, SharedState
 from .._model.evidence import Exit, Snapshot, Stage
-from .._probes import blocked, procfs
-from .._rank.protocol import RankConfig, ToRank, ToWitness
-from .._rank.shared_state import STAMP, SharedState
+from .._sources.system import blocked, procfs
 from .fallback_report import FallbackReport, claim_first_death, own_finding
 from .sampler_thread import Sample, SamplerThread
 from .snapshot_builder import SnapshotBuilder
 from .waiting import STATE_TICK_SEC, InputWait
 
 if TYPE_CHECKING:
-    from .._probes.exits import RankProcess
+    from .._sources.system.exits import RankProcess
     from .lifeline import Lifeline
     from .monitor_client import MonitorClient
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..._model.claims import PEER_KINDS
-from ..._waits.places import is_installed, place, users_index
 from ..model import Diagnosis, ProcessState
+from ..waits.places import is_installed, place, users_index
 from .phrases import who
 
 NEXT_STEP = (

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from ..._base.formatting import phase_path, rank_list, seconds
 from ..._model.evidence import Exit, Snapshot
-from ..._waits.places import place
 from ..endings import CRASHES, DEATH_SHOWS_SEC, ago, points_at_another_rank
 from ..model import Diagnosis, JobState, ranks_of
+from ..waits.places import place
 from .phrases import Words, names, says, who
 
 VICTIMS_STEP = "those that time out are the victims: look for the rank that did not, and read its output"

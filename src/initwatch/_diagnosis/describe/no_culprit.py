@@ -2,8 +2,8 @@
 
 from ..._base.formatting import seconds
 from ..._model.claims import PEER_KINDS
-from ..._waits.places import positions
 from ..model import Diagnosis, Group, JobState, ProcessState, by_rank
+from ..waits.places import positions
 from . import logged
 from .collectives import numbered
 from .phrases import (

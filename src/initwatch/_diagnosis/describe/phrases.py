@@ -13,9 +13,9 @@ from ..._base.rank_sets import RankSet
 from ..._base.settings import MOST_RANKS
 from ..._model.claims import LOCK_KINDS, Kind, Wait
 from ..._model.evidence import Progress, Snapshot
-from ..._waits.places import is_native, own_caller, place, users_index
 from ..logged import all_waits
 from ..model import Group, JobState, ProcessState, ranks_of
+from ..waits.places import is_native, own_caller, place, users_index
 
 LOOK_AGAIN = "`initwatch attach PID` on its host"
 _MOST_DIFFERENCES = 6

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ..._model.claims import THREAD_KINDS
 from ..._model.evidence import Raised, Stack
-from ..._waits.places import place, users_index
 from ..model import Group, ProcessState
+from ..waits.places import place, users_index
 
 _MOST_SHOWN = 3
 

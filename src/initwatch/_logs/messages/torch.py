@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
+from ..._diagnosis.waits.errors import error_kind
+from ..._diagnosis.waits.flight_recorder import EQUAL_SIZES
 from ..._model.evidence import Failure, Operation
-from ..._waits.errors import error_kind
-from ..._waits.flight_recorder import EQUAL_SIZES
 from ..facts import DEFAULT_GROUP, Counters, TimedOut, Waited
 from .model import AGENT, Message, N, row
 

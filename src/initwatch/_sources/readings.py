@@ -1,0 +1,84 @@
+"""What the meter is given at each look, and the arithmetic on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from msgspec import Struct, structs
+
+from .loops import Loop
+from .system.procfs import Task
+from .system.sockets import Socket
+
+ZERO = Task()
+
+
+class Role(Struct, frozen=True):
+    """What its stack says of a thread."""
+
+    lead: bool = False
+    importing: bool = False
+    loop: Loop = Loop()  # The loop that it is in.
+    blocked: str = ""
+    target: str = ""
+    waits_for_child: bool = False
+    daemon: bool = False
+
+
+class Reading(Struct):
+    time: float
+    tasks: dict[int, Task]  # Without initwatch's own threads.
+    totals: tuple[Task, Task] | None = None  # The whole process's, read before and after `tasks`.
+    files: dict[str, tuple[int, str]] = {}  # Offset, and "r", "w" or "rw".
+    mapped: int = 0
+    anonymous: int = 0
+    sockets: dict[str, Socket] = {}
+    reaped_cpu: float = 0.0
+    reaped_faults: int = 0
+
+
+class Lookups(Struct):
+    """Costlier probes, used only when the counters alone leave a doubt."""
+
+    catch_open: Callable[[], str | None] = lambda: None
+    size: Callable[[str], int | None] = lambda _: None
+    mapped_file: Callable[[], tuple[str, bool]] = lambda: ("", False)  # And whether it is newly mapped.
+
+
+def delta(now: Task, before: Task) -> Task:
+    counters = ("cpu", "queued", "sleeps", "faults", "read", "reads", "written", "writes", "from_storage")
+    return structs.replace(
+        ZERO, **{name: max(getattr(now, name) - getattr(before, name), 0) for name in counters}
+    )
+
+
+def is_computing(used: Task, seconds: float, *, in_doubt: bool) -> bool:
+    """On crowded cores a computing thread gets little time, but it still runs long between sleeps.
+
+    `in_doubt`: a background thread or a polling loop, whose routine CPU use must not count as work.
+    """
+    share = used.cpu / seconds
+    steady = (
+        share >= 0.02
+        and used.cpu + used.queued >= (0.8 if in_doubt else 0.1) * seconds
+        and used.cpu >= 0.003 * max(used.sleeps, 1)
+    )
+    return share >= (0.6 if in_doubt else 0.3) or steady
+
+
+class Step(Struct):
+    """Two readings, and what each thread used between them."""
+
+    now: Reading
+    before: Reading
+    used: dict[int, Task]
+    roles: dict[int, Role]
+    lookups: Lookups
+
+    @property
+    def seconds(self) -> float:
+        return self.now.time - self.before.time
+
+    def role(self, tid: int) -> Role:
+        """With no stacks, as for another job's process, every thread may be the one that works."""
+        return self.roles.get(tid) or Role(lead=not self.roles)

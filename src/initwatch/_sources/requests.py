@@ -1,0 +1,121 @@
+"""Which threads wait for requests, and which have taken one and not finished it.
+
+An idle server and a stuck one are both still. What tells them apart is that the stuck one's thread has left the
+place where it waits for requests, while it is still inside the function that serves them.
+
+A busy server may never be caught there. So a thread that runs while the process answers clients is taken to have
+finished its request, unless some client has waited for longer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+
+from .._diagnosis.summary import is_ready_for_input
+from .._diagnosis.waits.places import is_pool_worker
+from .._diagnosis.waits.resolve import wait_of
+from .._model.claims import Wait
+from .._model.evidence import Snapshot, Stack, Thread
+from .clients import Clients
+from .system.sockets import Socket
+
+_SLACK_SEC = 1.0  # A request may come between the reading of the stacks and the end of that look.
+_Calls = tuple[tuple[str, str], ...]  # A stack without its line numbers.
+
+
+def _calls(frames: Stack) -> _Calls:
+    return tuple((frame.file, frame.function) for frame in frames)
+
+
+def _was_started_for_a_request(thread: Thread) -> bool:
+    return any(
+        frame.function == "finish_request" and frame.file.endswith("socketserver.py")
+        for frame in thread.frames[:8]
+    )
+
+
+def _serving_calls(thread: Thread, wait: Wait, snapshot: Snapshot, reads_a_client: bool) -> _Calls | None:
+    """If it waits for requests, the calls that it stays in while it serves one. An engine's serve for good."""
+    if wait.kind in ("requests", "work"):
+        return ()
+    if reads_a_client or (wait.kind != "pipe" and is_ready_for_input(wait, snapshot, thread)):
+        return _calls(thread.frames[:-1] or thread.frames)
+    return None
+
+
+class _Track:
+    """One thread."""
+
+    def __init__(self) -> None:
+        self.serves_in: _Calls | None = None
+        self.taken_at: float | None = None
+        self.served_at: float | None = None
+        self.awaited_tasks_at: float | None = (
+            None  # The last look at which it waited on a queue, or did not exist.
+        )
+
+    def is_serving(self, thread: Thread) -> bool:
+        calls = self.serves_in
+        return (
+            calls is not None and _calls(thread.frames[: len(calls)]) == calls
+        ) or _was_started_for_a_request(thread)
+
+
+class RequestWatch:
+    def __init__(self) -> None:
+        self._clients = Clients()
+        self._tracks: dict[int, _Track] = {}
+        self._looked_at: float | None = None  # None until it has been seen to wait for requests.
+        self._reading_clients: set[int] = set()
+
+    def look_at_clients(self, sockets: Mapping[str, Socket], threads: list[Thread]) -> None:
+        """Before `mark`, while a thread's `target` still names its socket."""
+        self._clients.look(sockets)
+        self._reading_clients = {
+            each.tid
+            for each in threads
+            if each.target in self._clients.accepted and wait_of(each).kind == "socket"
+        }
+
+    def mark(self, snapshot: Snapshot, returned: Container[int], now: float) -> None:
+        """Sets `awaits_requests`, `request_sec` and `served_sec`. `returned` have just run Python code."""
+        before, self._tracks = self._tracks, {}
+        longest_wait = self._clients.longest_wait_while_answering()
+        for thread in snapshot.threads:
+            track = self._tracks[thread.tid] = before.get(thread.tid) or _Track()
+            if thread.tid not in before and is_pool_worker(thread.frames):
+                track.awaited_tasks_at = self._looked_at
+            if thread.tid in returned or (thread.wakes and thread.blocked):
+                # Of a server on a Unix socket no answers can be seen, so there it is enough that the thread runs.
+                waited = 0.0 if track.serves_in and not self._clients.listens else longest_wait
+                if waited is not None:
+                    track.served_at = max(now - waited, track.served_at or now - waited)
+            thread.served_sec = None if track.served_at is None else now - track.served_at
+            self._mark_request(track, thread, snapshot, now)
+        if self._looked_at is None:
+            self._clients.note_startup()
+        if self._looked_at is not None or any(thread.awaits_requests for thread in snapshot.threads):
+            self._looked_at = now
+
+    def _mark_request(self, track: _Track, thread: Thread, snapshot: Snapshot, now: float) -> None:
+        wait = wait_of(thread)
+        calls = _serving_calls(thread, wait, snapshot, thread.tid in self._reading_clients)
+        # One accept() outside any loop does not make a server.
+        if calls is not None and (thread.is_in_loop or wait.kind not in ("accept", "socket")):
+            track.serves_in = calls if track.serves_in is None else min(track.serves_in, calls, key=len)
+        thread.awaits_requests = calls is not None
+        if calls is None and thread.frames and track.is_serving(thread):
+            track.taken_at = max(now if track.taken_at is None else track.taken_at, track.served_at or 0.0)
+            thread.request_sec = now - track.taken_at
+        else:
+            track.taken_at = None
+            thread.request_sec = None if calls is not None else self._handed_request_sec(track, wait, now)
+
+    def _handed_request_sec(self, track: _Track, wait: Wait, now: float) -> float | None:
+        """A thread that has left its queue has a request if a client has waited since then. Else it has other work."""
+        if wait.kind == "idle" or (wait.kind, wait.call) == ("queue", "get"):
+            track.awaited_tasks_at = now
+        if track.awaited_tasks_at in (None, now):
+            return None
+        waited = self._clients.longest_wait_under(now - (track.awaited_tasks_at or now) + _SLACK_SEC)
+        return None if waited is None else min(waited, now - (track.served_at or 0.0))

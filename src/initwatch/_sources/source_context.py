@@ -1,0 +1,123 @@
+"""What the source around a running line shows: the statement, the locks held there, and the loop. No I/O."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+
+from msgspec import Struct
+
+from .._base import native
+from .._base.masking import source_line
+from .._diagnosis.waits.from_source import MPI_METHODS
+from .._diagnosis.waits.syntax import calls_in, statement_tokens, without_escapes
+from .._model.evidence import Communicator
+from . import communicators
+from .loops import Loop, is_comprehension, loop_of
+
+_IMPORTS_MPI4PY = re.compile(r"^[^#\n]*\b(from|import) +mpi4py\b", re.M)
+# A line that can begin a statement: not empty, no comment, no closing bracket and no later clause.
+_BEGINS = re.compile(r"\s*(?!(else|elif|except|finally)\b)[^\s#)\]}]")
+
+
+class SourceContext(Struct, frozen=True):
+    code: str = ""  # The statement from that line on, without comments.
+    holds: tuple[str, ...] = ()  # The subjects of the `with` blocks around it.
+    loop: Loop | None = None  # The innermost loop around it.
+    communicator: Communicator = "unknown"  # Of an MPI call on that line.
+    is_unconditional: bool = False  # Only loops and `with` blocks lie around it in its function.
+
+
+_MOST_KNOWN = 4096
+_known: dict[tuple[int, int], SourceContext] = {}
+_parsing = native.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_parsing._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def _statement(lines: list[str]) -> str:
+    lines = [line.strip()[:2000] for line in lines]
+    # By row, the column where its last token ends.
+    ends = dict(token.end for token in statement_tokens(lines))
+    return "".join(lines[row - 1][:column] for row, column in ends.items())
+
+
+def _parse(source: str) -> ast.Module | None:
+    try:
+        return ast.parse(without_escapes(source))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def _block_around(lines: list[str], at: int) -> tuple[ast.Module | None, int]:
+    """The function or top-level statement around a line, and that line's number in it.
+
+    A whole file can take a tenth of a second to parse, so the block is found by its indentation.
+    """
+    start, depth = at, _indent(lines[at]) + 1
+    for above in range(at, -1, -1):
+        if _BEGINS.match(lines[above]) and _indent(lines[above]) < depth:
+            start, depth = above, _indent(lines[above])
+            if depth == 0 or re.match(r"\s*(async )?def ", lines[above]):
+                break
+    later = range(at + 1, len(lines))
+    end = next((n for n in later if _BEGINS.match(lines[n]) and _indent(lines[n]) <= depth), len(lines))
+    if tree := _parse("\n".join(["if 1:" if depth else "", *lines[start:end]])):
+        return tree, at - start + 2
+    return _parse("\n".join(lines)), at + 1  # The lines of a string have misled the search.
+
+
+def _enclosing(tree: ast.AST, number: int) -> list[ast.stmt]:
+    """The statements around a line within its function, the innermost first."""
+    found: list[ast.stmt] = []
+    for node in ast.walk(tree):  # Outer ones come first.
+        if isinstance(node, ast.stmt) and node.lineno <= number <= (node.end_lineno or 0):
+            found = [] if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else [node, *found]
+    return found
+
+
+def around(source: str, number: int) -> SourceContext:
+    """Cached, and one call at a time: a witness's ranks all stand at the same lines, and parsing holds the GIL."""
+    key = hash(source), number
+    with _parsing:
+        if key not in _known:
+            if len(_known) >= _MOST_KNOWN:
+                _known.clear()
+            _known[key] = _around(source, number)
+        return _known[key]
+
+
+def _around(source: str, number: int) -> SourceContext:
+    lines = re.split(r"\r\n|\r|\n", source)
+    if not 0 < number <= len(lines):
+        return SourceContext()
+    code = _statement(lines[number - 1 : number + 30])[:200]
+    block, line = _block_around(lines, number - 1)
+    enclosing = _enclosing(block, line) if block else []
+    blocks = (node for node in enclosing if isinstance(node, ast.With) and node.lineno < line)
+    subjects = (item.context_expr for node in blocks if node.body[0].lineno <= line for item in node.items)
+    holds = [ast.unparse(subject) for subject in subjects if not isinstance(subject, ast.Call)]
+    uses_mpi = "mpi4py" in source and bool(_IMPORTS_MPI4PY.search(source))
+    loop = next((node for node in enclosing if isinstance(node, ast.For | ast.While)), None)
+    calls = (call for call in calls_in(code) if uses_mpi or call.name in ("reduce", "gather", "scatter"))
+    owners = [call.owner for call in calls if MPI_METHODS.fullmatch(call.name)]
+    owner, whole = (_parse(owners[0]), _parse(source)) if owners else (None, None)
+    communicator = communicators.trace(owner, whole, number) if owner and whole else "unknown"
+    found = loop_of(loop, uses_mpi) if loop else None
+    if found is None and enclosing and is_comprehension(enclosing[0]):
+        found = Loop(code, is_finite=True, counts_turns=True, goes_through_work=True)
+    outer = (
+        node
+        for node in enclosing[1:]
+        if not (isinstance(node, ast.If) and "__name__" in ast.unparse(node.test))
+    )
+    is_plain = bool(enclosing) and all(isinstance(node, ast.For | ast.While | ast.With) for node in outer)
+    is_plain &= not any(
+        isinstance(node, ast.BoolOp | ast.IfExp) for each in enclosing[:1] for node in ast.walk(each)
+    )
+    return SourceContext(source_line(code), tuple(map(source_line, holds[:8])), found, communicator, is_plain)

@@ -12,6 +12,7 @@ import pytest
 
 from initwatch._model.evidence import Snapshot
 from initwatch._witness.attach import conclusion, observation
+from initwatch._witness.roles import candidate
 from tests.corpus.hangs import free_ports
 from tests.fuse_mount import fuse_mount
 from tests.jobs import BIN, running, until
@@ -110,19 +111,14 @@ def test_a_worker_that_joins_while_it_is_watched_has_the_rank_that_it_joins_with
     go = os.dup(0)
     mp.start_processes(work, nprocs=3, start_method="fork")
     """
-    job, watch = launched(jobs, sys.executable, jobs.script(source), count=3), observation._watch
+    job, watch = launched(jobs, sys.executable, jobs.script(source), count=3), observation.Observation.run_for
 
-    def let_it_join(ranks, period, **limit):
+    def let_it_join(self, seconds):
         job.tell()
-        until(
-            lambda: (
-                observation._look_at_all(ranks)
-                or sum(bool(rank.candidate().claimed[1]) for rank in ranks) >= 3
-            )
-        )
-        watch(ranks, period, **limit)
+        self.run_until(lambda _: sum(bool(candidate(rank).claimed[1]) for rank in self.wanted) >= 3)
+        watch(self, seconds)
 
-    monkeypatch.setattr(observation, "_watch", let_it_join)
+    monkeypatch.setattr(observation.Observation, "run_for", let_it_join)
     ranks = observation.attach([job.pid], 1.0)[0].to_dict()["ranks"]
     told = [f"there {each['rank']} {each['pid']}" for each in ranks if each["pid"]]
     assert told == sorted(line for line in job.output.splitlines() if line.startswith("there"))

@@ -3,8 +3,8 @@
 import pytest
 
 from initwatch._model.evidence import Exit, Frame, Snapshot, Thread
-from initwatch._sources.roles import Candidate, worlds
 from initwatch._witness.attach.conclusion import Scene, conclude
+from initwatch._witness.roles import Candidate, worlds
 
 
 def ranks_by_pid(*processes):

@@ -1,7 +1,5 @@
 """When NCCL's RAS may be asked. gpu_snapshots.json was recorded on an H100 with NCCL 2.28.9, less RAS's answers."""
 
-import os
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,8 +14,9 @@ from initwatch._model.report import Report
 from initwatch._monitor.job import Job
 from initwatch._monitor.transport.messages import Receipt
 from initwatch._monitor.world import World
+from initwatch._sources import details
+from initwatch._sources.look import Order
 from initwatch._sources.system import ras
-from initwatch._witness.details import Details
 from initwatch._witness.monitor_client import MonitorClient
 from tests.snapshots import C10D, PERIOD, collective, did, rank, sleeping, thread
 
@@ -188,18 +187,26 @@ def test_a_second_world_under_the_command_withdraws_the_permission():
 def test_a_witness_asks_once_by_a_new_permission_and_only_if_its_rank_has_not_moved(monkeypatch):
     asked = []
     monkeypatch.setattr(ras, "ask", lambda *arguments: asked.append(arguments) or ("no errors",))
-    details = Details(os.getpid(), SimpleNamespace(with_ras_evidence=lambda evidence: evidence), print)
+    monkeypatch.setattr(ras, "address_among", lambda *_: "127.0.0.1:28028")
+    monkeypatch.setattr(details, "may_init_natively", lambda _: False)
+    source, now = details.Ras(), 1000.0
 
     def answer(evidence, permitted_ago=0.0, quiet_sec=2 * PERIOD):
-        details.ras_permitted_at = time.monotonic() - permitted_ago
-        return details.add_ras(evidence, PERIOD, quiet_sec).ras
+        order = Order(now - quiet_sec, PERIOD, ras_permitted_at=now - permitted_ago)
+        read = SimpleNamespace(now=lambda: now, directly=lambda probe, *what, **given: probe(*what))
+        parts = {
+            "counters": SimpleNamespace(sockets={}),
+            "stalling": lambda: (True, True),
+            "snapshot": lambda: evidence,
+        }
+        source.look(SimpleNamespace(pid=1, now=now, order=order, read=read, evidence=evidence, **parts))
+        return evidence.ras
 
     assert not answer(stuck(0), permitted_ago=3.0)
     assert not answer(stuck(0), quiet_sec=1.0)
     assert not answer(stuck(0, progress=did("ledger", age=1.0)))
     assert not answer(stuck(0, in_all_reduce("ncclCommInitRank")))
     assert answer(stuck(0)) and answer(stuck(0)) and len(asked) == 1
-    details.close()
 
 
 def test_a_receipt_is_as_old_as_the_snapshot_that_it_answers():

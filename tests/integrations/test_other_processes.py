@@ -21,7 +21,7 @@ def test_a_short_lived_child_loads_next_to_nothing(jobs):
         added = set(run(jobs, PYTHON, "-c", parent, period=60, env=env).finish().split()) - plain
         ours = {name for name in added if name.startswith("initwatch")}
         assert added - ours <= {"sitecustomize", "__future__"}
-        assert len(ours) <= 11
+        assert len(ours) <= 12
 
 
 def test_phases_are_kept_in_a_file_of_the_process_until_it_arms(jobs):

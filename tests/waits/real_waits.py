@@ -20,6 +20,7 @@ import time
 import types
 from collections import defaultdict
 from concurrent import futures
+from types import SimpleNamespace
 
 import msgspec
 
@@ -27,7 +28,9 @@ from initwatch._diagnosis.waits import from_frames, from_source
 from initwatch._diagnosis.waits.resolve import wait_of
 from initwatch._diagnosis.waits.rules import RULES, rules_for
 from initwatch._inprocess.stacks import capture
+from initwatch._sources.look import Order
 from initwatch._sources.sampler import Sampler
+from initwatch._sources.system.watcher import RankState, StacksAnswer
 
 SCENARIOS = defaultdict(dict)
 FORK = multiprocessing.get_context("fork")
@@ -525,13 +528,20 @@ def main(group):
             threads[name] = threading.Thread(target=next, args=(scenarios[name],), daemon=True)
             threads[name].start()
     wanted = {name: {"rule": name, **fields} for name, (_, fields) in SCENARIOS[group].items()}
-    sampler, give_up, seen = Sampler(os.getpid(), 5.0), time.monotonic() + 30, {}
+    sampler, give_up, seen = Sampler(os.getpid()), time.monotonic() + 30, {}
     while seen != wanted and time.monotonic() < give_up:
         time.sleep(0.1)
         raw = []
         (reader := threading.Thread(target=lambda raw=raw: raw.extend(capture()))).start()
         reader.join()
-        by_id = {thread.ident: thread for thread in sampler.look(raw, set(), set()).threads}
+        watcher = SimpleNamespace(
+            stacks=lambda deadline, raw=raw: StacksAnswer(raw, {}, 0, []),
+            rank_state=lambda: RankState((0, 0), [], [], 0.0, {}, False),
+        )
+        by_id = {
+            thread.ident: thread
+            for thread in sampler.look(Order(period=600, is_inside=True), watcher).threads
+        }
         for name, thread in threads.items():
             if seen.get(name) != wanted[name] and thread.ident in by_id:
                 seen[name] = seen_in(by_id[thread.ident], SCENARIOS[group][name][1])

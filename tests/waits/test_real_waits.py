@@ -7,8 +7,8 @@ import pytest
 
 from initwatch._diagnosis.waits.from_source import CALL_RULES
 from initwatch._diagnosis.waits.rules import RULES
+from initwatch._sources.look import Order
 from initwatch._sources.sampler import Sampler
-from initwatch._sources.system import pyspy
 from tests.jobs import BIN, PATIENCE, until
 from tests.waits import real_waits
 
@@ -47,11 +47,11 @@ def test_waits_in_mpi_that_hold_the_gil(jobs, group):
     """These are read from outside, as a witness would."""
     job = jobs.start(BIN / "mpiexec", "-n", 2, sys.executable, SCRIPT, group)
     pid, fields = int(job.expect(r"pid: (\d+)")[1]), real_waits.SCENARIOS[group][group][1]
-    sampler = Sampler(pid, 5.0)
+    sampler = Sampler(pid)
 
     def seen():
-        threads = sampler.look(pyspy.dump(pid, 10), set(), set()).threads
+        threads = sampler.look(Order(period=20)).threads
         return [real_waits.seen_in(thread, fields) for thread in threads]
 
     until(lambda: {"rule": group, **fields} in seen(), seen)
-    sampler.close()
+    sampler.read.close()

@@ -12,6 +12,7 @@ import pytest
 import initwatch
 from initwatch._inprocess import stacks
 from initwatch._inprocess.shared_state import ENDED_AT, ENDED_BY, FAILED_AT, SharedState
+from initwatch._model.evidence import Snapshot
 from initwatch._witness.snapshot_builder import SnapshotBuilder
 from tests.jobs import PATIENCE, running, until, verdict
 
@@ -216,7 +217,7 @@ def test_only_an_interrupt_is_put_down_to_a_signal_that_came_seconds_before(erro
     state.cells[ENDED_AT], state.cells[ENDED_BY], state.cells[FAILED_AT] = now, os.getppid(), now + 10
     builder = SnapshotBuilder(state, config, inside=False)
     builder.note_failure(stacks.failure(error, []))
-    assert bool(builder.snapshot(now + 10, None).ended_by) == follows_the_signal
+    assert bool(builder.snapshot(now + 10, Snapshot(0)).ended_by) == follows_the_signal
 
 
 def test_on_a_python_built_as_condas_are_it_is_still_a_process(jobs, log):

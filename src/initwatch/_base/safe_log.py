@@ -9,6 +9,7 @@ It is also skipped once the job has closed its stream, whose number may now be o
 from __future__ import annotations
 
 import atexit
+import contextlib
 import io
 import logging
 import os
@@ -42,6 +43,17 @@ def _abandon_hung_handlers() -> None:
 def check_logger(logger: object) -> None:
     if logger is not None and not callable(getattr(logger, "warning", None)):
         raise TypeError(f"logger= takes a logging.Logger or an object with warning(str), not {logger!r:.80}")
+
+
+def log_descriptors() -> list[int]:
+    """Those of the files that the process's logging handlers write to. It runs none of the job's code."""
+    found = []
+    for reference in list(getattr(logging, "_handlerList", ())):
+        stream = getattr(reference(), "__dict__", {}).get("stream")
+        with contextlib.suppress(OSError, ValueError):  # It is closed or detached.
+            if type(stream) is io.TextIOWrapper and type(stream.buffer) in (io.BufferedWriter, io.FileIO):
+                found.append(stream.fileno())
+    return found
 
 
 def _would_block(handler: logging.Handler, length: int) -> bool:

@@ -27,7 +27,7 @@ from .._monitor.transport.messages import Answer, Question
 from .._monitor.transport.sockets import Uplink
 from .._monitor.world import UNWATCHED
 from .._output.folder import layout, reader
-from .._sources.system.limit import Limiter, Unanswered
+from .._sources.reader import Limiter, Unanswered
 
 _T = TypeVar("_T")
 _CONNECT_SEC, _ANSWER_SEC, _FOLDER_SEC = 5.0, 30.0, 30.0

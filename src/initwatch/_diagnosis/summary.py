@@ -6,7 +6,9 @@ import math
 
 from msgspec import structs
 
+from .._base.settings import details_after
 from .._model.claims import (
+    DELEGATING_KINDS,
     IDLE_KINDS,
     NETWORK_KINDS,
     PEER_KINDS,
@@ -138,9 +140,19 @@ def _as_watched(evidence: Snapshot, watched_sec: float, stall_after: float) -> P
     )
 
 
-def idle_sec(evidence: Snapshot, watched_sec: float, period: float) -> float:
-    """For a sample that is not a snapshot yet: how long the process has shown no progress that counts."""
-    return _as_watched(evidence, watched_sec, period).idle
+def may_wait_for_a_helper(evidence: Snapshot, watched_sec: float, period: float) -> bool:
+    """Whether a rank has stopped advancing in a wait that may be for another process, which is then worth reading.
+
+    The work of its descendants is left aside, since one of them may be in an endless loop.
+    """
+    after_sec = min(period / 3, details_after(period))
+    waiting = (thread for thread in evidence.threads if thread.does_the_work)
+    if not period or watched_sec < after_sec:
+        return False
+    if not any(wait_of(thread).kind in DELEGATING_KINDS or "child" in thread.facts for thread in waiting):
+        return False
+    own = tuple(progress for progress in evidence.progress if progress.kind != "child")
+    return _as_watched(structs.replace(evidence, progress=own), watched_sec, period).idle >= after_sec
 
 
 def stalling(evidence: Snapshot, watched_sec: float, after_sec: float) -> tuple[bool, bool]:

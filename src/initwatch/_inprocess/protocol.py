@@ -59,8 +59,8 @@ Start = tuple[Literal["start"], RankConfig, bool]
 
 ToWitness = (
     Start
-    # Answers "ask". With the settings now, and `recorder.mark()`.
-    | tuple[Literal["stacks"], list["RawThread"], dict[str, str], int]
+    # Answers "ask". With the settings now, `recorder.mark()`, and the descriptors that the rank logs to.
+    | tuple[Literal["stacks"], list["RawThread"], dict[str, str], int, list[int]]
     # Answers "ask_details". With `recorder.read()`.
     | tuple[Literal["details"], RawLedger | str | None, list[RawRaised], list[RawTask]]
     | tuple[Literal["status"], list[str]]  # From the status providers.

@@ -17,7 +17,7 @@ from .._base import native
 from .._base.formatting import clean, phase_path, seconds, stall_line
 from .._base.launchers import group_settings
 from .._base.masking import mask
-from .._base.safe_log import SafeLog
+from .._base.safe_log import SafeLog, log_descriptors
 from .._base.threads import Event, OwnThread, wait_for_end, wait_until
 from . import main_thread, recorder, stacks, tasks
 from .deadline import LAPSED, RESUMED, Deadline
@@ -201,7 +201,9 @@ class Watcher:
     def _handle(self, message: ToRank) -> None:
         """`protocol.ToRank` says what each message means."""
         if message[0] == "ask":
-            self._witness.send(("stacks", stacks.capture(), group_settings(), recorder.mark()))
+            self._witness.send(
+                ("stacks", stacks.capture(), group_settings(), recorder.mark(), log_descriptors())
+            )
         elif message[0] == "ask_details":
             self._witness.send(("details", recorder.read() if message[1] else None, *tasks.read()))
         elif message[0] == "alone":

@@ -61,10 +61,15 @@ class Thread(Struct, omit_defaults=True, gc=False):
     communicator: Communicator = "unknown"  # What the source shows of the MPI communicator that it calls.
     loop: Literal["", "probes_ranks", "endless"] = ""  # What the source shows of the loop that it is in.
     awaits: tuple[int, ...] = ()  # The pids at the other ends of the pipes and sockets that it waits on.
+    awaited_sec: dict[int, float] | None = (
+        None  # For how long, for those that it was seen to begin waiting for.
+    )
+    polls_a_listener: bool = False  # Among the descriptors that it polls is a socket that listens.
     call: str = ""  # From a log: the native call that it is in, such as `Barrier`.
     is_periodic: bool = False  # Its loop sleeps between turns and has no end in sight, as telemetry does.
     may_loop_unseen: bool = False  # If it went round its loop, nothing that is read of it would change.
     is_in_loop: bool = False  # Its line, or that of one of its two nearest callers, lies in a loop.
+    is_in_training_loop: bool = False  # That loop reduces tensors, or calls backward().
     is_unconditional: bool = False  # No branch lies around the job's own line in its function.
     awaits_requests: bool = False  # It waits for a client, or for an engine's next piece of work.
     request_sec: float | None = None  # How long ago it took the request that it has yet to finish.
@@ -75,6 +80,10 @@ class Thread(Struct, omit_defaults=True, gc=False):
     spins: bool = False  # Samples of its registers show a loop that does no work.
     owner: int = 0  # The kernel's id of the thread that has the mutex which it waits for.
 
+    @property
+    def does_the_work(self) -> bool:
+        return self.lead or not self.daemon or self.request_sec is not None
+
 
 class Progress(Struct, omit_defaults=True, gc=False):
     """The last time that one kind of work was seen to advance."""
@@ -82,12 +91,22 @@ class Progress(Struct, omit_defaults=True, gc=False):
     # read, mapped, written, received, sent, memory, child, cpu, moved or collective. Or:
     #   ledger      it has issued or finished a collective or a message;
     #   answered    its request has been answered, in a loop that goes through its work;
+    #   turns       it has gone round a loop that takes an item, or keeps a result, in each turn;
     #   unmeasured  work may have advanced, and `target` says what could not be read.
     kind: str
     age: float
     rate: float = 0.0  # Bytes a second; cores for child and cpu.
     target: str = ""  # The file, peer, command or line.
     tid: int = 0  # 0: the process as a whole.
+    is_unawaited: bool = False  # It is a child's, and no thread is seen to wait for that child.
+
+
+class Fault(Struct, frozen=True, gc=False):
+    """Something that a source has found wrong. It is the cause of a process's stall, whatever that waits in."""
+
+    cause: str  # One of `CAUSES`.
+    summary: str  # It follows "rank 2 is stuck, and".
+    next_step: str
 
 
 class Holder(Struct, omit_defaults=True, gc=False):
@@ -257,6 +276,7 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     stacks_age: float = 0.0  # Above 0: the stacks could not be read now, and are this old.
     progress: Annotated[tuple[Progress, ...], _BOUNDED] = ()
     returned: dict[int, _Seconds] = {}  # By tid, how long ago a thread was last seen to have run Python code.
+    faults: Annotated[tuple[Fault, ...], _BOUNDED] = ()
     rereading: str = ""  # A file that it reads over and over.
     locks: Annotated[tuple[Lock, ...], _BOUNDED] = ()
     children: tuple[Holder, ...] = ()

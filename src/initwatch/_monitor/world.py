@@ -201,14 +201,14 @@ class World:
     def receipt(self, serial: int, now: float) -> Receipt:
         """The answer to a witness's message. The first few name the folder, in case it must amend that."""
         folder = self._recording.path if serial < 4 else ""
-        curious = now < self._sample_ready_until or self.is_serving
+        sample_ready_ranks = now < self._sample_ready_until or self.is_serving
         may_ask_ras = now < self._ask_ras_until and not self._is_keeping_its_verdict(now)
         return Receipt(
             serial,
             self.period,
             self.pace,
             folder,
-            curious=curious,
+            sample_ready_ranks=sample_ready_ranks,
             over=self.over,
             ask_ras=self._ask_ras if may_ask_ras else None,
             keep_watching=self.is_serving,

@@ -1,97 +1,256 @@
-"""What the source of a loop says of its purpose, where the counters cannot tell. Pure."""
+"""What the source of a loop shows of its work, where the counters cannot tell. Pure.
+
+The source is used in two ways only. It can show that every turn is a piece of work, and so excuse a thread whose
+counters hardly move. And it can prove that the loop keeps nothing from one turn to the next, so that its requests and
+its notes are no progress. A loop that shows neither is judged by the counters alone, in which anything new is work.
+"""
 
 from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal
 
 from msgspec import Struct
 
-# A loop that tests one of these goes through its work, as in `while not queue.empty():`.
-_ABOUT_WORK = r"\w*(exists|is_?file|empty|len|time|monotonic|perf_counter|is_set)"
 _PROBES_RANKS = r"[Ii]m?probe|Test(all|any|some)?|is_completed"
+_CLOCK = r"time|monotonic|perf_counter|\w+_ns|now|strftime|ctime"
+_SLEEPS = r"sleep|wait"
+_LOGS = r"_?(print|log\w*|debug|info|warn(ing)?|error|exception)"
+_NOTES = f"{_LOGS}|write|flush"
+_CALCULATES = r"min|max|round|int|float|str|len|format|random|uniform|range|count"
+_ASKS = r"request|send(all)?|connect|read\w*|seek|close|raise_for_status|open"  # Parts of putting a question.
+_STORES = r"append|extend|add|insert|update|setdefault|put\w*|write\w*|dump|save\w*|execute\w*"
+_TAKES_AN_ITEM = r"pop\w*|next|anext|get|task_done"
+
+# each_turn   every turn takes another item, or keeps a result;
+# some_turns  a turn may do so;
+# none        it asks the same question until the answer changes, and keeps nothing.
+Work = Literal["each_turn", "some_turns", "none", ""]
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+AnyLoop = ast.For | ast.AsyncFor | ast.While
 
 
 class Loop(Struct, frozen=True):
     header: str = ""  # Tells one loop from another.
-    is_finite: bool = False
+    work: Work = ""
     is_endless: bool = False  # No statement in it leaves it.
-    asks: bool = False  # On each turn it asks whether it may stop.
+    is_unbounded: bool = False  # It has no counter and takes no input, as a heartbeat's loop.
     sleeps: bool = False
-    streams: bool = False  # It takes piece after piece of one source.
+    logs: bool = False
+    writes_notes: bool = False  # It logs, or writes to a file by itself.
     takes_a_lock: bool = False
     probes_ranks: bool = False
-    runs_on: bool = False  # Only a flag could end it.
+    polls_a_child: bool = False
+    trains: bool = False
     counts_turns: bool = False  # Each turn changes a variable.
-    goes_through_work: bool = False  # No answer ends it early, so each turn is another piece of work.
 
-    def polls(self, *, seen_asleep: bool = False) -> bool:
-        return self.asks and (seen_asleep or self.sleeps) and not self.streams
+
+NO_LOOP = Loop()
 
 
 def called_name(call: ast.Call) -> str:
     return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
 
 
-def _calls(node: ast.AST, pattern: str = ".*") -> list[ast.Call]:
-    calls = (each for each in ast.walk(node) if isinstance(each, ast.Call))
-    return [call for call in calls if re.fullmatch(pattern, called_name(call))]
+def _walk(nodes: ast.AST | Iterable[ast.AST]) -> Iterator[ast.AST]:
+    for node in [nodes] if isinstance(nodes, ast.AST) else nodes:
+        yield from ast.walk(node)
 
 
-def _contains(node: ast.AST, *kinds: type) -> bool:
-    return any(isinstance(each, kinds) for each in ast.walk(node))
+def _calls(nodes: ast.AST | Iterable[ast.AST], pattern: str = ".*") -> list[ast.Call]:
+    return [
+        node
+        for node in _walk(nodes)
+        if isinstance(node, ast.Call) and re.fullmatch(pattern, called_name(node))
+    ]
+
+
+def _effective_calls(nodes: ast.AST | Iterable[ast.AST]) -> list[ast.Call]:
+    return _calls(nodes, f"(?!({_CLOCK}|{_SLEEPS}|{_NOTES}|{_CALCULATES})$).*")
+
+
+def _contains(nodes: ast.AST | Iterable[ast.AST], *kinds: type) -> bool:
+    return any(isinstance(node, kinds) for node in _walk(nodes))
+
+
+def _names(nodes: ast.AST | Iterable[ast.AST]) -> set[str]:
+    """Variables, and attributes such as `self.index` by their whole text."""
+    return {ast.unparse(node) for node in _walk(nodes) if isinstance(node, ast.Name | ast.Attribute)}
+
+
+def _arguments(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(keyword.value for keyword in call.keywords)]
 
 
 def is_comprehension(statement: ast.stmt) -> bool:
     return not hasattr(statement, "body") and _contains(statement, ast.comprehension)
 
 
-def _increments(loop: ast.AST) -> list[ast.AugAssign]:
-    return [each for each in ast.walk(loop) if isinstance(each, ast.AugAssign)]
+def _items_taken(nodes: Iterable[ast.AST]) -> list[ast.Call]:
+    """A `get` with an argument looks something up."""
+    return [call for call in _calls(nodes, _TAKES_AN_ITEM) if called_name(call) != "get" or not call.args]
 
 
-def _streams(loop: ast.AST) -> bool:
-    def last_argument(call: ast.Call) -> str:
-        return ast.unparse(call.args[-1]) if call.args else ""
-
-    seeks = _calls(loop, "seek")
-    starts_over = "0" in map(last_argument, seeks) or (_calls(loop, r"\w*open") and not seeks)
-    pieces = [
-        call for call in _calls(loop, r"p?read(into|v)?|recv\w*") if last_argument(call) not in ("", "0")
-    ]
-    return bool(pieces or _calls(loop, "readline")) and not starts_over
+def _reads_on(nodes: list[ast.AST]) -> bool:
+    """Whether it takes piece after piece of one source."""
+    seeks = [ast.unparse(call.args[-1]) for call in _calls(nodes, "seek") if call.args]
+    starts_over = "0" in seeks or (_calls(nodes, r"\w*open|\w*connect\w*|send(all)?|request") and not seeks)
+    pieces = [call for call in _calls(nodes, r"p?read(into|v)?|recv\w*") if call.args]
+    return bool(pieces or _calls(nodes, "readline")) and not starts_over
 
 
-def _asks(loop: ast.For | ast.While) -> bool:
-    if isinstance(loop, ast.While) and _calls(loop.test):
-        if not _calls(loop.test, _ABOUT_WORK) and not _contains(loop.test, ast.NamedExpr):
+def _answers(nodes: Iterable[ast.AST]) -> set[str]:
+    """The names that are given the result of a call."""
+    found: set[str] = set()
+    for node in _walk(nodes):
+        if (
+            isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr)
+            and node.value
+            and _effective_calls(node.value)
+        ):
+            found |= set(map(ast.unparse, node.targets if isinstance(node, ast.Assign) else [node.target]))
+            found |= {
+                name.id
+                for name in ast.walk(node)
+                if isinstance(name, ast.Name) and type(name.ctx) is ast.Store
+            }
+    return found
+
+
+def _keeps(nodes: Iterable[ast.AST], data: set[str]) -> bool:
+    """Whether any of these stores data or a call's result, or hands it on."""
+
+    def is_data(values: Iterable[ast.expr]) -> bool:
+        values = list(values)
+        return bool(_names(values) & data or _effective_calls(values))
+
+    for node in _walk(nodes):
+        if (
+            isinstance(node, ast.Call)
+            and re.fullmatch(_STORES, called_name(node))
+            and is_data(_arguments(node))
+        ):
             return True
-    tests = (each for each in ast.walk(loop) if isinstance(each, ast.If))
-    exits = [each for each in tests if isinstance(each.body[0], ast.Break | ast.Return)]
-    # `if not chunk: break` is the end of the data, and no question.
-    return any(not re.fullmatch(r"not \w+", ast.unparse(each.test)) for each in exits)
+        is_stored = isinstance(node, ast.Assign) and any(isinstance(to, ast.Subscript) for to in node.targets)
+        if (is_stored or isinstance(node, ast.AugAssign)) and is_data([node.value]):  # type: ignore[attr-defined]
+            return True
+    return False
 
 
-def loop_of(loop: ast.For | ast.While, uses_mpi: bool) -> Loop:
-    is_while = isinstance(loop, ast.While)
-    header = loop.test if isinstance(loop, ast.While) else loop.iter
-    is_finite = not is_while and not _calls(header, "count")
-    sleeps = any(call.args or call.keywords for call in _calls(loop, "sleep|wait"))
-    counts = _contains(header, ast.Compare, ast.NamedExpr) or bool(_calls(header, "empty|len"))
-    counts |= isinstance(header, ast.Name | ast.Attribute) and bool(_calls(loop, r"pop\w*"))
-    # A `while` that sleeps or catches errors is a retry, whatever it counts.
-    is_steady = is_finite or (counts and not sleeps and not _asks(loop) and not _contains(loop, ast.Try))
+class _Analysis:
+    def __init__(self, loop: AnyLoop) -> None:
+        self.loop = loop
+        self.header = loop.test if isinstance(loop, ast.While) else loop.iter
+        self.body: list[ast.AST] = [*([self.header] if isinstance(loop, ast.While) else []), *loop.body]
+        steps = (node for node in _walk(self.body) if isinstance(node, ast.AugAssign))
+        self.counters = {ast.unparse(step.target) for step in steps if not _effective_calls(step.value)}
+        self.items: set[str] = set()  # The variables of a `for` that goes through data.
+        is_infinite = isinstance(self.header, ast.Constant) or bool(_calls(self.header, "count|cycle|repeat"))
+        if not isinstance(loop, ast.While):
+            is_counting = is_infinite or _calls(self.header, "t?range")
+            (self.counters if is_counting else self.items).update(_names(loop.target))
+        self.is_endless = is_infinite and not _contains(loop, ast.Break, ast.Return, ast.Raise, ast.Yield)
+        self.tests = [] if is_infinite or not isinstance(loop, ast.While) else [self.header]
+        self.retries = False  # It ends when a call does not raise.
+        self._find_exits(loop.body, None)
+        self.asks = self.retries or not all(map(self.only_counts, self.tests))
+        self.is_bounded = not self.asks and (not is_infinite or bool(self.tests))
+
+    def _find_exits(self, statements: Iterable[ast.AST], test: ast.expr | None) -> None:
+        for node in statements:
+            if isinstance(node, ast.Break | ast.Return):
+                self.tests += [test] if test else []
+                self.retries |= test is None
+            elif isinstance(node, ast.stmt | ast.excepthandler) and not isinstance(node, AnyLoop | Function):
+                self._find_exits(ast.iter_child_nodes(node), node.test if isinstance(node, ast.If) else test)
+
+    def only_counts(self, test: ast.expr) -> bool:
+        """Whether an exit's test only measures how far the loop has come."""
+        drained = {ast.unparse(call.func).rpartition(".")[0] for call in _items_taken(self.body)}
+        is_measure = _names(test) & (self.counters | drained) or _calls(test, _CLOCK)
+        return bool(is_measure) and all(called_name(call) == "empty" for call in _effective_calls(test))
+
+    def _every_turn(self) -> list[ast.AST]:
+        """The parts that run in each turn."""
+        found: list[ast.AST] = []
+        pending = list(self.body)
+        while pending and not _contains(node := pending.pop(0), ast.Continue):
+            if isinstance(node, ast.With | ast.AsyncWith):
+                pending[:0] = [*node.items, *node.body]
+            elif isinstance(node, ast.If):
+                found.append(node.test)
+            elif not hasattr(node, "body"):
+                found.append(node)
+        return found
+
+    def _goes_on(self, nodes: list[ast.AST]) -> bool:
+        """Whether these take an item, keep a result, or put a question that differs from turn to turn."""
+        changing = self.items | (set() if self.is_endless else self.counters)
+        data = self.items | _answers(self.body) | (self.counters if self.is_bounded else set())
+        asks_anew = any(_names(_arguments(call)) & changing for call in _effective_calls(nodes))
+        return asks_anew or _keeps(nodes, data) or any(not call.keywords for call in _items_taken(nodes))
+
+    def work(self, function_named: Callable[[str], Function | None]) -> Work:
+        if (
+            self.is_bounded
+            and (self.items or _effective_calls(self.body))
+            and not _contains(self.body, ast.Continue)
+        ):
+            return "each_turn"
+        if self._goes_on(self.body if self.items else self._every_turn()):
+            return "each_turn"
+        if self._goes_on(self.body) or _items_taken(self.body) or _reads_on(self.body):
+            return "some_turns"
+        ends_with_its_data = any(
+            re.fullmatch(r"not \w+|\w+ is None", ast.unparse(test)) for test in self.exits
+        )
+        if self.is_bounded or ends_with_its_data or _contains(self.body, ast.Yield):
+            return ""
+        return _work_of_callees(self.body, function_named)
+
+    @property
+    def exits(self) -> list[ast.expr]:
+        return [test for test in self.tests if test is not self.header]
+
+
+def _work_of_callees(body: list[ast.AST], function_named: Callable[[str], Function | None]) -> Work:
+    """For a loop that itself keeps nothing. What it calls is followed as far as that is in the same file."""
+    seen: set[str] = set()
+    body = list(body)
+    for node in body:  # It grows meanwhile.
+        for call in _effective_calls(node):
+            name = called_name(call)
+            if name not in seen and len(seen) < 16 and (function := function_named(name)):
+                seen.add(name)
+                body.extend(function.body)
+                is_changing = _contains(function.body, ast.AugAssign) or _items_taken(function.body)
+                if is_changing or _keeps(function.body, _answers(function.body)):
+                    return "some_turns"
+    effects = (node.value for node in _walk(body) if isinstance(node, ast.Expr))
+    outermost = (effect.value if isinstance(effect, ast.Await) else effect for effect in effects)
+    unknown = (call for call in outermost if isinstance(call, ast.Call) and call in _effective_calls(call))
+    names = set(map(called_name, unknown)) - seen
+    return "none" if all(re.fullmatch(_ASKS, name) for name in names) else ""
+
+
+def loop_of(loop: AnyLoop, uses_mpi: bool, function_named: Callable[[str], Function | None]) -> Loop:
+    """`function_named` finds a function that is defined in the loop's file."""
+    found, is_while = _Analysis(loop), isinstance(loop, ast.While)
+    takes_input = found.items or _items_taken(found.body) or _reads_on(found.body)
+    is_counted = any(map(found.only_counts, found.tests)) or not (is_while or found.is_endless)
     return Loop(
-        ast.unparse(header),
-        is_finite=is_finite,
-        is_endless=isinstance(header, ast.Constant)
-        and not _contains(loop, ast.Break, ast.Return, ast.Raise, ast.Yield),
-        asks=_asks(loop),
-        sleeps=sleeps,
-        runs_on=not (is_finite or counts or _streams(loop)),
-        counts_turns=not is_while or any(isinstance(each.target, ast.Name) for each in _increments(loop)),
-        goes_through_work=is_steady and not _contains(loop, ast.Break, ast.Return),
-        streams=_streams(loop),
+        ast.unparse(found.header),
+        found.work(function_named),
+        is_endless=found.is_endless,
+        is_unbounded=not (takes_input or is_counted),
+        sleeps=any(map(_arguments, _calls(loop, _SLEEPS))),
+        logs=bool(_calls(loop, _LOGS)),
+        writes_notes=bool(_calls(loop, _NOTES)),
         takes_a_lock=bool(_calls(loop, "flock|lockf|fcntl")),
         probes_ranks=is_while and bool(_calls(loop, f"{_PROBES_RANKS}|test" if uses_mpi else _PROBES_RANKS)),
+        polls_a_child=bool(_calls(loop, "poll|is_alive|waitpid|ready|done")),
+        trains=bool(_calls(loop, "backward|[Aa]ll_?reduce")),
+        counts_turns=not is_while or any("." not in name for name in found.counters),
     )

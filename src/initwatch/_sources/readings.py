@@ -6,19 +6,19 @@ from collections.abc import Callable
 
 from msgspec import Struct, structs
 
-from .loops import Loop
+from .loops import NO_LOOP, Loop
 from .system.procfs import Task
 from .system.sockets import Socket
 
 ZERO = Task()
 
 
-class Role(Struct, frozen=True):
+class ThreadContext(Struct, frozen=True):
     """What its stack says of a thread."""
 
     lead: bool = False
     importing: bool = False
-    loop: Loop = Loop()  # The loop that it is in.
+    loop: Loop = NO_LOOP  # The loop that it is in.
     blocked: str = ""
     target: str = ""
     waits_for_child: bool = False
@@ -35,6 +35,7 @@ class Reading(Struct):
     sockets: dict[str, Socket] = {}
     reaped_cpu: float = 0.0
     reaped_faults: int = 0
+    logs: frozenset[str] = frozenset()  # The files that it is known to log to.
 
 
 class Lookups(Struct):
@@ -66,19 +67,19 @@ def is_computing(used: Task, seconds: float, *, in_doubt: bool) -> bool:
     return share >= (0.6 if in_doubt else 0.3) or steady
 
 
-class Step(Struct):
+class Interval(Struct):
     """Two readings, and what each thread used between them."""
 
     now: Reading
     before: Reading
     used: dict[int, Task]
-    roles: dict[int, Role]
+    contexts: dict[int, ThreadContext]
     lookups: Lookups
 
     @property
     def seconds(self) -> float:
         return self.now.time - self.before.time
 
-    def role(self, tid: int) -> Role:
+    def context(self, tid: int) -> ThreadContext:
         """With no stacks, as for another job's process, every thread may be the one that works."""
-        return self.roles.get(tid) or Role(lead=not self.roles)
+        return self.contexts.get(tid) or ThreadContext(lead=not self.contexts)

@@ -9,14 +9,16 @@ finished its request, unless some client has waited for longer.
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
+
+from msgspec import structs
 
 from .._diagnosis.summary import is_ready_for_input
 from .._diagnosis.waits.places import is_pool_worker
 from .._diagnosis.waits.resolve import wait_of
 from .._model.claims import Wait
 from .._model.evidence import Snapshot, Stack, Thread
-from .clients import Clients
+from .look import Look, Source
 from .system.sockets import Socket
 
 _SLACK_SEC = 1.0  # A request may come between the reading of the stacks and the end of that look.
@@ -43,6 +45,58 @@ def _serving_calls(thread: Thread, wait: Wait, snapshot: Snapshot, reads_a_clien
     return None
 
 
+def _port(connection: Socket) -> str:
+    return connection.local.rpartition(":")[2]
+
+
+class Clients:
+    """What a server's TCP connections show of its requests."""
+
+    def __init__(self) -> None:
+        self.accepted: dict[str, Socket] = {}  # By `socket:[inode]`.
+        self.listens = False
+        self._from_startup: set[str] = set()
+        self._answered_ports: set[str] = set()  # Since the look before.
+
+    def look(self, sockets: Mapping[str, Socket]) -> None:
+        before, ports = self.accepted, {_port(each) for each in sockets.values() if each.listening}
+        self.listens = bool(ports)
+        self.accepted = {
+            name: each for name, each in sockets.items() if _port(each) in ports and not each.listening
+        }
+        self._answered_ports = {
+            _port(each)
+            for name, each in before.items()
+            if name not in self.accepted or self.accepted[name].sent > each.sent
+        }
+
+    def longest_wait_while_answering(self) -> float | None:
+        """How long the oldest request has waited, on the ports that have just given an answer. None if none has.
+
+        Other ports may be a library's, such as gloo's, where the last word is often the peer's.
+        """
+        answering = (
+            each
+            for each in self.accepted.values()
+            if _port(each) in self._answered_ports and not each.is_tied
+        )
+        return (
+            max((each.unanswered_sec or 0.0 for each in answering), default=0.0)
+            if self._answered_ports
+            else None
+        )
+
+    def note_startup(self) -> None:
+        """The present connections may be a library's, since the process has not been seen to serve before."""
+        self._from_startup = set(self.accepted)
+
+    def longest_wait_under(self, limit_sec: float) -> float | None:
+        waits = (
+            each.unanswered_sec for name, each in self.accepted.items() if name not in self._from_startup
+        )
+        return max((wait for wait in waits if wait is not None and wait <= limit_sec), default=None)
+
+
 class _Track:
     """One thread."""
 
@@ -61,24 +115,31 @@ class _Track:
         ) or _was_started_for_a_request(thread)
 
 
-class RequestWatch:
+class Requests(Source):
+    """Sets each thread's `awaits_requests`, `request_sec` and `served_sec`."""
+
+    subject = "its requests"
+    covers = ("returns",)
+
     def __init__(self) -> None:
         self._clients = Clients()
         self._tracks: dict[int, _Track] = {}
         self._looked_at: float | None = None  # None until it has been seen to wait for requests.
         self._reading_clients: set[int] = set()
 
-    def look_at_clients(self, sockets: Mapping[str, Socket], threads: list[Thread]) -> None:
-        """Before `mark`, while a thread's `target` still names its socket."""
-        self._clients.look(sockets)
+    def look(self, look: Look) -> None:
+        self._clients.look(look.counters.sockets)
         self._reading_clients = {
-            each.tid
-            for each in threads
-            if each.target in self._clients.accepted and wait_of(each).kind == "socket"
+            thread.tid
+            for thread in look.threads
+            if look.sockets_read.get(thread.tid) in self._clients.accepted
+            and wait_of(thread).kind == "socket"
         }
-
-    def mark(self, snapshot: Snapshot, returned: Container[int], now: float) -> None:
-        """Sets `awaits_requests`, `request_sec` and `served_sec`. `returned` have just run Python code."""
+        snapshot, returned, now = (
+            structs.replace(look.evidence, threads=tuple(look.threads)),
+            look.returned,
+            look.now,
+        )
         before, self._tracks = self._tracks, {}
         longest_wait = self._clients.longest_wait_while_answering()
         for thread in snapshot.threads:

@@ -1,12 +1,12 @@
 """Tells a thread that reads ever new files from one that reads the same file again and again.
 
 The counters are alike for both. Catching the file while it is open settles it. Failing that,
-the shape of the loop and the size of the reads decide.
+the reads are taken to be new, unless they are as small as a status or the loop is seen to keep nothing.
 """
 
 from __future__ import annotations
 
-from .loops import Loop
+from .loops import NO_LOOP, Loop
 from .system.procfs import Task
 
 LEAST_PER_CALL = 256  # Log lines and status files are shorter.
@@ -21,7 +21,7 @@ class Rereads:
         self.path = ""  # Set once the thread has read more from a file than the file holds.
         self._bytes_by_path: dict[str, int] = {}
         self._per_call = 0.0
-        self._loop = Loop()
+        self._loop = NO_LOOP
         self._start_over()
 
     def _start_over(self) -> None:
@@ -67,11 +67,10 @@ class Rereads:
         if self.path or self._per_call < LEAST_PER_CALL:
             return False
         loop = self._loop
-        if loop.polls(seen_asleep=self._sleeps):
+        if loop.work == "none":
             looks_new = self._per_call >= _TOO_BIG_FOR_A_STATUS
-        else:
-            plainly_new = loop.streams or loop.is_finite or not self._sleeps
-            looks_new = plainly_new or self._per_call >= _BIG_FOR_A_STATUS
+        else:  # A coroutine's loop is on no stack.
+            looks_new = bool(loop.header) or not self._sleeps or self._per_call >= _BIG_FOR_A_STATUS
         # It must look new twice in a row, since one look may catch a polling thread outside its loop's own lines.
         before, self._looked_new = self._looked_new, looks_new
         return before and looks_new

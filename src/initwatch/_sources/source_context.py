@@ -1,4 +1,4 @@
-"""What the source around a running line shows: the statement, the locks held there, and the loop. No I/O."""
+"""What the source around a running line shows: the statement, the locks held there, and the loop."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from .._diagnosis.waits.from_source import MPI_METHODS
 from .._diagnosis.waits.syntax import calls_in, statement_tokens, without_escapes
 from .._model.evidence import Communicator
 from . import communicators
-from .loops import Loop, is_comprehension, loop_of
+from .loops import AnyLoop, Function, Loop, is_comprehension, loop_of
+from .system.source import read_source
 
 _IMPORTS_MPI4PY = re.compile(r"^[^#\n]*\b(from|import) +mpi4py\b", re.M)
 # A line that can begin a statement: not empty, no comment, no closing bracket and no later clause.
@@ -81,6 +82,20 @@ def _enclosing(tree: ast.AST, number: int) -> list[ast.stmt]:
     return found
 
 
+def _function_named(lines: list[str], name: str) -> Function | None:
+    start = re.compile(rf"\s*(async )?def {re.escape(name)}\(")
+    if (at := next((at for at, line in enumerate(lines) if start.match(line)), None)) is None:
+        return None
+    block, _ = _block_around(lines, at)
+    functions = (node for node in (ast.walk(block) if block else ()) if isinstance(node, Function))
+    return next((function for function in functions if function.name == name), None)
+
+
+def read_context(pid: int, file: str, line: int) -> SourceContext:
+    """Can hang: the source may lie on a hung mount."""
+    return around(read_source(pid, file), line)
+
+
 def around(source: str, number: int) -> SourceContext:
     """Cached, and one call at a time: a witness's ranks all stand at the same lines, and parsing holds the GIL."""
     key = hash(source), number
@@ -103,14 +118,14 @@ def _around(source: str, number: int) -> SourceContext:
     subjects = (item.context_expr for node in blocks if node.body[0].lineno <= line for item in node.items)
     holds = [ast.unparse(subject) for subject in subjects if not isinstance(subject, ast.Call)]
     uses_mpi = "mpi4py" in source and bool(_IMPORTS_MPI4PY.search(source))
-    loop = next((node for node in enclosing if isinstance(node, ast.For | ast.While)), None)
+    loop = next((node for node in enclosing if isinstance(node, AnyLoop)), None)
     calls = (call for call in calls_in(code) if uses_mpi or call.name in ("reduce", "gather", "scatter"))
     owners = [call.owner for call in calls if MPI_METHODS.fullmatch(call.name)]
     owner, whole = (_parse(owners[0]), _parse(source)) if owners else (None, None)
     communicator = communicators.trace(owner, whole, number) if owner and whole else "unknown"
-    found = loop_of(loop, uses_mpi) if loop else None
+    found = loop_of(loop, uses_mpi, lambda name: _function_named(lines, name)) if loop else None
     if found is None and enclosing and is_comprehension(enclosing[0]):
-        found = Loop(code, is_finite=True, counts_turns=True, goes_through_work=True)
+        found = Loop(code, "each_turn", counts_turns=True)
     outer = (
         node
         for node in enclosing[1:]

@@ -1,66 +1,90 @@
 """Evidence that cannot be read is not evidence of a stall.
 
-A stall is a period in which no counter moved. Sandboxes and hardened hosts hide some counters, and there a
-thread may be at work unseen. That is noted as progress of the kind `unmeasured`, for a thread that has run
-since the last look, or that waits on the very thing which is hidden. A thread that never runs is still stuck.
+A stall is a period in which no signal advanced. Sandboxes and hardened hosts hide some counters, and a source can
+fail. A thread may then be at work unseen, so its progress is unknown. That holds only for a thread that has run since
+the last look, or that waits on the very thing which is hidden. A thread that never runs is still stuck.
 """
 
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING
 
 from .._diagnosis.waits.resolve import wait_of
-from .._model.claims import LOCK_KINDS, PEER_KINDS, SLEEP_KINDS
-from .._model.evidence import Lock, Thread
-from .process import Process
-from .system import locks as kernel_locks
-
-if TYPE_CHECKING:
-    from .._base.raw_stacks import RawThread
+from .._model.claims import DELEGATING_KINDS, LOCK_KINDS, PEER_KINDS, SLEEP_KINDS, Wait
+from .._model.evidence import Thread
+from .look import Look, Source
+from .loops import NO_LOOP
+from .system import locks
 
 _FILES = "its reads and writes cannot be counted here"
 _SOCKETS = "the bytes on its connections cannot be counted here"
 _MAPPED = "its reading of the mapped file {} cannot be counted here"
 _HOLDER = "this system does not show who holds the lock {}"
+_RETURNS = "whether it gets further cannot be seen"
+_CHILDREN = "the work of its children cannot be seen"
 # gVisor only samples which thread runs, so one that does little may go unnoticed for this long.
 _COARSE_CLOCK_SEC = 30.0
 
 
-class Unmeasured:
-    def __init__(self, process: Process) -> None:
-        self._process = process
+class Unmeasured(Source):
+    subject = "which of its threads run"
+    restarts = True
+
+    def __init__(self) -> None:
         self._cpu: dict[int, float | None] = {}  # By thread, as the rank itself last told it.
         self._ran_at: dict[int, float] = {}
 
-    def note(
-        self, stacks: list[RawThread], threads: list[Thread], locks: tuple[Lock, ...], now: float
-    ) -> None:
-        before, self._cpu = self._cpu, {raw["tid"]: raw["cpu"] for raw in stacks}
+    def look(self, look: Look) -> None:
+        before, self._cpu = self._cpu, {thread.tid: look.raw_of(thread)["cpu"] for thread in look.threads}
         ran_at, self._ran_at = self._ran_at, {}
-        for thread in threads:
-            tid, task = thread.tid, self._process.tasks.get(thread.tid)
+        for thread in look.threads:
+            tid, task = thread.tid, look.counters.tasks.get(thread.tid)
             clock = before.get(tid), self._cpu.get(tid)
-            has_run = tid in self._process.meter.ran or (None not in clock and clock[0] != clock[1])
-            self._ran_at[tid] = now if has_run else ran_at.get(tid, now)
+            has_run = tid in look.counters.meter.ran or (None not in clock and clock[0] != clock[1])
+            self._ran_at[tid] = look.now if has_run else ran_at.get(tid, look.now)
             is_coarse = task is not None and not task.sched and not task.sleeps
-            may_have_run = has_run or (is_coarse and now - self._ran_at[tid] < _COARSE_CLOCK_SEC)
-            works = thread.lead or not thread.daemon
-            if works and (hidden := self._hidden(thread, locks, has_run, may_have_run)):
-                self._process.meter.note("unmeasured", tid, now, target=hidden)
+            may_have_run = has_run or (is_coarse and look.now - self._ran_at[tid] < _COARSE_CLOCK_SEC)
+            if thread.lead or not thread.daemon:
+                wait = wait_of(thread)
+                if why := _awaited_unseen(look, wait) or _works_unseen(
+                    look, thread, wait, has_run, may_have_run
+                ):
+                    look.history.unknown(tid, look.now, why)
 
-    def _hidden(self, thread: Thread, locks: tuple[Lock, ...], has_run: bool, may_have_run: bool) -> str:
-        process, wait = self._process, wait_of(thread)
-        if wait.kind in LOCK_KINDS:
-            is_known = any(each.path == wait.target and (each.marker or each.holders) for each in locks)
-            is_hidden = not is_known and sys.platform == "linux" and not kernel_locks.are_listed()
-            return _HOLDER.format(wait.target) if is_hidden else ""
-        if wait.kind in (*PEER_KINDS, "idle"):
+
+def _awaited_unseen(look: Look, wait: Wait) -> str:
+    if wait.kind in LOCK_KINDS:
+        found = (lock for lock in look.evidence.locks if lock.path == wait.target)
+        if any(lock.marker or lock.holders for lock in found):
             return ""
-        if not process.counts_files:
-            return _FILES if has_run else ""
-        if not process.counts_sockets and (has_run or (may_have_run and wait.kind not in SLEEP_KINDS)):
-            return _SOCKETS
-        if not process.counts_mapped and may_have_run and (path := process.mapped_file()[0]):
-            return _MAPPED.format(path)
+        is_listed = sys.platform != "linux" or look.attempt(
+            "locks", lambda: look.read.directly(locks.are_listed), False
+        )
+        return "" if is_listed and "holders" not in look.unknown else _HOLDER.format(wait.target)
+    return _CHILDREN if "children" in look.unknown and wait.kind in DELEGATING_KINDS else ""
+
+
+def _works_unseen(look: Look, thread: Thread, wait: Wait, has_run: bool, may_have_run: bool) -> str:
+    unknown = look.unknown
+    only_polls = wait.kind in SLEEP_KINDS and look.loops.get(thread.tid, NO_LOOP).work == "none"
+    if wait.kind in (*LOCK_KINDS, "idle") or not unknown:
         return ""
+    if (
+        has_run
+        and not only_polls
+        and ("returns" in unknown or ("loops" in unknown and wait.kind not in PEER_KINDS))
+    ):
+        return _RETURNS
+    if wait.kind in PEER_KINDS:
+        return ""
+    if "files" in unknown:
+        return _FILES if has_run else ""
+    if (
+        "sockets" in unknown
+        and not only_polls
+        and (has_run or (may_have_run and wait.kind not in SLEEP_KINDS))
+    ):
+        return _SOCKETS
+    if "mapped" in unknown and may_have_run and (path := look.counters.mapped_file()[0]):
+        return _MAPPED.format(path)
+    return ""

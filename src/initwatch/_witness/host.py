@@ -29,7 +29,7 @@ from .._base.streams import write_line
 from .._base.threads import try_thread, wait_until
 from .._inprocess.shared_state import SharedState
 from .lifeline import Lifeline
-from .waiting import InputWait
+from .loop import InputWait
 
 if TYPE_CHECKING:
     from .._inprocess.protocol import RankConfig, Start, ToRank

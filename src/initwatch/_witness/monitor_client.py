@@ -14,8 +14,8 @@ from .._base.settings import DEFAULT_PERIOD, look_interval
 from .._diagnosis.summary import may_be_a_cause, without_background_threads
 from .._model.evidence import Snapshot, Span
 from .._monitor.transport.messages import Goodbye, Receipt, Sighting
+from .loop import InputWait
 from .monitor_link import MonitorLink
-from .waiting import InputWait
 
 _RESEND_SEC = 0.25
 _MOST_SPANS = 768

@@ -10,18 +10,17 @@ from msgspec import structs
 from .._base import masking
 from .._base.formatting import clean, printable
 from .._base.pids import ancestors
-from .._base.settings import first_look
 from .._diagnosis.endings import REQUESTS_TO_END
 from .._inprocess import shared_state as shared
 from .._inprocess.protocol import RankConfig, RawFailure
 from .._model.evidence import MOST_ANCESTORS, Exit, Failure, Snapshot, Span, Stage
-from .._sources.sampler import failure_of
+from .._sources.reader import Limiter
+from .._sources.stacks import failure_of
 from .._sources.system import procfs
-from .._sources.system.limit import Limiter
-from .sampler_thread import Sample
 
 _HANDLER_SEC = 1.0  # Any exception this soon after a signal may have been raised by the signal's handler.
-_LEFT = "it is no longer watched: it called exec(), or closed every descriptor"
+_FROM_OUTSIDE = "it is watched from outside, with no phases or exceptions: "
+_LEFT, _NO_HOOKS = "it called exec(), or closed every descriptor", "initwatch did not load in its Python"
 
 
 def _described(pid: int) -> str:
@@ -35,8 +34,11 @@ def _described(pid: int) -> str:
 
 
 class SnapshotBuilder:
-    def __init__(self, state: shared.SharedState, config: RankConfig, inside: bool) -> None:
+    def __init__(
+        self, state: shared.SharedState, config: RankConfig, inside: bool, *, has_armed: bool = True
+    ) -> None:
         self._state, self._config = state, config
+        self.has_armed = has_armed
         self._armed_at = config["armed_at"]
         self._serial = 0  # Of the last finished phase that was read.
         self._passed: deque[str] = deque(maxlen=32)
@@ -83,6 +85,13 @@ class SnapshotBuilder:
     def _ended_by(self) -> str:
         """The ancestor whose signal ended the rank, if any. `_inprocess.hooks.kill_notes` records the signal."""
         cells = self._state.cells
+        if (
+            self.left_at
+            and self.exit is not None
+            and self.exit.signal in REQUESTS_TO_END
+            and not cells[shared.ENDED_BY]
+        ):
+            return "an unseen sender"  # Nearly always that is the launcher.
         signalled_at, sender = cells[shared.ENDED_AT], int(cells[shared.ENDED_BY])
         # The rank itself is the sender when it signals a child that it has just forked, since that child
         # still has the shared file open.
@@ -121,17 +130,11 @@ class SnapshotBuilder:
         self._passed.extend(span.name for span in spans if span.name not in self._passed)
         return spans
 
-    def snapshot(self, now: float, sample: Sample | None) -> Snapshot:
+    def snapshot(self, now: float, evidence: Snapshot) -> Snapshot:
+        """`evidence` is from `WatchedProcess.evidence`."""
         config, cells, stage = self._config, self._state.cells, self.stage
-        phases, period = self._state.open_phases(), self._state.period(config["period"])
-        stamp = cells[shared.STAMP]
-        evidence = Snapshot(rank=0)
-        if sample is not None and sample.stamp == stamp:
-            # The first sample is due a little after the checkpoint. That much time before it
-            # counts as watched, and no more if the sample came late.
-            watched = sample.time - max(sample.first - first_look(period), stamp)
-            looked = watched if sample.number > 1 else 0.0
-            evidence = structs.replace(sample.evidence, looked_sec=looked, sample_age=now - sample.time)
+        phases, stamp = self._state.open_phases(), cells[shared.STAMP]
+        outside = (_FROM_OUTSIDE + (_LEFT if self.has_armed else _NO_HOOKS),) if self.left_at else ()
         # A rank that a hook armed never says that it is ready, so its exit may be a normal end. If it is
         # then killed in its teardown, as in MPI_Finalize when another rank fails, it ended at the kill.
         had_finished = stage == "ready" or (config["automatic"] and self._was_killed)
@@ -150,12 +153,8 @@ class SnapshotBuilder:
             host=printable(config["host"]),
             world=clean(config["world"]),
             stage=stage,
-            liveness="dead"
-            if self._reported_exit() is not None
-            else "unreachable"
-            if self.left_at
-            else evidence.liveness,
-            period=period,
+            liveness="dead" if self._reported_exit() is not None else evidence.liveness,
+            outside=bool(self.left_at),
             paused=bool(cells[shared.PAUSES]),
             phase=() if stage == "ready" else self._failed_in or names,
             passed=tuple(self._passed),
@@ -164,15 +163,13 @@ class SnapshotBuilder:
                 for name, (_, start, *_) in zip(names, phases, strict=True)
             ),
             elapsed_sec=now - self._armed_at,
-            quiet_sec=max(now - stamp, 0.0),
             ready_sec=cells[shared.READY_AT] - self._armed_at if cells[shared.READY_AT] else None,
             ending_sec=max(now - ended, 0.0) if ended else None,
             unwatched_sec=max(ended - stamp, 0.0)
             if ended == self.died_at and not self.was_seen_alive
             else 0.0,
             status=self.status,
-            missing=(_LEFT,) if self.left_at else evidence.missing,
-            silent_sec=now - self.left_at if self.left_at else 0.0,
+            missing=(*evidence.missing, *outside),
             failure=self.failure,
             ended_by=self._ended_by(),
             exit=self._reported_exit(),

@@ -1,46 +1,53 @@
-"""The witness's loop for one rank: when to sample it, what to tell the monitor and the rank, and when to end.
+"""The watch over one rank: what to tell the monitor and the rank, and when to end.
 
-Each turn reads the messages that have come, checks whether the rank still exists, orders a sample if one
-is due, and sends a snapshot if one is due. Then it sleeps until the earliest of those is due again.
-
-The witness stays after its rank is ready, because the monitor still wants to know if that rank dies or
-holds up another. The loop ends when the rank has gone or leaves.
+It stays after its rank is ready, because the monitor still wants to know if that rank dies or holds up another. A
+rank whose socket has ended, as after exec(), is watched on from outside. One that could not arm is the same from the
+start. The watch ends when the rank has gone or leaves.
 """
 
 from __future__ import annotations
 
+import operator
 import socket
 from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from msgspec import structs
+
 from .._base.masking import conceal
 from .._base.message_socket import MessageSocket
-from .._base.settings import OVERDUE_SEC, first_look, look_after, look_interval
+from .._base.settings import look_interval
+from .._base.worker import Worker
 from .._diagnosis.endings import may_be_second_hand
 from .._inprocess.protocol import RankConfig, ToRank, ToWitness
-from .._inprocess.shared_state import STAMP, SharedState
+from .._inprocess.shared_state import SharedState
 from .._model.evidence import Exit, Snapshot, Stage
+from .._sources.look import Order
 from .._sources.system import blocked, procfs
+from .._sources.system.watcher import DetailsAnswer, StacksAnswer, WatcherLink
+from . import loop
 from .fallback_report import FallbackReport, claim_first_death, own_finding
-from .sampler_thread import Sample, SamplerThread
+from .helpers import Helpers
+from .loop import STATE_TICK_SEC, InputWait
 from .snapshot_builder import SnapshotBuilder
-from .waiting import STATE_TICK_SEC, InputWait
+from .watched import NEVER, Sample, WatchedProcess
 
 if TYPE_CHECKING:
     from .._sources.system.exits import RankProcess
     from .lifeline import Lifeline
     from .monitor_client import MonitorClient
 
-_NEVER = float("inf")
 _RESTING_TICK_SEC = 2.0
-_BURST_SEC, _BURST_INTERVAL_SEC = 1.6, 0.2  # When the monitor asks for a look now: how long, and how often.
 _LAST_REPORT_SEC = 0.6  # So that the rank's stderr is closed within a second of its death.
+_LAST_REPORT_OF_UNARMED_SEC = 3.0
 _WARN_UNDELIVERED_SEC = 0.6
 _RETRY_OUTCOME_SEC = 600.0  # How long "ready" or a failure is sent again.
 _RETRY_CLOSING_SEC = 1.5  # The same, to a monitor that has said that it is closing.
 _MONITOR_GONE_SEC = 30.0  # A monitor that is silent for this long is taken to have gone.
 _RECONNECT_SEC, _RECONNECT_IN_STARTUP_SEC = 1.0, 30.0
+
+_ranks_here: set[int] = set()  # The pids of the ranks that this process watches.
 
 
 class Witness:
@@ -52,18 +59,33 @@ class Witness:
         process: RankProcess | None = None,
         lifeline: Lifeline | None = None,
         stderr: int | None = None,
+        unarmed: WatchedProcess | None = None,
     ) -> None:
-        """The last three are given in a witness process. Without them, the witness is a thread of the rank."""
+        """Without `process`, the witness is a thread of the rank. An `unarmed` rank has been watched so far as another
+        process, and its `sock` has ended.
+        """
         self._state, self._config, self._process, self._lifeline = state, config, process, lifeline
-        self._builder = SnapshotBuilder(state, config, inside=process is None)
+        self._builder = SnapshotBuilder(state, config, inside=process is None, has_armed=unarmed is None)
         self._fallback = FallbackReport(config["first_line_only"], stderr)
         self._client: MonitorClient | None = None
         self._connect_at: float | None = 0.0  # When to try to make the client. None once it has been made.
         self._socket: MessageSocket[ToRank, ToWitness] = MessageSocket(sock)
         self._input = InputWait()
-        self._sampler = SamplerThread(state, config, process is None, self._socket.send, self._input.wake)
+        self._worker = Worker("sampler")
+        self._link = WatcherLink(state, config, self._socket.send, is_inside=process is None)
+        self.rank = rank = unarmed or WatchedProcess(
+            config["pid"], config["period"], self._worker, self._input.wake
+        )
+        rank.worker, rank.wake = self._worker, self._input.wake
+        rank.order = Order(is_inside=process is None)
+        if unarmed is None:
+            rank.state, rank.watcher = state, self._link
+        else:
+            self._builder.left_at = monotonic()
+        self._helpers = Helpers(rank)
         self._handled: Sample | None = None
-        self._ordered_at = self._burst_until = self._children_checked_at = 0.0
+        self._helpers_looks: list[Sample | None] = []
+        self._children_checked_at = 0.0
         self._claim: socket.socket | None = None  # From `claim_first_death`.
         self._sent: set[str] = set()  # Tags of messages that have gone to the rank.
         self._socket_ended_at: float | None = None
@@ -109,34 +131,51 @@ class Witness:
             self._send_once(("say", f"initwatch: {what}, and keeps trying"))
 
     def run(self) -> None:
+        _ranks_here.add(self.rank.pid)
         try:
-            timeout = 0.0
-            while True:
-                self._wait(timeout)
-                self._receive(now := monotonic())
-                if self._lifeline is not None and self._lifeline.has_left():
-                    return
-                if self._rank_has_gone():
-                    break
-                timeout = min(self._sample(now), self._update_monitor(now), now + self._tick()) - monotonic()
-            self._report_ending()
+            loop.run(self)
+            if not self._has_left():
+                self._report_ending()
         finally:
+            _ranks_here.discard(self.rank.pid)
             self._fallback.close()
             self._release_claim()
-            self._sampler.close()
+            self._link.is_closed = True
+            self._helpers.close()
+            self.rank.close()
+            self._worker.close(0.3 if self._process is None else 0.0)
             if self._client is not None:
                 self._client.close()
             self._input.close()
             self._socket.close()
 
-    def _wait(self, timeout: float) -> None:
+    def _has_left(self) -> bool:
+        return self._lifeline is not None and self._lifeline.has_left()
+
+    def turn(self, now: float) -> float | None:
+        self._marks = self._state.marks()
+        self._receive(now)
+        if self._has_left() or self._rank_has_gone():
+            return None
+        self._take_looks(now)
+        self._check_for_wait_on_children(now)
+        stage, client = self._builder.stage, self._client
+        is_asked_for = stage == "ready" and client is not None and client.receipt.sample_ready_ranks
+        self.rank.is_wanted = is_asked_for or (stage == "starting" and bool(self.rank.period))
+        return min(self._update_monitor(now), now + self._tick())
+
+    def processes(self) -> list[WatchedProcess]:
+        """None while the rank is dying, and none once it has failed: its last look shows what it failed in."""
+        is_dying = self._socket.ended and not self._builder.left_at
+        return [] if is_dying or self._builder.stage == "failed" else [self.rank, *self._helpers.watched]
+
+    def wait(self, timeout: float) -> None:
         descriptors = [] if self._socket.ended else [self._socket.fileno()]
         if self._process is not None and self._process.pidfd is not None:
             descriptors.append(self._process.pidfd)
         self._input.wait(
             timeout, self._client, descriptors, self._needs_a_turn if self.ticks_itself else None
         )
-        self._marks = self._state.marks()
 
     def _needs_a_turn(self) -> bool:
         return self._state.marks() != self._marks
@@ -153,7 +192,7 @@ class Witness:
             claim.close()
 
     def _claim_first_death(self) -> bool:
-        if self._claim is None and self._client is not None and self._process is not None:
+        if self._claim is None and self._client is not None and self._lifeline is not None:
             if self._builder.stage == "starting" and not self._builder.exit_began:
                 self._claim = claim_first_death(self._client.address)
         return self._claim is not None
@@ -164,7 +203,7 @@ class Witness:
         if period != self._period:
             self._period = period
             self._socket.send(("period",))
-        must_poll_for_death = self._socket.ended or (
+        must_poll_for_death = (self._socket.ended and not self._builder.left_at) or (
             self._process is not None and self._process.pidfd is None
         )
         owes_outcome = self._builder.stage != "starting" and "delivered" not in self._sent
@@ -174,7 +213,9 @@ class Witness:
         return _RESTING_TICK_SEC if may_wait_for_us else look_interval(period) / 2
 
     def _snapshot(self) -> Snapshot:
-        return self._builder.snapshot(monotonic(), self._sampler.latest)
+        evidence = self.rank.evidence(now := monotonic())
+        evidence.helpers = self._helpers.snapshots() if evidence.threads else ()
+        return self._builder.snapshot(now, evidence)
 
     def _send_once(self, message: ToRank) -> None:
         if message[0] not in self._sent:
@@ -184,9 +225,9 @@ class Witness:
     def _receive(self, now: float) -> None:
         for message in self._socket.receive(0):
             if message[0] == "stacks":
-                self._sampler.take_answer(*message[1:])
+                self._link.stacks_answers.put(StacksAnswer(*message[1:]))
             elif message[0] == "details":
-                self._sampler.details.take_answer(message[1:])
+                self._link.details_answers.put(DetailsAnswer(*message[1:]))
             elif message[0] == "status":
                 self._builder.status = tuple(message[1][:50])
             elif message[0] == "finished" and message[1]:
@@ -200,12 +241,15 @@ class Witness:
         for receipt in client.collect(now):
             self._send_once(("heard",))
             may_ask = receipt.ask_ras == self._config["rank"]
-            self._sampler.details.ras_permitted_at = client.made_after(receipt) if may_ask else -_NEVER
+            permitted_at, pids = (
+                (client.made_after(receipt), tuple(_ranks_here.copy())) if may_ask else (-NEVER, ())
+            )
+            self.rank.order = structs.replace(self.rank.order, ras_permitted_at=permitted_at, ras_pids=pids)
             self._builder.keeps_watching = receipt.keep_watching
             if receipt.keep_watching:
                 self._send_once(("keep_watching",))
             if receipt.look:
-                self._burst_until = now + _BURST_SEC
+                self.rank.ask(now)
 
     def _rank_has_gone(self) -> bool:
         """Whether the rank has died, or has closed its socket and leaves the witness nothing to do.
@@ -232,61 +276,33 @@ class Witness:
     def _is_done_without_socket(self, now: float, ended_at: float) -> bool:
         """For a rank whose socket has ended, but that has not died. It is about to, or it called exec()."""
         builder, client = self._builder, self._client
-        if builder.exit_began or now - ended_at < 0.5:
-            return False
-        if ended_at + 0.5 > builder.left_at and procfs.is_alive(self._config["pid"]):
-            builder.left_at = now
-            self._release_claim()
         if not builder.left_at:
-            return now - ended_at > 30
+            if builder.exit_began or now - ended_at < 0.5:
+                return False
+            if not procfs.is_alive(self._config["pid"]):
+                return now - ended_at > 30
+            builder.left_at, self._link.is_closed, self.rank.watcher = now, True, None
+            self._release_claim()
         # The rank lives on and can no longer say that it is ready. A monitor still wants to know if it dies.
         if client is None or client.receipt.closing:
             return True
         return now - (client.heard or client.started) > _MONITOR_GONE_SEC + client.heartbeat
 
-    def _sample(self, now: float) -> float:
-        """Handles a finished sample, and orders the next if it is due. Returns when to call again."""
-        sample, client = self._sampler.latest, self._client
-        if sample is not None and sample is not self._handled:
+    def _take_looks(self, now: float) -> None:
+        looks = [helper.latest for helper in self._helpers.watched]
+        if self._client is not None and not all(map(operator.is_, looks, self._helpers_looks)):
+            self._client.note_change()
+        if (sample := self.rank.latest) is not None and sample is not self._handled:
             self._handled = sample
             self._handle_sample(now, sample)
-        period, stamp = self._state.period(self._config["period"]), self._state.cells[STAMP]
-        stage = self._builder.stage
-        in_burst = now < self._burst_until and stage != "failed"  # Its last sample shows what it failed in.
-        monitor_asks = in_burst or (stage == "ready" and client is not None and client.receipt.curious)
-        self._check_for_wait_on_children(now)
-        if self._sampler.busy or self._socket.ended or not (monitor_asks or (period and stage == "starting")):
-            return _NEVER
-        if in_burst:
-            due = self._ordered_at + min(look_interval(period), _BURST_INTERVAL_SEC)
-        else:
-            due = self._next_sample_at(sample, period, stamp)
-        if now < due:
-            return due
-        self._ordered_at = now
-        self._sampler.order(stamp, period, was_asked=in_burst)
-        return _NEVER
-
-    def _next_sample_at(self, last: Sample | None, period: float, stamp: float) -> float:
-        if last is None or last.stamp != stamp:  # The first sample since the checkpoint.
-            return stamp + first_look(period)
-        due = self._ordered_at + look_after(period, self._ordered_at - stamp)
-        # Sample again just as a minute or a period without progress is complete, so that the verdict is not late.
-        snapshot = self._snapshot()
-        idle = min([snapshot.looked_sec, *(progress.age for progress in snapshot.progress)])
-        if 0 < idle < period:
-            limit = min(period, OVERDUE_SEC) if idle < OVERDUE_SEC else period
-            due = min(due, last.time + limit - idle + 0.005)
-        if last.time < stamp + period:  # Sample at the deadline too, in case the rank has just frozen.
-            return min(due, stamp + period)
-        if last.number == 1:  # The deadline has passed, and it takes two samples to measure progress.
-            return min(due, last.time + 0.03)
-        return due
+        self._helpers_looks = [helper.latest for helper in self._helpers.watched]
 
     def _handle_sample(self, now: float, sample: Sample) -> None:
         snapshot, client = self._snapshot(), self._client
+        if self._process is not None:  # From inside, py-spy would be a child that the job did not make.
+            self._helpers.choose(snapshot, now)
         if client is not None:
-            client.note_sample(snapshot, was_asked=now < self._burst_until + 1)
+            client.note_sample(snapshot, was_asked=self.rank.was_asked(now - 1))
         alone = client is None or not client.is_heard(now)
         if snapshot.automatic and alone != self._was_alone and not (client and client.may_yet_answer(now)):
             self._was_alone = alone
@@ -321,7 +337,7 @@ class Witness:
         builder, client = self._builder, self._client
         spans = builder.finished_phases()
         if client is None:
-            return _NEVER
+            return NEVER
         client.add_spans(spans)
         phases = self._state.open_phases()
         if spans or phases != self._phases:
@@ -342,10 +358,10 @@ class Witness:
             self._send_once(("delivered", False))
             client.close()
             self._client = None
-            return _NEVER
+            return NEVER
         if awaits_traceback:
             return now + 0.02
-        return client.due() if client.due() > now else _NEVER  # If overdue, the wait ends when it can send.
+        return client.due() if client.due() > now else NEVER  # If overdue, the wait ends when it can send.
 
     def _follow_delivery(self, now: float, client: MonitorClient) -> bool:
         """Tells a finished rank whether the monitor has its outcome. True if no monitor is left to stay for."""
@@ -381,7 +397,8 @@ class Witness:
         elif builder.exit is not None or not client.delivered:
             client.add_spans(builder.finished_phases())
             already_known = "say" in self._sent or (client.delivered and self._outcome[0] == builder.stage)
-            give_up, halfway = began + _LAST_REPORT_SEC, began + _LAST_REPORT_SEC / 2
+            give_up = began + (_LAST_REPORT_SEC if builder.has_armed else _LAST_REPORT_OF_UNARMED_SEC)
+            halfway = began + _LAST_REPORT_SEC / 2
             heard = client.deliver(self._snapshot, self._input, give_up)
             # One receipt proves only that the monitor was alive then. A second, a moment later, proves
             # that it lived long enough to log the death.

@@ -27,13 +27,13 @@ def innermost_index(frames: Sequence[Frame]) -> int:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     return _LIBRARY.match(file) is not None
 
 
 def is_installed(file: str) -> bool:
     """Whether a file belongs to Python or to any installed package, and so is not the job's own."""
-    return _is_library(file) or "-packages/" in file
+    return is_library(file) or "-packages/" in file
 
 
 def is_pool_worker(frames: Stack) -> bool:
@@ -42,7 +42,7 @@ def is_pool_worker(frames: Stack) -> bool:
 
 def users_index(frames: Sequence[Frame]) -> int:
     """The innermost frame that is not the standard library's or one of the waiting libraries'."""
-    found = (at for at in range(len(frames) - 1, -1, -1) if not _is_library(frames[at].file))
+    found = (at for at in range(len(frames) - 1, -1, -1) if not is_library(frames[at].file))
     return next(found, innermost_index(frames))
 
 

@@ -120,6 +120,14 @@ def wait_of(thread: Thread) -> Wait:
     """Cached, since most ranks of a large job wait alike. The key leaves out what differs from rank to rank."""
     of_lock = tuple((name, thread.facts[name]) for name in ("path", "class") if name in thread.facts)
     alike = structs.replace(
-        thread, name="", tid=min(thread.tid, 1), ident=0, arrived_sec=None, awaits=(), facts=of_lock, owner=0
+        thread,
+        name="",
+        tid=min(thread.tid, 1),
+        ident=0,
+        arrived_sec=None,
+        awaits=(),
+        awaited_sec=None,
+        facts=of_lock,
+        owner=0,
     )
     return from_frames.with_facts(_resolve_cached(structs.astuple(alike)), thread.facts)

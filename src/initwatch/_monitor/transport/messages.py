@@ -66,7 +66,7 @@ class Receipt(Struct, tag=True, omit_defaults=True, gc=False):
     period: float = 0.0  # The monitor's own.
     pace: float = 0.0  # The least time between snapshots that only tell of a new phase.
     report_dir: str = ""  # Only in the first receipts. A witness amends the report if the monitor is killed.
-    curious: bool = False  # Something is stalled, so look at a ready rank too.
+    sample_ready_ranks: bool = False  # Something is stalled, so look at a ready rank too.
     look: bool = False  # Look now.
     ask_ras: int | None = None  # The witness of this rank may ask NCCL's RAS, if it does so at once.
     keep_watching: bool = False  # How a rank ends matters even after it was ready.

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Collection
 from contextlib import suppress
 
+from ..._base.pids import ancestors
 from . import blocked, procfs, sockets
 
 _SHOW_PEER, _PEER = 4, 2  # UDIAG_SHOW_PEER and UNIX_DIAG_PEER.
@@ -35,9 +36,22 @@ def _has_other_end(pid: int, ends: Collection[str], mode: str) -> bool:
 def awaited(pid: int, tid: int, files: dict[int, str], among: Collection[int]) -> tuple[int, ...]:
     """Those of the processes `among` that the thread waits for. Can hang: it reads memory."""
     if (child := blocked.awaited_child(pid, tid)) is not None:
-        return tuple(each for each in procfs.children(pid) if each in among and child in (each, 0))
+        children = [other for other in procfs.children(pid) if other in among and child in (other, 0)]
+        # A shell asks for any child. While it has one in the foreground, that is the one that it waits for.
+        return tuple([other for other in children if not procfs.is_in_the_background(other)] or children)
     descriptors, is_writing = blocked.awaited_descriptors(pid, tid)
     names = {files.get(descriptor, "") for descriptor in descriptors}
     ends = {name for name in names if name.startswith("pipe:")}
     ends |= {_unix_peer(name) for name in names if name.startswith("socket:")} - {""}
     return tuple(other for other in among if ends and _has_other_end(other, ends, "r" if is_writing else "w"))
+
+
+def awaited_relatives(pid: int, tid: int, files: dict[int, str]) -> tuple[int, ...]:
+    """As `awaited`, among the process's descendants, its parent and its siblings."""
+    parents = ancestors(pid)[:1]
+    among = {
+        *procfs.descendants(pid),
+        *parents,
+        *(child for parent in parents for child in procfs.children(parent)),
+    }
+    return awaited(pid, tid, files, {other for other in among - {pid} if not procfs.is_witness(other)})

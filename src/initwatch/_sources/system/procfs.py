@@ -12,6 +12,7 @@ import re
 import time
 from collections.abc import Container
 from contextlib import suppress
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -22,6 +23,16 @@ _TICK = 1 / os.sysconf("SC_CLK_TCK") if hasattr(os, "sysconf") else 0.01
 _MOST_THREADS = 1024
 _MOST_DESCRIPTORS = 4096
 _MOST_DESCENDANTS = 256
+_INT_AND_QUIT = 0b110
+_OF_THE_SYSTEM = (
+    "/usr/lib/locale/",
+    "/usr/share/",
+    "/etc/",
+    "/dev/shm/mpi",
+    "/dev/shm/sem.",
+    "/dev/shm/nccl",
+    "/SYSV",
+)
 _PYTHON = re.compile(r"(.*/)?(lib)?python[^/]*$")
 STATES = {"R": "running", "S": "sleeping", "D": "in uninterruptible sleep", "T": "stopped",
           "t": "stopped by a debugger", "Z": "dead", "X": "dead", "I": "sleeping"}  # fmt: skip
@@ -199,6 +210,14 @@ def has_run(pid: int, before: dict[int, Task]) -> bool:
         return True
 
 
+def tasks_within_totals(
+    pid: int, before: dict[int, Task]
+) -> tuple[tuple[Task, Task] | None, dict[int, Task]]:
+    """The process's totals just before and after its threads' counters, and those counters."""
+    first, found, last = totals(pid), tasks(pid, before), totals(pid)
+    return None if first is None or last is None else (first, last), found
+
+
 def totals(pid: int) -> Task | None:
     """The I/O of the whole process, finished threads and reaped children included. None if refused."""
     io = _io(f"/proc/{pid}")
@@ -231,16 +250,31 @@ def children(pid: int, tids: list[int] | None = None) -> dict[int, int]:
     return found
 
 
-def descendants(pid: int, tids: list[int] | None = None, leaving_out: Container[int] = ()) -> dict[int, int]:
-    """Each descendant, with the thread of `pid` that it descends from. Witnesses are left out too."""
-    found: dict[int, int] = {}
-    pending = list(children(pid, tids).items())
+class Descent(NamedTuple):
+    tid: int  # The thread that it descends from,
+    child: int  # and through which child of that thread.
+
+
+def descendants(
+    pid: int, tids: list[int] | None = None, leaving_out: Container[int] = ()
+) -> dict[int, Descent]:
+    """Witnesses are left out too."""
+    found: dict[int, Descent] = {}
+    pending = [(child, Descent(tid, child)) for child, tid in children(pid, tids).items()]
     while pending and len(found) < _MOST_DESCENDANTS:
-        child, tid = pending.pop()
+        child, descent = pending.pop()
         if child not in found and child not in leaving_out and not is_witness(child):
-            found[child] = tid
-            pending += [(grandchild, tid) for grandchild in children(child)]
+            found[child] = descent
+            pending += [(grandchild, descent) for grandchild in children(child)]
     return found
+
+
+def is_in_the_background(pid: int) -> bool:
+    """A shell with no job control starts `command &` with SIGINT and SIGQUIT ignored."""
+    with suppress(OSError):
+        if ignored := re.search(rb"SigIgn:\s*([0-9a-f]+)", read(f"/proc/{pid}/status")):
+            return int(ignored[1], 16) & _INT_AND_QUIT == _INT_AND_QUIT
+    return False
 
 
 def is_witness(pid: int) -> bool:
@@ -254,6 +288,23 @@ def is_witness(pid: int) -> bool:
 def command(pid: int) -> list[str]:
     """Can hang: it reads the process's memory."""
     return [os.fsdecode(part) for part in read(f"/proc/{pid}/cmdline", 1 << 18).rstrip(b"\0").split(b"\0")]
+
+
+def environment(pid: int) -> dict[str, str]:
+    """The variables that it started with. Can hang, as `command` can."""
+    entries = (
+        os.fsdecode(entry).partition("=") for entry in read(f"/proc/{pid}/environ", 1 << 22).split(b"\0")
+    )
+    return {name: value for name, _, value in entries}
+
+
+def cwd(pid: int) -> str:
+    return os.readlink(f"/proc/{pid}/cwd")
+
+
+def size(path: str) -> int:
+    """Can hang."""
+    return os.stat(path).st_size
 
 
 def descriptors(pid: int) -> dict[int, str]:
@@ -279,6 +330,17 @@ def position(pid: int, descriptor: int) -> tuple[int, str]:
     return int(fields[1]), ("r", "w", "rw", "")[int(fields[3], 8) & 3]
 
 
+def offsets(pid: int, files: dict[int, str]) -> dict[str, tuple[int, str]]:
+    """As `position`, for each of the job's open files but its stdout and stderr."""
+    found: dict[str, tuple[int, str]] = {}
+    for descriptor, path in files.items():
+        if is_file(path) and path not in (files.get(1), files.get(2)):
+            with suppress(OSError):
+                at, modes = position(pid, descriptor)
+                found[path] = found.get(path, (0, ""))[0] + at, modes
+    return found
+
+
 def catch_open(pid: int, taken: dict[int, str], seconds: float) -> str | None:
     """Polls the lowest free descriptor numbers for `seconds`, to catch a file that is open only for a moment."""
     free = [number for number in range(len(taken) + 2) if number not in taken][:2]
@@ -298,15 +360,25 @@ def catch_open(pid: int, taken: dict[int, str], seconds: float) -> str | None:
     return None
 
 
-def mapped_files(pid: int) -> dict[tuple[str, int], int]:
+def mapped_files(pid: int, *, without_code: bool = False) -> dict[tuple[str, int], int]:
     """The length of each mapping of a file, by path and offset. Can hang."""
-    found = {}
+    found, code = {}, set()
     for line in read(f"/proc/{pid}/maps", 1 << 22).splitlines():
         fields = line.split(None, 5)
         if len(fields) == 6 and is_file(path := os.fsdecode(fields[5])):
             start, end = (int(address, 16) for address in fields[0].split(b"-"))
             found[path, int(fields[2], 16)] = end - start
-    return found
+            if without_code and b"x" in fields[1]:
+                code.add(path)
+    return {key: length for key, length in found.items() if key[0] not in code}
+
+
+def mapped_data(pid: int) -> dict[tuple[str, int], int]:
+    """The mappings that may be a job's input: no code, nothing small, and none of the system's own. Can hang."""
+    found = mapped_files(pid, without_code=True).items()
+    return {
+        key: length for key, length in found if length >= 1 << 16 and not key[0].startswith(_OF_THE_SYSTEM)
+    }
 
 
 def runs_python(pid: int, *, embedded_too: bool = False) -> bool:
@@ -314,6 +386,13 @@ def runs_python(pid: int, *, embedded_too: bool = False) -> bool:
     if _PYTHON.match(os.readlink(f"/proc/{pid}/exe")):
         return True
     return embedded_too and any(_PYTHON.match(path) and ".so" in path for path, _ in mapped_files(pid))
+
+
+def is_python(pid: int) -> bool:
+    try:
+        return runs_python(pid)
+    except OSError:
+        return False
 
 
 def oom_kills() -> int:

@@ -106,7 +106,7 @@ def conclude(scene: Scene) -> Report:
     snapshots = present + _absent_ranks(scene, absent, unobserved)
     roster = {snapshot.rank: snapshot for snapshot in reversed(snapshots)}
     watched = max(snapshot.looked_sec for snapshot in present)
-    report = Report("ready", scene.age + watched, size, [], [roster[rank] for rank in range(size)])
+    report = Report("ready", scene.age, size, [], [roster[rank] for rank in range(size)])
     note = "every rank exited while it was watched"
     if any(snapshot.stage != "ready" for snapshot in present):
         report.findings = diagnose(snapshots + scene.others, size, coverage=ATTACHED, unobserved=unobserved)

@@ -7,55 +7,98 @@ on the ranks are sampled eight times a period, as a witness would do it, and so 
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import os
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from msgspec import structs
 
-from ..._base.background import BackgroundQueue
 from ..._base.errors import UsageError
 from ..._base.launchers import local_size
 from ..._base.pids import ancestors
-from ..._base.settings import details_after
 from ..._base.threads import accept_signals
+from ..._base.worker import Worker
 from ..._diagnosis.describe.ras import note_if_withheld
 from ..._diagnosis.ras import decide
 from ..._diagnosis.waits.resolve import wait_of
 from ..._model.evidence import Exit, Snapshot
 from ..._model.report import Report
-from ..._sources import roles
-from ..._sources.outside import OutsideProcess
+from ..._sources.reader import Reader
 from ..._sources.system import procfs, ras
 from ..._sources.system.exits import exit_of_zombie
-from ..._sources.system.limit import Limiter
-from ..helpers import note_awaited
+from ..._sources.system.outside_stacks import NoInterpreter
+from .. import loop, roles
+from ..watched import NEVER, WatchedProcess
 from . import search
 from .conclusion import Scene, conclude
 
-_LOOKS_PER_PERIOD = 8
 _THREADS = 16
 _MOST_OTHERS = 32
+_LAST_LOOK_SEC = 0.2
+
+
+class Observation:
+    """The watch of `attach`. It has several workers, since each look mostly waits for py-spy."""
+
+    def __init__(self, pids: Sequence[int], period: float) -> None:
+        self._input, self._workers = loop.InputWait(), [Worker("attach") for _ in pids[:_THREADS]]
+        for worker in self._workers:
+            worker.add(
+                accept_signals
+            )  # py-spy inherits this thread's signal mask, and Ctrl-C must end it too.
+        shared = zip(pids, itertools.cycle(self._workers))
+        self.watched = [WatchedProcess(pid, period, worker, self._input.wake) for pid, worker in shared]
+        self.wanted = self.watched
+        self._has_enough: Callable[[WatchedProcess], bool] = bool
+        for process in self.watched:
+            process.look_soon()
+
+    def run_until(self, has_enough: Callable[[WatchedProcess], bool]) -> None:
+        self._has_enough = has_enough
+        loop.run(self)
+
+    def run_for(self, seconds: float) -> None:
+        """Until each process has been watched for this long in all."""
+        self.run_until(lambda process: process.evidence(time.monotonic()).looked_sec >= seconds)
+
+    def turn(self, now: float) -> float | None:
+        is_done = all(process.death or self._has_enough(process) for process in self.wanted)
+        return None if is_done else NEVER
+
+    def processes(self) -> Collection[WatchedProcess]:
+        return self.wanted
+
+    def wait(self, timeout: float) -> None:
+        self._input.wait(min(max(timeout, 0.0), 1.0))
+
+    def close(self) -> None:
+        for process in self.watched:
+            process.close()
+        for worker in self._workers:
+            worker.close(_LAST_LOOK_SEC)
+        self._input.close()
+
+
+def _as_far_as_watched(snapshot: Snapshot) -> Snapshot:
+    """An unarmed process has no checkpoints, and nothing is known of the time before the first look."""
+    return structs.replace(snapshot, elapsed_sec=snapshot.looked_sec, quiet_sec=snapshot.looked_sec)
 
 
 def attach(pids: Sequence[int], period: float) -> list[Report]:
     """Raises UsageError if no rank can be read at or under `pids`."""
     named, tree = search.tree(pids)
     with contextlib.ExitStack() as stack:
-        limit = stack.enter_context(contextlib.closing(Limiter(1.0)))
-        pythons, refused = search.python_processes(tree, pids, limit)
-        watched = {
-            pid: stack.enter_context(contextlib.closing(OutsideProcess(pid, details_after(period))))
-            for pid in pythons
-        }
-        _look_at_all(watched.values())
-        refused += [pid for pid in pythons if isinstance(watched[pid].error, PermissionError)]
-        readable = {_executable(pid) for pid in pythons if watched[pid].stacks}
+        read = stack.enter_context(contextlib.closing(Reader()))
+        pythons, refused = search.python_processes(tree, pids, read)
+        watch = stack.enter_context(contextlib.closing(Observation(pythons, period)))
+        watched = {process.pid: process for process in watch.watched}
+        watch.run_until(lambda process: process.latest is not None)
+        refused += [pid for pid in pythons if isinstance(watched[pid].known.stacks_error, PermissionError)]
+        readable = {_executable(pid) for pid in pythons if watched[pid].known.stacks}
         if refused and not readable:
             raise search.permission_error(refused[0], pids)
-        candidates = {pid: watched[pid].candidate(named=pid in named) for pid in pythons}
+        candidates = {pid: roles.candidate(watched[pid], named=pid in named) for pid in pythons}
         worlds = roles.worlds(list(candidates.values()))
         rank_of = {member.process.pid: member.rank for world in worlds for member in world}
         if not rank_of:
@@ -63,41 +106,43 @@ def attach(pids: Sequence[int], period: float) -> list[Report]:
         others = [each for pid, each in watched.items() if pid not in rank_of and _may_matter(each)]
         del others[_MOST_OTHERS:]
         watched = {pid: watched[pid] for pid in rank_of}
+        watch.wanted = [*watched.values(), *others]
 
         def scene_of(world: list[roles.Member]) -> Scene:
             ranks = [watched[member.process.pid] for member in world]
-            environ = ranks[0].environ
+            environ = ranks[0].known.environ
             return Scene(
                 [
-                    rank.snapshot(member.rank, member.world_size, period)
+                    _as_far_as_watched(rank.snapshot(member.rank, member.world_size))
                     for rank, member in zip(ranks, world, strict=True)
                 ],
-                max(rank.age for rank in ranks),
+                time.monotonic() - min(rank.born for rank in ranks),
                 local_size(environ),
-                dict(search.siblings_left_out([rank.pid for rank in ranks], tree, environ, limit)),
+                dict(search.siblings_left_out([rank.pid for rank in ranks], tree, environ, read)),
                 _failed_siblings(world, tree),
                 # If py-spy reads the same executable in another process, then Python has shut down in this one.
-                [rank.pid for rank in ranks if rank.has_no_interpreter and _executable(rank.pid) in readable],
+                [
+                    rank.pid
+                    for rank in ranks
+                    if isinstance(rank.known.stacks_error, NoInterpreter)
+                    and _executable(rank.pid) in readable
+                ],
                 [member.rank for member in world if member.guessed],
                 refused,
-                _other_snapshots(others, world, rank_of, period),
+                _other_snapshots(others, world, rank_of),
             )
 
-        _watch([*watched.values(), *others], period, until=period)
+        watch.run_for(period)
         if any(_needs_longer(conclude(scene_of(world)), period) for world in worlds):
-            _watch([*watched.values(), *others], period, until=2 * period)
+            watch.run_for(2 * period)
         worlds = _renumbered(candidates, watched) or worlds
-        return [_final(scene_of(world), watched, is_only_world=len(worlds) == 1) for world in worlds]
+        return [_final(scene_of(world), is_only_world=len(worlds) == 1) for world in worlds]
 
 
-def _final(scene: Scene, ranks: dict[int, OutsideProcess], *, is_only_world: bool) -> Report:
+def _final(scene: Scene, *, is_only_world: bool) -> Report:
     """The report, with what NCCL's RAS says if it may be asked."""
     if not (report := conclude(scene)).waits_with_nobody_missing:
         return report
-    scene.snapshots = [ranks[snapshot.pid].with_ras_evidence(snapshot) for snapshot in scene.snapshots]
-    for snapshot in scene.snapshots:
-        snapshot.sample_age = ranks[snapshot.pid].sample_age
-    report = conclude(scene)
     is_size_known = any(snapshot.world_size for snapshot in scene.snapshots) and not scene.guessed
     is_whole = is_only_world and is_size_known and not scene.refused
     decision = decide(report, may_have_other_ranks=not is_whole or len(scene.snapshots) > report.world_size)
@@ -109,47 +154,21 @@ def _final(scene: Scene, ranks: dict[int, OutsideProcess], *, is_only_world: boo
     return conclude(scene)
 
 
-def _may_matter(process: OutsideProcess) -> bool:
-    threads = process.latest.threads
+def _may_matter(process: WatchedProcess) -> bool:
+    threads = process.latest.evidence.threads if process.latest else ()
     return bool(threads) and wait_of(threads[0]).kind != "idle" and not procfs.is_witness(process.pid)
 
 
 def _other_snapshots(
-    others: list[OutsideProcess], world: list[roles.Member], rank_of: dict[int, int], period: float
+    others: list[WatchedProcess], world: list[roles.Member], rank_of: dict[int, int]
 ) -> list[Snapshot]:
     """Each with the rank that it helps, if any. The helpers of other worlds' ranks are left out."""
     own, found = {member.process.pid: member.rank for member in world}, []
-    for snapshot in (process.snapshot_by_role(period) for process in others):
+    for snapshot in (_as_far_as_watched(process.snapshot_by_role()) for process in others):
         helped = next((pid for pid in snapshot.ancestors if pid in rank_of), None)
         if snapshot.liveness != "dead" and (helped is None or helped in own):
             found.append(structs.replace(snapshot, rank=own.get(helped or 0, -1)))
     return found
-
-
-def _look(process: OutsideProcess) -> None:
-    accept_signals()  # py-spy inherits this thread's signal mask, and Ctrl-C must end it too.
-    process.look()
-    note_awaited(process.latest, process.pid, process.limit)
-
-
-def _look_at_all(processes: Collection[OutsideProcess]) -> None:
-    """On several threads, since each look mostly waits for py-spy."""
-    errors: list[BaseException] = []
-    queues = [BackgroundQueue("attach", errors.append, len(processes)) for _ in range(_THREADS)]
-    for queue, process in zip(itertools.cycle(queues), processes):
-        queue.add(functools.partial(_look, process))
-    for queue in queues:
-        queue.flush(float("inf"))  # Every step of a look has a time limit of its own.
-    if errors:
-        raise errors[0]
-
-
-def _watch(ranks: Collection[OutsideProcess], period: float, until: float) -> None:
-    """Samples the ranks until each has been watched for `until` seconds in all."""
-    while min(rank.watched_sec for rank in ranks) < until:
-        due = time.monotonic() + min(period / _LOOKS_PER_PERIOD, 2.0)
-        _look_at_all(ranks)
-        time.sleep(max(due - time.monotonic(), 0.0))
 
 
 def _needs_longer(report: Report, period: float) -> bool:
@@ -165,13 +184,13 @@ def _needs_longer(report: Report, period: float) -> bool:
 
 
 def _renumbered(
-    candidates: dict[int, roles.Candidate], watched: dict[int, OutsideProcess]
+    candidates: dict[int, roles.Candidate], watched: dict[int, WatchedProcess]
 ) -> list[list[roles.Member]]:
     """The worlds anew, if a worker has reached init_process_group, and so shown its rank, since the first look.
 
     Empty if none has, or if the new worlds would include a process that was not watched.
     """
-    latest = (process.candidate(named=candidates[pid].named) for pid, process in watched.items())
+    latest = (roles.candidate(process, named=candidates[pid].named) for pid, process in watched.items())
     changed = {
         now.pid: now
         for now in latest

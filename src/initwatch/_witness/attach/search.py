@@ -12,9 +12,9 @@ import psutil
 from ..._base.errors import UsageError
 from ..._base.launchers import launcher_identity
 from ..._base.pids import ancestors
-from ..._sources.process import environment
+from ..._sources.kernel import environment
+from ..._sources.reader import Reader
 from ..._sources.system import procfs
-from ..._sources.system.limit import Limiter
 
 MOST_PROCESSES = 512
 
@@ -80,10 +80,10 @@ def _is_witness(pid: int) -> bool:
     return procfs.is_witness(pid) and not procfs.children(pid)
 
 
-def _is_python(pid: int, limit: Limiter) -> bool:
+def _is_python(pid: int, read: Reader) -> bool:
     """Whether it is Python, or embeds libpython. Raises PermissionError for a process that may not be read."""
     try:
-        return limit(("maps", pid), lambda: procfs.runs_python(pid, embedded_too=True))
+        return read(procfs.runs_python, pid, embedded_too=True)
     except PermissionError:
         raise
     except OSError:
@@ -91,13 +91,13 @@ def _is_python(pid: int, limit: Limiter) -> bool:
 
 
 def python_processes(
-    pids: Sequence[int], asked_for: Sequence[int], limit: Limiter
+    pids: Sequence[int], asked_for: Sequence[int], read: Reader
 ) -> tuple[list[int], list[int]]:
     """The Python processes among `pids`, and those that may not be read. `asked_for`: the user's arguments."""
     found, refused = [], []
     for pid in pids:
         try:
-            if _is_python(pid, limit):
+            if _is_python(pid, read):
                 found.append(pid)
         except PermissionError:
             if procfs.is_alive(pid):
@@ -113,7 +113,7 @@ def python_processes(
 
 
 def siblings_left_out(
-    ranks: Sequence[int], looked_at: Sequence[int], environ: Mapping[str, str], limit: Limiter
+    ranks: Sequence[int], looked_at: Sequence[int], environ: Mapping[str, str], read: Reader
 ) -> Iterator[tuple[int, int]]:
     """The rank and pid of each process of the same job that shares a parent with `ranks` but was not named."""
 
@@ -122,6 +122,6 @@ def siblings_left_out(
 
     parents = {pid for rank in ranks for pid in ancestors(rank)[:1]} - {1, *looked_at}
     for pid in sorted({child for parent in parents for child in procfs.children(parent)} - {*looked_at}):
-        other = environment(pid, limit)
+        other = environment(pid, read)
         if (rank := launcher_identity(other)[0]) is not None and job(other) == job(environ):
             yield rank, pid

@@ -4,8 +4,8 @@ import pytest
 from msgspec import structs
 
 from initwatch._sources.loops import Loop
-from initwatch._sources.progress import ProgressMeter
-from initwatch._sources.readings import Lookups, Reading, Role
+from initwatch._sources.meter import Meter
+from initwatch._sources.readings import Lookups, Reading, ThreadContext
 from initwatch._sources.source_context import around
 from initwatch._sources.system.procfs import Task
 from initwatch._sources.system.sockets import Socket
@@ -20,18 +20,18 @@ def loop_in(source):
 
 def measure(each_second, tid=LEAD, role=None, lookups=None, **series):
     """What advanced in the last of ten seconds. `series` are functions of the time."""
-    meter, roles = ProgressMeter(), {LEAD: Role(lead=True), OTHER: Role()}
-    roles[tid] = structs.replace(role or Role(), lead=tid == LEAD)
+    meter, roles = Meter(), {LEAD: ThreadContext(lead=True), OTHER: ThreadContext()}
+    roles[tid] = structs.replace(role or ThreadContext(), lead=tid == LEAD)
     for time in range(10):
         task = Task(**{name: amount * time for name, amount in each_second.items()})
         reading = Reading(time, {tid: task}, **{name: value(time) for name, value in series.items()})
         meter.advance(reading, roles, lookups or Lookups())
-    return {each.kind: each.target for each in meter.progress(9) if each.age == 0}, meter
+    return {each.kind: each.target for each in meter.history.signals(9) if each.age == 0}, meter
 
 
 def test_an_advancing_offset_is_reading_and_names_the_file():
     found, meter = measure({"read": 8192, "reads": 1}, files=lambda time: {"/m/w.bin": (8192 * time, "r")})
-    assert found == {"read": "/m/w.bin"} and round(meter.progress(9)[0].rate) == 8192
+    assert found == {"read": "/m/w.bin"} and round(meter.history.signals(9)[0].rate) == 8192
 
 
 def test_rereading_one_file_is_no_progress_however_large_it_is():
@@ -45,7 +45,9 @@ def test_ever_new_files_are_progress_even_in_a_loop_that_looks_like_polling():
     lookups = Lookups(catch_open=lambda: next(names), size=lambda path: 4000)
     assert (
         "read"
-        in measure({"read": 40_000, "reads": 20}, role=Role(loop=loop_in(POLL_LOOP)), lookups=lookups)[0]
+        in measure(
+            {"read": 40_000, "reads": 20}, role=ThreadContext(loop=loop_in(POLL_LOOP)), lookups=lookups
+        )[0]
     )
 
 
@@ -64,7 +66,9 @@ def test_ever_new_files_are_progress_even_in_a_loop_that_looks_like_polling():
 )
 def test_without_a_glimpse_the_loop_and_the_size_of_the_reads_decide(loop, per_read, is_progress):
     counters = {"read": 20 * per_read, "reads": 20, "sleeps": 10}
-    assert ("read" in measure(counters, role=Role(loop=loop_in(loop), blocked="sleep"))[0]) == is_progress
+    assert (
+        "read" in measure(counters, role=ThreadContext(loop=loop_in(loop), blocked="sleep"))[0]
+    ) == is_progress
 
 
 def test_memory_that_fills_is_progress_and_a_slow_leak_is_not():
@@ -100,7 +104,7 @@ def test_a_download_is_progress_and_heartbeats_and_requests_are_not():
 
 def test_computing_is_told_from_polling_on_crowded_cores():
     assert "cpu" in measure({"cpu": 0.05, "queued": 0.9, "sleeps": 2})[0]
-    assert "cpu" not in measure({"cpu": 0.1, "sleeps": 5}, tid=OTHER, role=Role(daemon=True))[0]
+    assert "cpu" not in measure({"cpu": 0.1, "sleeps": 5}, tid=OTHER, role=ThreadContext(daemon=True))[0]
     assert "cpu" not in measure({"cpu": 0.05, "queued": 0.9, "sleeps": 500})[0]
 
 
@@ -108,8 +112,8 @@ def test_short_lived_compilers_count_when_they_are_reaped():
     assert "child" in measure({"sleeps": 5}, reaped_cpu=lambda time: 0.4 * time)[0]
     assert (
         "child"
-        not in measure({"sleeps": 5}, role=Role(loop=loop_in(POLL_LOOP)), reaped_cpu=lambda time: 0.2 * time)[
-            0
-        ]
+        not in measure(
+            {"sleeps": 5}, role=ThreadContext(loop=loop_in(POLL_LOOP)), reaped_cpu=lambda time: 0.2 * time
+        )[0]
     )
     assert "child" not in measure({"sleeps": 5}, reaped_cpu=lambda time: 0.01 * time)[0]

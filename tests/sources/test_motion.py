@@ -1,14 +1,14 @@
 """One odd look at a thread does not undo what the looks before it showed."""
 
 from initwatch._diagnosis.waits.resolve import wait_of
-from initwatch._sources.progress import ProgressMeter
-from initwatch._sources.stack_history import StackHistory
+from initwatch._sources.meter import Meter
+from initwatch._sources.motion import Motion
 from tests.snapshots import locking
 
 
 def paths(*threads):
-    motion, meter = StackHistory(), ProgressMeter()
-    shown = [motion.follow([each], [wait_of(each)], meter, float(at))[0] for at, each in enumerate(threads)]
+    motion, meter = Motion(), Meter()
+    shown = [motion.follow([each], meter, float(at))[0] for at, each in enumerate(threads)]
     return [wait_of(each).target for each in shown]
 
 

@@ -1,21 +1,45 @@
-"""The witness's one wait: for a message from the rank or the monitor, the rank's death, or a new sample."""
+"""The one loop of the witness and of `attach`, and its one wait.
+
+A `Watch` has processes to look at and somebody to report to. Each turn of the loop lets it take in what has come
+and send what is due, orders the looks that are due, and sleeps until any of that is due again. The looks run on
+other threads, so a slow probe never delays the news of a death.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from .._base.native import Lock, Selector, socket_pair
 
 if TYPE_CHECKING:
     from .monitor_client import MonitorClient
+    from .watched import WatchedProcess
 
 STATE_TICK_SEC = 0.2  # Writing the shared state wakes nobody, so the witness reads it this often.
 
 
+class Watch(Protocol):
+    def turn(self, now: float) -> float | None:
+        """Returns when it wants its next turn, or None to end the loop."""
+
+    def processes(self) -> Iterable[WatchedProcess]: ...
+
+    def wait(self, timeout: float) -> None:
+        """Returns early when a look has ended, or a message has come."""
+
+
+def run(watch: Watch) -> None:
+    while (due := watch.turn(now := monotonic())) is not None:
+        due = min([due, *(process.look_if_due(now) for process in watch.processes())])
+        watch.wait(due - monotonic())
+
+
 class InputWait:
+    """A wait for a message from a rank or the monitor, a rank's death, or the end of a look."""
+
     def __init__(self) -> None:
         self._wake_reader, self._wake_writer = socket_pair()
         self._closing = Lock()  # Or `wake` could write to another rank's socket, which has taken the number.

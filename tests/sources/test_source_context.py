@@ -32,7 +32,7 @@ def test_comments_and_strings_are_no_code(recwarn):
                 step("#1")  # here, then flock(f)
     ''')
     assert (context.code, context.holds, context.loop.is_endless) == ('step("#1")', (), True)
-    assert not (context.loop.takes_a_lock or context.loop.probes_ranks or context.loop.asks or recwarn.list)
+    assert not (context.loop.takes_a_lock or context.loop.probes_ranks or recwarn.list)
 
 
 def test_a_file_that_does_not_parse_still_gives_its_line():

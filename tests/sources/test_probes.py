@@ -9,9 +9,10 @@ import time
 
 import pytest
 
-from initwatch._sources.outside import OutsideProcess
+from initwatch._sources.look import Order
+from initwatch._sources.reader import Limiter, Unanswered
+from initwatch._sources.sampler import Sampler
 from initwatch._sources.system import locks, mounts, procfs, pyspy, sockets
-from initwatch._sources.system.limit import Limiter, Unanswered
 from tests.jobs import PATIENCE, ROOT, until
 
 
@@ -119,16 +120,16 @@ def test_stacks_are_read_again_only_once_the_process_has_run(jobs):
         "def first(): input('in first\\n')\ndef second(): input('in second\\n')\nfirst(), second()"
     )
 
+    def function():
+        return sampler.look(Order()).threads[0].frames[-1].function
+
     def is_reused():
-        before = process.stacks
-        process.look()
-        return before is not None and process.stacks is before
+        before = sampler.known.stacks
+        return function() == "first" and sampler.known.stacks is before
 
     job.expect("in first")
-    with contextlib.closing(OutsideProcess(job.pid)) as process:
+    with contextlib.closing((sampler := Sampler(job.pid)).read):
         until(is_reused, "a look that needs no py-spy")
-        assert process.latest.threads[0].frames[-1].function == "first"
         job.tell()
         job.expect("in second")
-        process.look()
-        assert process.latest.threads[0].frames[-1].function == "second"
+        assert function() == "second"

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from .._diagnosis.waits.resolve import wait_of
 from .._diagnosis.work import FORMING
 from .._model.claims import LOCK_KINDS, PEER_KINDS, SLEEP_KINDS, Wait
 from .._model.evidence import Stack, Thread
-from .progress import ProgressMeter
+from .look import Look, Source
+from .meter import Meter
 
 _MOST_PLACES = 256
 _MAY_BE_THE_WORLD = ("world", "default", "unknown")
@@ -35,18 +37,23 @@ class _Track:
         self.places: set[tuple[Stack, bool]] = {_place(thread)}
 
 
-class StackHistory:
+class Motion(Source):
+    subject = "the history of its stacks"
+    covers = ("returns",)
+    restarts = True
+
     def __init__(self) -> None:
         self._tracks: dict[tuple[int, int], _Track] = {}
 
-    def follow(
-        self, threads: list[Thread], waits: list[Wait], meter: ProgressMeter, now: float
-    ) -> list[Thread]:
-        """Notes progress in the meter, and returns the threads as they should be reported."""
+    def look(self, look: Look) -> None:
+        look.threads = self.follow(look.threads, look.counters.meter, look.now)
+
+    def follow(self, threads: list[Thread], meter: Meter, now: float) -> list[Thread]:
+        """Notes progress, and returns the threads as they should be reported."""
         tracks, self._tracks = self._tracks, {}
         shown = []
-        for thread, wait in zip(threads, waits, strict=True):
-            key = thread.ident, thread.tid
+        for thread in threads:
+            key, wait = (thread.ident, thread.tid), wait_of(thread)
             track = tracks.get(key)
             self._tracks[key] = track or _Track(thread, wait)
             thread, wait = self._through_retries(self._tracks[key], thread, wait)
@@ -69,7 +76,7 @@ class StackHistory:
         return thread, wait
 
     @staticmethod
-    def _step(track: _Track, thread: Thread, wait: Wait, meter: ProgressMeter, now: float) -> Thread:
+    def _step(track: _Track, thread: Thread, wait: Wait, meter: Meter, now: float) -> Thread:
         before, settled, works = (
             track.thread,
             track.settled,
@@ -82,7 +89,9 @@ class StackHistory:
             is_looping = thread.wakes and thread.blocked == "futex" and meter.has_traffic
             if left or is_looping:
                 of_all = track.wait.kind == "collective" and track.wait.members in _MAY_BE_THE_WORLD
-                meter.note("collective" if of_all else "moved", thread.tid, now, target=track.wait.where)
+                meter.history.advanced(
+                    "collective" if of_all else "moved", thread.tid, now, target=track.wait.where
+                )
         if _identity(wait) != _identity(track.wait):
             track.arrived = now
         # Coming to rest at a new place is progress. A thread that computes is only passing through.
@@ -92,7 +101,7 @@ class StackHistory:
         if stayed and rests and _place(thread) not in track.places and len(track.places) < _MOST_PLACES:
             track.places.add(_place(thread))
             if works and track.arrived is not None:
-                meter.note("moved", thread.tid, track.arrived, target=wait.where)
+                meter.history.advanced("moved", thread.tid, track.arrived, target=wait.where)
         thread.arrived_sec = None if track.arrived is None else now - track.arrived
         track.thread, track.wait = thread, wait
         track.settled = thread if stayed and thread.blocked == before.blocked else None

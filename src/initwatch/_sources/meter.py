@@ -6,16 +6,13 @@ heartbeats. Each rule here asks for a sign that the bytes are new or that the wo
 
 from __future__ import annotations
 
-import re
-
 from msgspec import structs
 
-from .._model.evidence import Progress
-from .readings import ZERO, Lookups, Reading, Role, Step, delta, is_computing
+from .history import History
+from .readings import ZERO, Interval, Lookups, Reading, ThreadContext, delta, is_computing
 from .rereads import LEAST_PER_CALL, Rereads
 from .system.procfs import Task
 
-_LOG = re.compile(r"\.(log|out|err|jsonl)(\.\d+)?$|(^|/)(std(out|err)|logs?)([./]|$)|tfevents")
 _LEAST_BYTES = 512
 _LEAST_BACKGROUND_RATE = 8192
 _PAGE_OF_DATA = 4000  # More than a log line.
@@ -23,19 +20,10 @@ _LEAST_FILLING_RATE = 1 << 18
 _BULK = 32768
 
 
-def _logged(step: Step) -> int:
-    """The bytes that have gone to open log files since the last reading."""
-    return sum(
-        at - step.before.files.get(path, (0,))[0]
-        for path, (at, modes) in step.now.files.items()
-        if "w" in modes and _LOG.search(path.rpartition("/")[2])
-    )
-
-
-class ProgressMeter:
+class Meter:
     def __init__(self) -> None:
-        self._before: Reading | None = None
-        self._latest: dict[tuple[str, int], tuple[float, float, str]] = {}  # When, how fast, and what.
+        self.last: Reading | None = None
+        self.history = History()
         self._rereads: dict[int, Rereads] = {}
         self._counted: dict[str, int] = {}  # Each open file's offset when it last counted.
         self._most_mapped = self._most_anonymous = 0
@@ -43,6 +31,7 @@ class ProgressMeter:
         self._steps: dict[str, int] = {}  # How often each has moved on since it was opened or rewound.
         self._leads: set[int] = set()
         self.ran: set[int] = set()  # The threads that ran between the last two readings.
+        self.wrote: set[int] = set()  # Those that wrote anything, to a file or not.
         self.has_traffic = False
 
     @property
@@ -52,28 +41,10 @@ class ProgressMeter:
             (each.path for tid, each in self._rereads.items() if each.path and tid in self._leads), ""
         )
 
-    def note(self, kind: str, tid: int, time: float, rate: float = 0.0, target: str = "") -> None:
-        earlier = self._latest.get((kind, tid))
-        if (
-            earlier is not None
-            and time > earlier[0]
-            and self._before is not None
-            and kind not in ("cpu", "child")
-        ):
-            # Spread over any pause since the last time, and smoothed.
-            rate *= min((time - self._before.time) / (time - earlier[0]), 1.0)
-            rate, target = (rate + earlier[1]) / 2, target or earlier[2]
-        self._latest[kind, tid] = time, rate, target
-
-    def progress(self, now: float) -> tuple[Progress, ...]:
-        newest = sorted(self._latest.items(), key=lambda item: -item[1][0])[:24]
-        self._latest = dict(newest)
-        return tuple(
-            Progress(kind, now - time, rate, what, tid) for (kind, tid), (time, rate, what) in newest
-        )
-
-    def advance(self, now: Reading, roles: dict[int, Role], lookups: Lookups) -> None:
-        before = self._before
+    def advance(self, now: Reading, contexts: dict[int, ThreadContext], lookups: Lookups) -> None:
+        before, self.ran, self.wrote = self.last, set(), set()
+        if before is None:  # What was counted before now is not to be counted later.
+            self._counted, self._steps, self._reaped, self._most_mapped = {}, {}, None, 0
         if before is not None and now.time > before.time:
             used = {
                 tid: delta(task, before.tasks.get(tid, ZERO))
@@ -83,6 +54,7 @@ class ProgressMeter:
             self.ran = {
                 tid for tid, each in used.items() if each.cpu or each.sleeps or each.reads or each.writes
             }
+            self.wrote = {tid for tid, task in used.items() if task.written}
             self._add_finished_threads(now, before, used)
             offsets = {path: (before.files.get(path, (at,))[0], at) for path, (at, _) in now.files.items()}
             self._steps = {
@@ -90,8 +62,8 @@ class ProgressMeter:
                 for path, (was, at) in offsets.items()
                 if at >= was
             }
-            step = Step(now, before, used, roles, lookups)
-            self._leads = {tid for tid in now.tasks if step.role(tid).lead}
+            step = Interval(now, before, used, contexts, lookups)
+            self._leads = {tid for tid in now.tasks if step.context(tid).lead}
             for rule in (
                 self._reading,
                 self._writing,
@@ -104,7 +76,7 @@ class ProgressMeter:
         self._counted = {path: min(self._counted.get(path, at), at) for path, (at, _) in now.files.items()}
         self._rereads = {tid: each for tid, each in self._rereads.items() if tid in now.tasks or tid == 0}
         self._most_mapped = self._most_mapped or now.mapped
-        self._before = now
+        self.last = now
 
     @staticmethod
     def _add_finished_threads(now: Reading, before: Reading, used: dict[int, Task]) -> None:
@@ -116,53 +88,57 @@ class ProgressMeter:
             if rest.read >= _BULK or rest.written >= 1 << 20:  # Our own log threads write too.
                 used[0] = rest
 
-    def _advanced(self, step: Step, mode: str) -> tuple[int, str]:
-        """How far the offsets of files open to read ("r") or write ("w") have moved, and which most."""
+    def _read_on(self, step: Interval) -> tuple[int, str]:
+        """How far the offsets of the files that are open to read have moved, and which most."""
         moves = [
             (at - self._counted[path], path)
             for path, (at, modes) in step.now.files.items()
-            if mode in modes
-            and at - self._counted.get(path, at) >= _LEAST_BYTES
             # One advance of the offset is not enough: a polling loop may be caught before its read, then after it.
-            and (mode == "w" or self._steps.get(path, 0) >= 2)
-            and not (_LOG.search(path.rpartition("/")[2]) if mode == "w" else path.endswith(".log"))
+            if "r" in modes
+            and at - self._counted.get(path, at) >= _LEAST_BYTES
+            and self._steps.get(path, 0) >= 2
         ]
         return sum(move for move, _ in moves), max(moves)[1] if moves else ""
 
-    def _count(self, step: Step, kind: str, tid: int, amount: int, path: str) -> None:
-        self.note(kind, tid, step.now.time, amount / step.seconds, path)
+    def _count(self, step: Interval, kind: str, tid: int, amount: int, path: str) -> None:
+        self.history.moved_bytes(kind, tid, step.now.time, amount, step.seconds, path)
         if path in step.now.files:
             self._counted[path] = step.now.files[path][0]
 
-    def _reading(self, step: Step) -> None:
-        moved, path = self._advanced(step, "r")
+    def _reading(self, step: Interval) -> None:
+        moved, path = self._read_on(step)
         if path and step.now.files[path][1] == "rw" and sum(each.written for each in step.used.values()) > 0:
             path = ""  # Writing moves the same offset.
         in_doubt: dict[int, Task] = {}
-        readers = sorted(step.used.items(), key=lambda item: (not step.role(item[0]).lead, -item[1].read))
+        readers = sorted(step.used.items(), key=lambda item: (not step.context(item[0]).lead, -item[1].read))
         for tid, used in [reader for reader in readers if reader[1].read][:4]:
-            role = step.role(tid)
+            context = step.context(tid)
             if path and used.read >= min(moved, max(each.read for each in step.used.values())) / 2:
                 self._count(step, "read", tid, min(used.read, moved), path)
                 path = ""
-            elif role.importing:
+            elif context.importing:
                 self._count(step, "read", tid, used.read, "Python modules")
-            elif not role.lead and used.read < _LEAST_BACKGROUND_RATE * step.seconds:
+            elif not context.lead and used.read < _LEAST_BACKGROUND_RATE * step.seconds:
                 continue
-            elif role.blocked in ("pipe_read", "file_system") and role.target not in ("", self.rereading):
+            elif context.blocked in ("pipe_read", "file_system") and context.target not in (
+                "",
+                self.rereading,
+            ):
                 if used.read >= LEAST_PER_CALL * used.reads:
-                    self._count(step, "read", tid, used.read, role.target)
-            elif role.blocked != "socket":  # TLS reads show here too, and are judged as received.
+                    self._count(step, "read", tid, used.read, context.target)
+            elif context.blocked != "socket":  # TLS reads show here too, and are judged as received.
                 in_doubt[tid] = used
         if in_doubt:
             self._judge(step, in_doubt)
 
-    def _judge(self, step: Step, readers: dict[int, Task]) -> None:
+    def _judge(self, step: Interval, readers: dict[int, Task]) -> None:
         """For threads whose reading no open file's offset accounts for."""
         records = {tid: self._rereads.setdefault(tid, Rereads()) for tid in readers}
         wanted = [
             records[tid].wants_open_file(
-                used, step.role(tid).loop, step.role(tid).blocked in ("sleep", "poll") or not step.roles
+                used,
+                step.context(tid).loop,
+                step.context(tid).blocked in ("sleep", "poll") or not step.contexts,
             )
             for tid, used in readers.items()
         ]
@@ -183,19 +159,37 @@ class ProgressMeter:
                     open_file[0] if open_file else held[0] if len(held) == 1 else "",
                 )
 
-    def _writing(self, step: Step) -> None:
-        tid, used = max(step.used.items(), key=lambda item: item[1].written, default=(0, ZERO))
-        _, path = self._advanced(step, "w")
-        per_call = used.written / max(used.writes, 1)
-        if not path and 2 * _logged(step) > used.written:
-            return
-        fast_enough = step.role(tid).lead or used.written >= _LEAST_BACKGROUND_RATE * step.seconds
-        if fast_enough and per_call >= (
-            _PAGE_OF_DATA if path else 2 * _PAGE_OF_DATA if step.role(tid).lead else _BULK
-        ):
-            self._count(step, "written", tid, used.written, path)
+    def _writing(self, step: Interval) -> None:
+        """Output is any file that grows, but for the process's logs and the notes of a loop that only waits."""
+        unexplained = {tid: used.written for tid, used in step.used.items() if used.written}
+        for path, (at, modes) in step.now.files.items():
+            grown = at - step.before.files.get(path, (0 if modes == "w" else at,))[0]
+            if "w" not in modes or grown <= 0 or not unexplained:
+                continue
+            # The kernel does not say who has moved an offset. It is the thread that has written about as much.
+            tid = min(unexplained, key=lambda tid: abs(unexplained[tid] - grown))
+            unexplained[tid] -= min(grown, unexplained[tid])
+            if path not in step.now.logs and self._is_output(step, tid):
+                self._count(step, "written", tid, min(grown, step.used[tid].written), path)
+        # What is left has gone to a pipe, to stdout, or to files that were open only for a moment.
+        tid = max(unexplained, key=unexplained.__getitem__, default=-1)
+        if unexplained and 2 * unexplained[tid] > step.used[tid].written:
+            is_lead, used = step.context(tid).lead, step.used[tid]
+            is_fast = is_lead or used.written >= _LEAST_BACKGROUND_RATE * step.seconds
+            if is_fast and used.written / max(used.writes, 1) >= (2 * _PAGE_OF_DATA if is_lead else _BULK):
+                self._count(step, "written", tid, used.written, "")
 
-    def _mapping(self, step: Step) -> None:
+    @staticmethod
+    def _is_output(step: Interval, tid: int) -> bool:
+        context, used = step.context(tid), step.used[tid]
+        is_fast = not context.daemon or used.written >= _LEAST_BACKGROUND_RATE * step.seconds
+        if is_fast and used.written / max(used.writes, 1) >= _PAGE_OF_DATA:
+            return True
+        if context.daemon:
+            return context.loop.work in ("each_turn", "some_turns")
+        return not (context.loop.work == "none" and context.loop.writes_notes)
+
+    def _mapping(self, step: Interval) -> None:
         tid, used = max(
             step.used.items(), key=lambda item: (item[1].from_storage, item[1].faults), default=(0, ZERO)
         )
@@ -206,7 +200,7 @@ class ProgressMeter:
             self._most_mapped = max(self._most_mapped, step.now.mapped)
             return
         cold = used.from_storage if used.from_storage > 2 * used.read else 0
-        path, newly_mapped = step.lookups.mapped_file() if not step.role(tid).importing else ("", False)
+        path, newly_mapped = step.lookups.mapped_file() if not step.context(tid).importing else ("", False)
         # A few pages come in whenever a program first runs some piece of its code. That is not loading.
         if newly_mapped or max(grown, cold) >= (4096 if path else 1 << 20):
             self._count(step, "mapped", tid, max(grown, cold, used.faults * 4096 * newly_mapped), path)
@@ -214,7 +208,7 @@ class ProgressMeter:
         elif not path:
             self._most_mapped = max(self._most_mapped, step.now.mapped)
 
-    def _filling(self, step: Step) -> None:
+    def _filling(self, step: Interval) -> None:
         """A loader that maps, copies and unmaps a file between two looks leaves no other trace."""
         grown = step.now.anonymous - max(self._most_anonymous, step.before.anonymous)
         self._most_anonymous = max(self._most_anonymous, step.now.anonymous)
@@ -228,11 +222,15 @@ class ProgressMeter:
         ):
             self._count(step, "memory", tid, grown, "")
 
-    def _only_polls(self, step: Step, tid: int) -> bool:
-        return step.role(tid).loop.polls() or (tid in self._rereads and bool(self._rereads[tid].path))
+    def _only_polls(self, step: Interval, tid: int) -> bool:
+        return step.context(tid).loop.work == "none" or (
+            tid in self._rereads and bool(self._rereads[tid].path)
+        )
 
-    def _receiving(self, step: Step) -> None:
-        readers = {role.target: tid for tid, role in step.roles.items() if role.blocked == "socket"}
+    def _receiving(self, step: Interval) -> None:
+        readers = {
+            context.target: tid for tid, context in step.contexts.items() if context.blocked == "socket"
+        }
         self.has_traffic = False
         for name, now in step.now.sockets.items():
             before = step.before.sockets.get(name)
@@ -246,22 +244,22 @@ class ProgressMeter:
                 counts = False  # Requests and their answers: polling.
             else:
                 sizeable = received >= LEAST_PER_CALL * (now.segments - was.segments)
-                counts = step.role(tid).lead or (sizeable and (not tid or received >= 2048 * step.seconds))
+                counts = step.context(tid).lead or (sizeable and (not tid or received >= 2048 * step.seconds))
             if sent >= 2 * _BULK and sent > received:
                 self._count(step, "sent", tid, sent, now.peer)
             elif counts:
                 self._count(step, "received", tid, received, now.peer)
 
-    def _computing(self, step: Step) -> None:
+    def _computing(self, step: Interval) -> None:
         now = step.now
         for tid, used in step.used.items():
-            role = step.role(tid)
-            in_doubt = role.daemon or role.loop.polls()
+            context = step.context(tid)
+            in_doubt = context.daemon or context.loop.work == "none"
             if (
                 is_computing(used, step.seconds, in_doubt=in_doubt)
                 and not self._rereads.get(tid, Rereads()).path
             ):
-                self.note("cpu", tid, now.time, min(used.cpu / step.seconds, 1.0))
+                self.history.advanced("cpu", tid, now.time, min(used.cpu / step.seconds, 1.0))
         # Compilers come and go between readings. Their time arrives when they are reaped, in coarse ticks.
         since, cpu_then = self._reaped or (step.before.time, step.before.reaped_cpu)
         reaped, seconds = now.reaped_cpu - cpu_then, now.time - since
@@ -269,9 +267,9 @@ class ProgressMeter:
         self._reaped = None if enough or not reaped else (since, cpu_then)
         parents = sorted(
             self.ran,
-            key=lambda tid: (step.role(tid).waits_for_child, step.role(tid).lead, step.used[tid].cpu),
+            key=lambda tid: (step.context(tid).waits_for_child, step.context(tid).lead, step.used[tid].cpu),
         )
         tid = parents[-1] if parents else 0
-        least = 0.6 if step.role(tid).loop.polls() else 0.3 if step.role(tid).daemon else 0.02
+        least = 0.6 if step.context(tid).loop.work == "none" else 0.3 if step.context(tid).daemon else 0.02
         if enough and reaped >= least * seconds:
-            self.note("child", tid, now.time, reaped / seconds)
+            self.history.advanced("child", tid, now.time, reaped / seconds)

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from .._diagnosis.waits.frame_facts import UNREAD_GROUP, WHOLE_WORLD, facts_to_read
-from .system import procfs, pyspy
-from .system.attributes import read_attributes, read_text
-from .system.limit import Limiter
+from ..._diagnosis.waits.frame_facts import UNREAD_GROUP, WHOLE_WORLD, facts_to_read
+from ..reader import Limiter
+from . import procfs, pyspy
+from .attributes import read_attributes, read_text
 
 if TYPE_CHECKING:
-    from .._base.raw_stacks import RawThread
+    from ..._base.raw_stacks import RawThread
 
 _JSON_SEC, _TEXT_SEC = 3.0, 5.0
 _ATTEMPTS = 6

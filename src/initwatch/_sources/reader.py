@@ -1,4 +1,4 @@
-"""Runs probes under a time limit, so that a hung mount costs one missing fact."""
+"""The sources' only way to the clock and to probes. A probe that hangs or fails costs one missing fact."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ from collections.abc import Callable, Hashable
 from time import monotonic
 from typing import Any, TypeVar
 
-from ..._base.threads import Event
-from ..._base.worker import Worker
+from .._base.formatting import clean
+from .._base.threads import Event
+from .._base.worker import Worker
 
 _T = TypeVar("_T")
+_SLOW_SEC = 2.0
 _MOST_HUNG = 24
 _MOST_STRETCH = 8  # A probe that is known to be slow gets up to this many times the limit.
 
@@ -86,4 +88,55 @@ class Limiter:
         old.close(timeout)
 
     def close(self) -> None:
+        """Ends its thread. A later probe starts another."""
         self._replace_worker(0.2)
+
+
+class Reader:
+    """Calls probes for one thread at a time. Whatever goes wrong in a probe comes out as an OSError.
+
+    A probe's positional arguments say what is read, and must be plain values: with the probe's name they identify the
+    reading, to the time limit and in a recording. Its keyword arguments are what earlier readings have given.
+    """
+
+    def __init__(self) -> None:
+        self.limit = Limiter(1.0)
+        self._slow_limit = Limiter(_SLOW_SEC)
+        self.faults: list[str] = []  # Those of initwatch's own probes, in this look.
+
+    def now(self) -> float:
+        return monotonic()
+
+    def begin_look(self, period: float) -> None:
+        self.limit.seconds, self.faults = min(max(period / 4, 0.5), 2.0), []
+
+    def __call__(self, probe: Callable[..., _T], *what: Hashable, **given: Any) -> _T:
+        """Under the time limit."""
+        return self._call(self.limit, probe, what, given)
+
+    def slowly(self, probe: Callable[..., _T], *what: Hashable, **given: Any) -> _T:
+        """For a probe that walks a process's memory, and needs more time."""
+        return self._call(self._slow_limit, probe, what, given)
+
+    def directly(self, probe: Callable[..., _T], *what: Hashable, **given: Any) -> _T:
+        """For a probe that cannot hang, or has a time limit of its own."""
+        return self._call(None, probe, what, given)
+
+    def _call(
+        self,
+        limit: Limiter | None,
+        probe: Callable[..., _T],
+        what: tuple[Hashable, ...],
+        given: dict[str, Any],
+    ) -> _T:
+        try:
+            return limit((probe, what), lambda: probe(*what, **given)) if limit else probe(*what, **given)
+        except OSError:
+            raise
+        except Exception as error:
+            self.faults.append(clean(f"initwatch's probe {probe.__name__} met a fault: {error!r}"))
+            raise Unanswered("the probe met a fault") from error
+
+    def close(self) -> None:
+        self.limit.close()
+        self._slow_limit.close()

@@ -1,4 +1,4 @@
-"""Which of a job's Python processes are ranks, which rank each is, and which ranks form one world. No I/O.
+"""Which of a job's Python processes are ranks, which rank each is, and which ranks form one world.
 
 Launchers and helper processes that are known by their stacks are set aside first. Then there are two ways:
 - By a launcher's variables. A rank's children inherit them, so the processes with the same rank form a family,
@@ -18,7 +18,12 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from .._base.launchers import is_helper_stack, launcher_identity
+from .._base.pids import ancestors
 from .._base.settings import MOST_RANKS
+from .._diagnosis.waits.resolve import wait_of
+from .._model.claims import PEER_KINDS
+from .watched import WatchedProcess
 
 
 class Candidate(Struct):
@@ -33,6 +38,29 @@ class Candidate(Struct):
     waits_for_child: bool = False
     is_helper: bool = False  # Its stack shows a launcher or a library's helper.
     coordinates: bool = False  # Its stack shows an engine's server or core.
+
+
+def candidate(process: WatchedProcess, *, named: bool = False) -> Candidate:
+    """By its latest look. `named`: the user gave its pid."""
+    threads = process.latest.evidence.threads if process.latest else ()
+    waits, known = [wait_of(thread) for thread in threads], process.known
+    main = known.stacks.threads[0] if known.stacks else None
+    rank, size = launcher_identity(known.environ)
+    return Candidate(
+        process.pid,
+        ancestors(process.pid),
+        " ".join(known.command),
+        named,
+        None if rank is None else (rank, size),
+        (known.stacks.rank, known.stacks.world_size) if known.stacks else (None, None),
+        known.environ.get("MASTER_PORT") or (main["facts"].get("init_method", "") if main else ""),
+        waits_for_peers=any(wait.kind in PEER_KINDS - {"workers"} for wait in waits),
+        waits_for_child=bool(waits) and waits[0].kind == "child",
+        # A spawner does not count: it is needed to see that its workers only inherit its variables.
+        is_helper=main is not None
+        and is_helper_stack([(file, function) for file, _, function in main["frames"]]),
+        coordinates=known.role is not None and not (known.role.is_rank or known.role.takes_tasks),
+    )
 
 
 class Member(NamedTuple):

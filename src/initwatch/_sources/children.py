@@ -1,0 +1,159 @@
+"""A process's descendants: the work that they do for it, and whom its threads wait for.
+
+A busy child excuses a thread only if that thread may be waiting for it. So a child's work is credited to the
+threads that the kernel shows at the other end of its exit, a pipe or a socket. If there is none, the work is marked
+as unawaited.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+from .._diagnosis.summary import may_wait_for_a_helper
+from .._diagnosis.waits.resolve import wait_of
+from .._model.evidence import Thread
+from .counters import Counters
+from .look import Look, Source
+from .loops import NO_LOOP
+from .system import links
+
+_ON_A_PROCESS = ("child", "poll", "pipe_read", "pipe_write")
+_BLOCKS_ITS_PARENT = ("file_system", "pipe_write", "file_lock", "connect", "socket")
+_MOST_THREADS = 16
+
+
+def _family(counters: Counters, pids: set[int]) -> list[Counters]:
+    """These descendants, and all that descend from the same children."""
+    heads = {counters.lineage[pid].child for pid in pids if pid in counters.lineage}
+    return [process for pid, process in counters.descendants.items() if counters.lineage[pid].child in heads]
+
+
+def _may_depend_on(awaited: list[Counters], worker: Counters, parent: Counters) -> bool:
+    """An awaited process may wait for `worker` in its turn: on a pipe of the two, on a socket, or by polling."""
+    pipes = {target for target in worker.files.values() if target.startswith("pipe:")}
+    pipes -= {parent.files.get(descriptor, "") for descriptor in (0, 1, 2)}
+    inherited = set(parent.files.values())
+
+    def leads_there(name: str) -> bool:
+        return name in pipes or (name.startswith("socket:") and name not in inherited)
+
+    return any(
+        process is worker or process.meter.ran or any(map(leads_there, process.files.values()))
+        for process in awaited
+    )
+
+
+class Children(Source):
+    subject = "its children"
+    covers = ("children",)
+
+    def look(self, look: Look) -> None:
+        counters = look.counters
+        if not counters.tasks:
+            return
+        counters.measure_descendants(look.order.leaving_out)
+        look.evidence.children = tuple(child.as_holder() for child in list(counters.descendants.values())[:8])
+        awaited = functools.cache(lambda: list(self._awaited(look)))
+        by_tid = {thread.tid: thread for thread in look.threads}
+        for pid, child in counters.descendants.items():
+            starter = counters.lineage[pid].tid
+            if work := child.latest_work(self._least_cpu(look, by_tid.get(starter), child)):
+                waiters = [tid for tid, family in awaited() if _may_depend_on(family, child, counters)]
+                for tid in waiters or [starter]:
+                    look.history.advanced("child", tid, counters.read_at, *work, is_unawaited=not waiters)
+        for thread in look.threads:
+            if wait_of(thread).kind == "child":
+                self._take_wait_of_child(look, thread)
+
+    @staticmethod
+    def _least_cpu(look: Look, starter: Thread | None, child: Counters) -> float:
+        """Starting a command costs some CPU time. If a polling loop or a daemon reruns it, that is no progress."""
+        if starter is not None and wait_of(starter).kind == "child":
+            if (starter.daemon and not starter.lead) or look.loops.get(starter.tid, NO_LOOP).work == "none":
+                return 0.5
+        return 0.03 if child.is_new else 0.0
+
+    @staticmethod
+    def _awaited(look: Look) -> Iterator[tuple[int, list[Counters]]]:
+        """For each thread, the descendants that it may be waiting for."""
+        counters, everyone = look.counters, set(look.counters.descendants)
+        for thread in sorted(look.threads, key=lambda thread: (not thread.lead, thread.daemon))[
+            :_MOST_THREADS
+        ]:
+            pids: set[int] = set()
+            if (connection := counters.sockets.get(thread.target)) is not None:
+                ends = counters.descendants.items()
+                pids = {
+                    pid
+                    for pid, end in ends
+                    if any(its.local == connection.peer for its in end.sockets.values())
+                }
+            elif thread.blocked in _ON_A_PROCESS:
+                probe = functools.partial(
+                    look.read, links.awaited, look.pid, thread.tid, files=counters.files
+                )
+                pids = set(
+                    look.attempt(
+                        "whom it waits for", functools.partial(probe, among=everyone), tuple(everyone)
+                    )
+                )
+            # The kernel does not show a wait that polls, as `Popen.wait` with a timeout does.
+            is_unseen = wait_of(thread).kind in ("child", "process") and not pids
+            if is_unseen or look.loops.get(thread.tid, NO_LOOP).polls_a_child:
+                pids = everyone
+            yield thread.tid, _family(counters, pids)
+
+    @staticmethod
+    def _take_wait_of_child(look: Look, thread: Thread) -> None:
+        """A thread that waits for a child is held up by whatever holds the child up, if all its children are still."""
+        counters = look.counters
+        own = [
+            child for pid, child in counters.descendants.items() if counters.lineage[pid].tid == thread.tid
+        ]
+        if not own or any(child.meter.ran or child.is_new for child in own):
+            return
+        kind, target = own[0].blocked_in(own[0].pid, f"pid {own[0].pid}")
+        if target and kind in _BLOCKS_ITS_PARENT:
+            connection = own[0].sockets.get(target)
+            thread.blocked, thread.wakes = kind, False
+            thread.target = connection.peer if connection else look.shown(target)
+            thread.facts["child"] = f"pid {own[0].pid} {own[0].command()}"
+
+
+class Relatives(Source):
+    """Fills in `awaits` of the threads that may be waiting for a descendant, the parent or a sibling.
+
+    The search reads every relative's descriptors, so a rank's is made only once it has stopped advancing, and a
+    thread that has not woken is taken to wait for the same processes as before.
+    """
+
+    subject = "whom it waits for"
+    restarts = True
+
+    def __init__(self) -> None:
+        self._since: dict[
+            int, dict[int, float | None]
+        ] = {}  # By thread and pid. None: from before the first look.
+        self._searched_at = -float("inf")
+
+    def look(self, look: Look) -> None:
+        if look.order.is_inside or (look.watcher is not None and not self._has_stopped(look)):
+            self._since = {}
+            return
+        is_due = look.now - self._searched_at > look.order.period
+        self._searched_at = look.now if is_due else self._searched_at
+        before, self._since = self._since, {}
+        working = (thread for thread in look.threads if thread.does_the_work)
+        waiting = [thread for thread in working if thread.blocked in _ON_A_PROCESS or "child" in thread.facts]
+        for thread in waiting[:8]:
+            known = before.get(thread.tid)
+            if known is None or is_due or thread.wakes or thread.tid in look.counters.meter.ran:
+                pids = look.read(links.awaited_relatives, look.pid, thread.tid, files=look.counters.files)
+                known = {pid: (known or {}).get(pid, None if known is None else look.now) for pid in pids}
+            self._since[thread.tid], thread.awaits = known, tuple(known)
+            thread.awaited_sec = {pid: look.now - since for pid, since in known.items() if since is not None}
+
+    @staticmethod
+    def _has_stopped(look: Look) -> bool:
+        return may_wait_for_a_helper(look.snapshot(), look.now - look.began, look.order.period)

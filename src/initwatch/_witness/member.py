@@ -1,0 +1,113 @@
+"""A process under `initwatch run` that is not a rank, with the phases that the hooks keep in its shared state."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from time import monotonic
+
+from msgspec import structs
+
+from .._base import identify
+from .._base.formatting import clean
+from .._base.shared_file import is_shared_file
+from .._diagnosis.waits.from_engines import role_of
+from .._inprocess.shared_state import FAILED_AT, OWNER, WATCHER, SharedState
+from .._model.evidence import Snapshot, Span
+from .._sources.stacks import failure_of
+from .._sources.system import procfs
+from .watched import WatchedProcess
+
+_MOST_SPANS = 128  # Of each process, the longest.
+_MOST_ROLE_LOOKS = 6
+
+
+def _state_of(pid: int) -> SharedState | None:
+    """Its shared state, through /proc. None if it has none, or may not be read. The caller only reads it."""
+    with suppress(OSError, ValueError):
+        for number, target in procfs.descriptors(pid).items():
+            if is_shared_file(target):
+                descriptor = os.open(f"/proc/{pid}/fd/{number}", os.O_RDWR)
+                try:
+                    state = SharedState(descriptor)
+                finally:
+                    os.close(descriptor)
+                watcher = int(state.cells[WATCHER])
+                if state.cells[OWNER] == pid or (watcher and os.path.exists(f"/proc/{pid}/task/{watcher}")):
+                    return state
+                state.close()  # It is the parent's, in a child that has just been forked.
+    return None
+
+
+class TreeMember:
+    def __init__(self, process: WatchedProcess) -> None:
+        self.process = process
+        process.read_command()
+        self._serial = 0
+        self._has_failed = False
+        self._steps_seen: set[str] = set()
+        self._finished: list[Span] = []
+
+    def find_state(self) -> bool:
+        """Maps its shared state, if it has one by now. True if that is a rank's."""
+        found = _state_of(self.process.pid)
+        is_rank = found is not None and bool(found.cells[WATCHER])
+        if self.process.state is None and not is_rank:
+            self.process.state = found
+        elif found is not None:
+            found.close()
+        return is_rank
+
+    def look_for_its_role(self) -> None:
+        """In each step of an engine until the role shows, since a start may be over before the second regular look."""
+        process = self.process
+        names = process.state.phase_names() if process.state and process.known.role is None else []
+        if steps := {name for name in names if not name.startswith("import ")} - self._steps_seen:
+            self._steps_seen |= steps
+            if len(self._steps_seen) <= _MOST_ROLE_LOOKS:
+                process.look_soon()
+
+    @property
+    def is_our_command(self) -> bool:
+        """Such as an `initwatch status` in the job's script, or another `run` under a launcher."""
+        return identify.program(self.process.known.command) == "initwatch"
+
+    def may_be_an_outside_rank(self) -> bool:
+        return (
+            self.process.state is None and identify.rank_and_size(self.process.known.environ)[0] is not None
+        )
+
+    def snapshot(self) -> Snapshot:
+        seen, state, born = self.process.snapshot_by_role(), self.process.state, self.process.born
+        if state is None:
+            return seen
+        self._serial, finished = state.finished_after(self._serial)
+        self._finished += (Span(clean(name), start - born, end - born) for name, start, end in finished)
+        self._finished = sorted(self._finished, key=lambda span: span.start - (span.end or 0.0))[:_MOST_SPANS]
+        running = tuple(Span(clean(name), start - born) for name, start, *_ in state.open_phases())
+        return structs.replace(
+            seen, phase=tuple(span.name for span in running), spans=(*self._finished, *running)
+        )
+
+    def take_failure(self) -> Snapshot | None:
+        """Once, if it has raised in a step of its startup. That stays readable after the process has gone."""
+        state, known = self.process.state, self.process.known
+        if self._has_failed or state is None or (raw := state.read_failure()) is None:
+            return None
+        self._has_failed, ago, failure = True, monotonic() - state.cells[FAILED_AT], failure_of(raw)
+        known.role = role_of(failure.frames) or known.role
+        phase = tuple(map(clean, raw["phase"]))
+        return structs.replace(
+            self.snapshot(),
+            failure=failure,
+            ending_sec=ago,
+            phase=phase,
+            period=0.0,
+            liveness="alive",
+            exit=None,
+        )
+
+    def close(self) -> None:
+        self.process.close()
+        if self.process.state is not None:
+            self.process.state.close()

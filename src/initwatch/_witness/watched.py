@@ -1,0 +1,195 @@
+"""A watched process: when it is looked at, on which thread, and what the latest look has shown.
+
+An armed rank, a rank that could not arm, a launcher, a rank's helper and a process under `attach` are all this one
+class. They differ in what they have to read: a watcher that answers, a shared state with checkpoints, or neither.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import socket
+from collections.abc import Callable
+from time import monotonic
+from typing import NamedTuple
+
+from msgspec import structs
+
+from .._base import masking
+from .._base.formatting import clean, printable
+from .._base.pids import ancestors
+from .._base.settings import OVERDUE_SEC, first_look, look_after, look_interval
+from .._base.worker import Worker
+from .._inprocess.shared_state import STAMP, SharedState
+from .._model.evidence import MOST_ANCESTORS, Exit, Progress, Snapshot
+from .._sources.kernel import read_command
+from .._sources.look import Order
+from .._sources.sampler import Sampler
+from .._sources.system import procfs
+from .._sources.system.exits import exit_of_zombie
+from .._sources.system.watcher import WatcherLink
+
+NEVER = math.inf
+_BURST_SEC = 1.6  # How long a process is looked at often, when somebody asks.
+_BURST_INTERVAL_SEC, _PYSPY_BURST_INTERVAL_SEC = 0.2, 0.4
+_SECOND_LOOK_SEC = 0.03
+_LONGEST_ROLE = 60
+
+
+class Sample(NamedTuple):
+    stamp: float  # The time of the checkpoint that it follows.
+    first: float  # When the first sample since that checkpoint was taken.
+    time: float
+    number: int  # 1 for that first sample.
+    evidence: Snapshot
+
+
+class WatchedProcess:
+    """The loop's thread calls the methods. The worker's thread writes `latest` and `death`, and clears `is_busy`."""
+
+    def __init__(self, pid: int, period: float, worker: Worker, wake: Callable[[], None]) -> None:
+        """`wake` is called after each look. Several processes may share a `worker`."""
+        self.pid, self._period, self.worker, self.wake = pid, period, worker, wake
+        self._sampler = Sampler(pid)
+        self.known = self._sampler.known
+        self.born = monotonic() - procfs.age(pid)
+        self.state: SharedState | None = None
+        self.watcher: WatcherLink | None = None
+        self.order = Order()  # What the next look is asked, but for its stamp and period.
+        self.is_wanted = True  # Or else it is looked at only when somebody asks.
+        self.looks_seldom = False  # After two looks in a row, once a period.
+        self.latest: Sample | None = None
+        self.death: tuple[float, Exit] | None = None  # When that was noticed, and how it ended.
+        self.is_busy = self._is_due = False
+        self._found_at = monotonic()
+        self._ordered_at = self._asked_until = 0.0
+
+    def read_command(self) -> None:
+        """Has its command and variables known before its first look."""
+        read_command(self.known, self.pid, self._sampler.read)
+
+    @property
+    def period(self) -> float:
+        return self.state.period(self._period) if self.state else self._period
+
+    @property
+    def stamp(self) -> float:
+        """Its last checkpoint, or else its start. Read `period` first: see `SharedState.period`."""
+        return (self.state and self.state.cells[STAMP]) or self.born
+
+    def ask(self, now: float) -> None:
+        """Somebody waits for an answer, so it is looked at often for a moment."""
+        self._asked_until = now + _BURST_SEC
+
+    def was_asked(self, now: float) -> bool:
+        return now < self._asked_until
+
+    def look_soon(self) -> None:
+        self._is_due = True
+
+    def look_if_due(self, now: float) -> float:
+        """Returns when to call again."""
+        period, stamp, was_asked = self.period, self.stamp, self.was_asked(now)
+        if self.is_busy or self.death or not (self.is_wanted or was_asked):
+            return NEVER
+        if was_asked:
+            between = _BURST_INTERVAL_SEC if self.watcher else _PYSPY_BURST_INTERVAL_SEC
+            due = self._ordered_at + min(look_interval(period), between)
+        else:
+            due = self._next_look_at(period, stamp)
+        if now < due and not self._is_due:
+            return due
+        order = structs.replace(self.order, stamp=stamp, period=period, was_asked=was_asked)
+        self._ordered_at, self.is_busy, self._is_due = now, True, False
+        try:
+            self.worker.add(lambda: self._look(order))
+        except RuntimeError:
+            why = "it could not be looked at: no thread could start"
+            self._keep(
+                stamp, Snapshot(0, progress=(Progress("unmeasured", 0.0, target=why),), missing=(why,))
+            )
+        return NEVER
+
+    def _next_look_at(self, period: float, stamp: float) -> float:
+        last, quiet_since = self.latest, max(stamp, self._found_at)
+        if last is None or last.stamp != stamp:
+            return (stamp if self.watcher else quiet_since) + first_look(period)
+        if self.looks_seldom:
+            return last.time + (period if last.number > 1 else _SECOND_LOOK_SEC)
+        due = self._ordered_at + look_after(period, self._ordered_at - quiet_since)
+        # Look again just as a minute or a period without progress is complete, so that the verdict is not late.
+        seen = self.evidence(last.time)
+        still_sec = min([seen.looked_sec, *(progress.age for progress in seen.progress)])
+        if 0 < still_sec < period:
+            limit = min(period, OVERDUE_SEC) if still_sec < OVERDUE_SEC else period
+            due = min(due, last.time + limit - still_sec + 0.005)
+        if last.time < stamp + period:  # Look at the deadline too, in case the rank has just frozen.
+            return min(due, stamp + period)
+        if (
+            last.number == 1 and self.watcher
+        ):  # The deadline has passed, and it takes two looks to measure progress.
+            return min(due, last.time + _SECOND_LOOK_SEC)
+        return due
+
+    def _look(self, order: Order) -> None:
+        evidence = self._sampler.look(order, self.watcher)
+        if self.looks_seldom:  # There may be many of these, so none keeps threads for its probes.
+            self._sampler.read.close()
+        if not (
+            order.is_inside or procfs.is_alive(self.pid)
+        ):  # What was read of a dying process is left out.
+            self.death = monotonic(), exit_of_zombie(self.pid)
+        self._keep(order.stamp, evidence)
+
+    def _keep(self, stamp: float, evidence: Snapshot) -> None:
+        last, now = self.latest, monotonic()
+        first, count = (last.first, last.number) if last is not None and last.stamp == stamp else (now, 0)
+        self.latest = last if self.death else Sample(stamp, first, now, count + 1, evidence)
+        self.is_busy = False
+        self.wake()
+
+    def evidence(self, now: float) -> Snapshot:
+        """The latest look, if that has come after the last checkpoint, with the time that the looks cover."""
+        period, stamp, sample = self.period, self.stamp, self.latest
+        if sample is None or sample.stamp != stamp:
+            return Snapshot(0, period=period, quiet_sec=max(now - stamp, 0.0))
+        # The first look is due a little after a checkpoint. That much time before it counts as watched, and no
+        # more if the look came late.
+        began = max(sample.first - first_look(period), stamp) if self.watcher else sample.first
+        return structs.replace(
+            sample.evidence,
+            period=period,
+            quiet_sec=max(now - stamp, 0.0),
+            looked_sec=sample.time - began if sample.number > 1 else 0.0,
+            sample_age=now - sample.time,
+        )
+
+    def snapshot(self, rank: int, world_size: int | None = None) -> Snapshot:
+        """For a process that has not armed."""
+        now, death = monotonic(), self.death
+        seen = self.evidence(now)
+        return structs.replace(
+            seen,
+            rank=rank,
+            world_size=world_size,
+            host=printable(socket.gethostname()),
+            pid=self.pid,
+            ancestors=ancestors(self.pid)[:MOST_ANCESTORS],
+            elapsed_sec=now - self.born,
+            liveness="dead" if death else seen.liveness,
+            ending_sec=death and now - death[0],
+            exit=death and death[1],
+        )
+
+    def snapshot_by_role(self) -> Snapshot:
+        """For a process that is not a rank. With no known role, it goes by its command."""
+        words = masking.command(self.known.command).split()
+        command = " ".join(os.path.basename(word) if word[:1] == "/" else word for word in words)
+        role = self.known.role.name if self.known.role else clean(command, _LONGEST_ROLE)
+        return structs.replace(self.snapshot(-1), role=role or "a process", settings={})
+
+    def close(self) -> None:
+        if self.is_busy:  # Only the worker's thread may use the sampler then.
+            self.worker.add(self._sampler.read.close)
+        else:
+            self._sampler.read.close()

@@ -202,7 +202,7 @@ def test_launchers_and_helpers_are_not_ranks():
 @pytest.mark.parametrize(
     ("frames", "is_rank"),
     [
-        ([("/env/site-packages/initwatch/_witness/courier.py", "run")], False),  # A released version's path.
+        ([("/env/site-packages/initwatch/_witness/witness.py", "run")], False),
         ([("api.py", "_invoke_run")], False),
         ([("torch/multiprocessing/spawn.py", "join")], False),
         ([("multiprocessing/forkserver.py", "main"), ("selectors.py", "select")], False),

@@ -69,7 +69,7 @@ LAUNCHERS = (
     # multiprocessing and loky. A fork server's children have its `main` too, but only the server selects in it.
     Launcher(helpers=r"resource_tracker\.py:main|forkserver\.py:main\n.*selectors\.py"),
     Launcher(helpers=r"(^|multiprocessing/)managers\.py:serve_forever"),
-    # `initwatch run` and the witness. Logs of released versions hold these paths, so never remove one.
+    # `initwatch run` and the witness.
     Launcher(helpers=r"initwatch/_cli/|initwatch/_witness/"),
 )
 _GROUP_NAMES = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "FI_PROVIDER", "UCX_TLS", "UCX_NET_DEVICES")

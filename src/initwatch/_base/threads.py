@@ -159,9 +159,9 @@ def try_thread(name: str, target: Callable[[], object]) -> OwnThread | None:
     return thread
 
 
-def is_own_thread(name: str, frames: Sequence[tuple[str, int, str]]) -> bool:
-    """Whether a stack, outermost frame first, is an OwnThread's. Only logs of released versions have its name."""
-    return name.startswith(_NAME_PREFIX) or (bool(frames) and frames[0][2] == "_run_own_thread")
+def is_own_thread(_name: str, frames: Sequence[tuple[str, int, str]]) -> bool:
+    """Whether a stack, outermost frame first, is an OwnThread's. `threading` lists none, so a dump has no name."""
+    return bool(frames) and frames[0][2] == "_run_own_thread"
 
 
 def kernel_has_thread(native_id: int | None) -> bool:

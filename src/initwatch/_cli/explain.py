@@ -17,6 +17,7 @@ from .._diagnosis.verdict import diagnose, state_of
 from .._logs.flight_recorder import NoDumpError
 from .._logs.merging import Merged, merge
 from .._logs.reader import Reader
+from .._logs.records import CUT_OFF, MARK, Record
 from .._model.evidence import LOGGED
 from .._model.report import Finding, Report
 from .._output import page, text, timeline, trace
@@ -94,7 +95,7 @@ def _no_stack_dump(inputs: list[str], has_tracebacks: bool, notes: list[str]) ->
 def findings_in(found: Merged) -> list[Finding]:
     if found.monitor is not None:
         return found.monitor.findings()
-    return diagnose(
+    findings = diagnose(
         found.snapshots,
         None,
         coverage=LOGGED,
@@ -102,9 +103,27 @@ def findings_in(found: Merged) -> list[Finding]:
         quotes=found.quotes,
         log=found.log,
     )
+    causeless = {rank for rank, quote in found.quotes.items() if quote.finding.cause == "unknown"}
+    for finding in findings:  # A rank's brief record does not say that the rank is a straggler.
+        if finding.cause == "straggler" and causeless.intersection(finding.culprits):
+            finding.cause = "unknown"
+    return findings
 
 
-def _from_logs(inputs: list[str]) -> Report:
+def _from_record(record: Record, found: Merged) -> Report:
+    findings, notes = record.findings(), [*record.said("note"), *found.notes]
+    if not findings and record.state != "ready":  # With no finding, the notes are a report's verdict.
+        working = (f"at work: {who}" for who in record.said("culprit"))
+        missing = [CUT_OFF] if record.state in ("stalled", "failed") else []
+        notes = [record.first_line.removeprefix(MARK), *working, *missing, *notes]
+    ranks = found.snapshots
+    return Report(
+        record.state, record.elapsed, len(ranks), findings, ranks, notes, found.processes, record.stage
+    )
+
+
+def _from_logs(inputs: list[str]) -> tuple[Report, str]:
+    """The report, and the first line of the monitor's record if the report is that record's."""
     reader = Reader()
     for name in inputs:
         if name == _STDIN:
@@ -121,38 +140,26 @@ def _from_logs(inputs: list[str]) -> Report:
             except OSError as error:
                 raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
     found = merge(reader)
-    size = len(found.snapshots)
     if found.monitor is not None:
-        record = found.monitor
-        notes = [*record.said("note"), *found.notes]
-        return Report(
-            record.state,
-            record.elapsed,
-            size,
-            findings_in(found),
-            found.snapshots,
-            notes,
-            found.processes,
-            record.stage,
-        )
+        return _from_record(found.monitor, found), found.monitor.first_line
     if found.log is None:
         raise _no_stack_dump(inputs, bool(reader.tracebacks), found.notes)
     findings = findings_in(found)
     elapsed = max((seen.elapsed_sec for seen in found.snapshots), default=0.0)
     notes = found.notes if findings else [_NO_HANG, *found.notes]
-    return Report(state_of(findings), elapsed, size, findings, found.snapshots, notes)
+    return Report(state_of(findings), elapsed, len(found.snapshots), findings, found.snapshots, notes), ""
 
 
-def _read(inputs: list[str]) -> tuple[Report, dict[Path, Report]]:
-    """The report, and the earlier attempts by folder."""
+def _read(inputs: list[str]) -> tuple[Report, str, dict[Path, Report]]:
+    """The report, its first line if a log has one, and the earlier attempts by folder."""
     try:
         saved, *others = {None if name == _STDIN else _saved_report(Path(name)) for name in inputs}
         if others:
             raise UsageError("give one report folder, or only logs")
         if saved is None:
-            return _from_logs(inputs), {}
+            return *_from_logs(inputs), {}
         report = store.read(saved)
-        return report, attempts.earlier(saved, report, _remark)
+        return report, "", attempts.earlier(saved, report, _remark)
     except OSError as error:
         name = error.filename or "standard input"
         raise UsageError(f"cannot read {name}: {error.strerror or error}") from None
@@ -165,14 +172,17 @@ def _attempt_summary(folder: Path, report: Report) -> str:
     return clean(f"{report.state.upper()} after {seconds(took)}{summary}. See `{command}`")
 
 
-def _as_text(report: Report, every_stack: bool, earlier: list[str]) -> str:
+def _as_text(report: Report, first_line: str, every_stack: bool, earlier: list[str]) -> str:
     overview = Overview(report)
     fields = [] if report.findings else list(timeline.summary_fields(timeline.of(report)))
     detail = EVERYTHING if every_stack else USUAL
     fields += text.fields(overview, detail.findings)
+    if first_line and not report.findings and report.state != "ready":
+        fields += (("note", note) for note in report.notes[1:])  # The first note is that line.
     fields += (("earlier", summary) for summary in earlier)
     # A log of bare stack dumps does not say for how long the job has hung.
-    headline = text.headline(report, with_time=bool(report.elapsed_sec) or report.state == "ready")
+    with_time = bool(report.elapsed_sec) or report.state == "ready"
+    headline = clean(first_line) or text.headline(report, with_time=with_time)
     stacks = stack_lines(overview, detail, hint="add --stacks to see them")
     return "\n".join([headline, *labelled(fields), *stacks])
 
@@ -217,7 +227,7 @@ def main(arguments: argparse.Namespace) -> int:
         _check_outputs([name for name, _ in outputs], inputs)
     except OSError as error:
         raise UsageError(f"cannot write {error.filename}: {error.strerror}") from None
-    report, earlier = _read(inputs)
+    report, first_line, earlier = _read(inputs)
     summaries = [_attempt_summary(folder, attempt) for folder, attempt in earlier.items()]
     notes = [*report.notes, *(f"an earlier attempt was {summary}" for summary in summaries)]
     for name, render in outputs:
@@ -228,5 +238,5 @@ def main(arguments: argparse.Namespace) -> int:
         listed = [{"folder": str(folder), **attempt.to_dict()} for folder, attempt in earlier.items()]
         print(json.dumps({**report.to_dict(), **({"earlier_attempts": listed} if listed else {})}))
     else:
-        print(_as_text(report, arguments.stacks, summaries))
+        print(_as_text(report, first_line, arguments.stacks, summaries))
     return 0

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
+from .formats import MOST_RANKS
 from .prefixes import LineOrigin, named_in
-from .records import MOST_RANKS
 
 OTHERS = "others"
 _LONGEST = 300

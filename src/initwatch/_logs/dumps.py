@@ -10,10 +10,10 @@ from .._base.launchers import is_helper_stack
 from .._model.logged import LogLine
 from .captions import OTHERS
 from .facts import Fact
-from .formats import PY_SPY, rank_numbers
+from .formats import MOST_RANKS, PY_SPY, rank_numbers
 from .prefixes import LineOrigin
 from .processes import LoggedProcess, Trace
-from .records import MOST_RANKS, Record
+from .records import Record
 
 _MOST_COPIES = 4 * MOST_RANKS
 
@@ -109,7 +109,7 @@ def without_mixed_stacks(dumps: list[ProcessDump]) -> list[ProcessDump]:
 
 def with_captions_expanded(dumps: list[ProcessDump]) -> list[ProcessDump]:
     """A stack that a caption gives to several ranks becomes one for each."""
-    listed = {dump: rank_numbers(_in_order(dump.origin_value("ranks")), MOST_RANKS) for dump in dumps}
+    listed = {dump: rank_numbers(_in_order(dump.origin_value("ranks"))) for dump in dumps}
     named = {int(value) for dump in dumps if dump.threads and (value := dump.origin_value("named"))}
     named.update(rank for dump, ranks in listed.items() if dump.threads for rank in ranks)
     found = [dump for dump in dumps if not listed[dump] and not (dump.origin_value(OTHERS) and named)]

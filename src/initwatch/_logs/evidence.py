@@ -22,8 +22,8 @@ from .facts import (
     Waited,
     of_type,
 )
+from .formats import MOST_RANKS
 from .prefixes import LAUNCHER_NUMBERS
-from .records import MOST_RANKS
 from .roster import Roster
 
 _FEW_RANKS = 16

@@ -9,6 +9,7 @@ from .._model.evidence import Frame, NativeFrame
 
 # The styles of stacks. All but the last list the innermost frame first. `PY_BT` is gdb's for Python's frames.
 PY_SPY, FAULTHANDLER, DEBUGGER, PY_BT, TRACEBACK = "py-spy", "faulthandler", "gdb", "py-bt", "traceback"
+MOST_RANKS = 1 << 16
 LONGEST_TEXT = 2000  # Characters kept of a line, without its prefixes.
 
 _FILE = re.compile(
@@ -109,10 +110,10 @@ def native_frame(text: str) -> NativeFrame | None:
     return NativeFrame(library[:200], "" if match["name"].startswith("0x") else match["name"][:200])
 
 
-def rank_numbers(text: str, most: int) -> list[int]:
-    """The ranks below `most` in a list such as "0-1,3"."""
+def rank_numbers(text: str) -> list[int]:
+    """The ranks below `MOST_RANKS` in a list such as "0-1,3"."""
     runs = [(int(a), int(b or a)) for a, b in re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", text)[:400]]
     found: list[int] = []
     for first, last in runs:
-        found += range(max(first, found[-1] + 1 if found else 0), min(last + 1, most))
+        found += range(max(first, found[-1] + 1 if found else 0), min(last + 1, MOST_RANKS))
     return found

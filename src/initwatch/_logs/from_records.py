@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
+from typing import cast
+
 from .._base.formatting import rank_list
 from .._model.evidence import Liveness, Snapshot, Span, Thread
-from .._model.report import CAUSES, Finding, Quote
+from .._model.report import CAUSES, Cause, Finding, Quote
 from .dumps import ProcessDump
 from .formats import rank_numbers
 from .reader import Reader
-from .records import ASKED_TO_END, MOST_RANKS, Record, culprit_in, quote_of, ranks_in
+from .records import POLITE_SIGNAL, Record, culprit_in, ranks_in
 from .snapshots import Snapshots, Threads
 
 _LIVENESS: dict[str, Liveness] = {
@@ -17,6 +20,10 @@ _LIVENESS: dict[str, Liveness] = {
     "gil_held": "frozen",
     "unreachable": "unreachable",
 }
+# For a rank's record whose `cause` line is not in the log. These say no more than its verdict word does.
+_CAUSE_OF_STATE = {"failed": "failed", "progressing": "slow"}
+_CALL = re.compile(r"rank \d+ in ((?:an? [\w. ]+?(?= \(|$))|[\w.]+)")  # In a `waiting` line.
+_PID = re.compile(r"\bpid (\d{1,9})")
 
 
 def _mark(snapshot: Snapshot, finding: Finding) -> None:
@@ -27,6 +34,27 @@ def _mark(snapshot: Snapshot, finding: Finding) -> None:
         snapshot.stage = "failed"
 
 
+def _holder_pid(record: Record) -> int:
+    """Of the lock that the rank waits for. A brief record has no `holder` line, but its summary names both."""
+    names_a_lock = bool(re.search(r"\block\b", record.summary))
+    match = _PID.search("".join(record.said("holder")) or (record.summary if names_a_lock else ""))
+    return int(match[1]) if match else 0
+
+
+def _quote(record: Record, rank: int) -> Quote:
+    """A rank's own record is about that rank, whether or not its labelled lines are in the log."""
+    finding = record.labelled_findings()[0]
+    finding.cause = finding.cause or _CAUSE_OF_STATE.get(record.state, "unknown")
+    # The diagnosis blames a straggler only on a further sign. That suits a rank whose cause is not known, unless
+    # the rank is known to wait for a lock.
+    holder_pid = _holder_pid(record)
+    is_known = finding.cause in CAUSES and (finding.cause != "unknown" or holder_pid)
+    cause = cast(Cause, finding.cause if is_known else "straggler")
+    # Slow ranks share one finding, although their rates differ.
+    gist = "" if CAUSES[cause] == "progressing" else finding.summary.replace(f"rank {rank}", "", 1)
+    return Quote(finding, cause, f"{cause} {gist}", holder_pid, record.said("wait") == ["sleep"])
+
+
 def take_record(snapshot: Snapshot, record: Record, quotes: dict[int, Quote]) -> None:
     snapshot.elapsed_sec, snapshot.quiet_sec, snapshot.phase = record.elapsed, record.quiet, record.phase
     snapshot.status = tuple(record.said("status"))
@@ -35,12 +63,14 @@ def take_record(snapshot: Snapshot, record: Record, quotes: dict[int, Quote]) ->
     if record.resumed:
         summary = f"rank {snapshot.rank} has made progress again since it logged its stacks"
         quotes[snapshot.rank] = Quote(Finding("slow", [], [], summary, [summary], "wait"), "slow")
-    elif call := record.awaited_call:
+    elif record.word == "WAITING":
+        # The witness has read the source line, which the rank's own stack lacks.
+        call = _CALL.match("".join(record.said("waiting")))
         snapshot.threads = snapshot.threads or (Thread("MainThread", lead=True),)
-        snapshot.threads[0].call = call
-    elif (found := record.findings()) and found[0].cause != "unknown":
-        quotes[snapshot.rank] = quote_of(found[0], snapshot.rank)
-        _mark(snapshot, found[0])
+        snapshot.threads[0].call = call[1] if call else "a wait for other ranks"
+    elif record.word:
+        quotes[snapshot.rank] = quote = _quote(record, snapshot.rank)
+        _mark(snapshot, quote.finding)
 
 
 def _take_findings(record: Record, ranks: Snapshots) -> None:
@@ -64,7 +94,7 @@ def take_monitor(record: Record, reader: Reader, ranks: Snapshots, threads: Thre
             continue
         shared = threads.of([trace for trace in traces if trace.frames])
         names = {thread.name for thread in shared}
-        for snapshot in map(ranks.__getitem__, rank_numbers(text, MOST_RANKS)):
+        for snapshot in map(ranks.__getitem__, rank_numbers(text)):
             # The monitor's stacks have source lines, but are only some of the threads.
             snapshot.threads = shared + tuple(
                 thread for thread in snapshot.threads if thread.name not in names
@@ -74,12 +104,7 @@ def take_monitor(record: Record, reader: Reader, ranks: Snapshots, threads: Thre
         snapshot = ranks[rank]
         snapshot.stage, snapshot.liveness, snapshot.phase = "ready", "alive", ()
         # Its own record says nothing of how the startup went on.
-        snapshot.spans, snapshot.elapsed_sec = (
-            (),
-            0.0,
-        )
-    if record.world_size:
-        ranks.setdefault(record.world_size - 1, Snapshot(record.world_size - 1, liveness="unseen"))
+        snapshot.spans, snapshot.elapsed_sec = (), 0.0
 
 
 def blamed_processes(record: Record, reader: Reader, threads: Threads) -> list[Snapshot]:
@@ -101,7 +126,7 @@ def blamed_processes(record: Record, reader: Reader, threads: Threads) -> list[S
 def keep_first_ending(quotes: dict[int, Quote]) -> None:
     """The others were ended by the launcher, or lost a peer. `quotes` is in the order of the log."""
     gone = [rank for rank, each in quotes.items() if CAUSES[each.cause] == "failed"]
-    gone.sort(key=lambda rank: bool(ASKED_TO_END.search(quotes[rank].finding.summary)))
+    gone.sort(key=lambda rank: bool(POLITE_SIGNAL.search(quotes[rank].finding.summary)))
     for rank in gone[1:]:
         del quotes[rank]
     if gone[1:]:
@@ -109,6 +134,7 @@ def keep_first_ending(quotes: dict[int, Quote]) -> None:
 
 
 def monitor_stands(reader: Reader, dumps: list[ProcessDump]) -> bool:
+    """Whether the monitor's last record is the answer, and not the ranks' own records and stacks in `dumps`."""
     record = reader.monitor
     if record is None or not dumps:
         return record is not None
@@ -117,4 +143,7 @@ def monitor_stands(reader: Reader, dumps: list[ProcessDump]) -> bool:
         return not later or (record.state == "failed" and all(dump.record is None for dump in later))
     if any(dump.record is not None and dump.record.state == "failed" for dump in later):
         return False
-    return bool(record.details) or (bool(record.findings()) and not any(dump.threads for dump in dumps))
+    if record.details or record.findings():
+        return True
+    # A lone first line names nobody, so later stacks say more. One that only counts the ready ranks never stands.
+    return record.state != "starting" and not any(dump.threads for dump in later)

@@ -36,8 +36,8 @@ def _writer(fields: Mapping[str, object]) -> LineOrigin:
     return origin
 
 
-def unwrapped(line: str) -> tuple[LineOrigin, list[str]] | None:
-    """Who wrote a record, and the lines of its message. None if the line is no record."""
+def unwrapped(line: str) -> tuple[LineOrigin, list[str], Mapping[str, object]] | None:
+    """Who wrote a record, the lines of its message, and its fields. None if the line is no record."""
     try:
         fields = json.loads(line)
     except (ValueError, RecursionError):
@@ -48,7 +48,7 @@ def unwrapped(line: str) -> tuple[LineOrigin, list[str]] | None:
     if message is None:
         return None
     texts = [message, *(fields[key] for key in _TRACEBACK_KEYS if isinstance(fields.get(key), str))]
-    return _writer(fields), [each for text in texts for each in text.splitlines()]
+    return _writer(fields), [each for text in texts for each in text.splitlines()], fields
 
 
 class PySpyJson:

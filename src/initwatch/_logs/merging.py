@@ -113,6 +113,8 @@ def merge(reader: Reader) -> Merged:
         size = take_facts(
             dumps, ranks, log, reader.end_times, is_whole=not (reader.folded or reader.processes.dropped)
         )
+    if monitor is None and (outdated := reader.monitor) and outdated.state in ("stalled", "failed"):
+        notes.append(f"earlier in the log: {outdated.first_line}")
     notes += [*log.notes, *_notes(reader, dumps, ranks)]
     size = max(size, max(ranks, default=-1) + 1)
     snapshots = [ranks.get(at) or Snapshot(at, liveness="unseen") for at in range(size)]

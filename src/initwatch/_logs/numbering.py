@@ -27,8 +27,8 @@ from .facts import (
     Waited,
     of_type,
 )
+from .formats import MOST_RANKS
 from .labels import Offsets, by_label, from_the_file_name, natural_order, number_by
-from .records import MOST_RANKS
 
 
 def _by_pid(dumps: list[ProcessDump]) -> None:

@@ -172,7 +172,8 @@ class LoggedProcesses:
         for process in sorted(self.by_origin.values(), key=lambda process: -process.order):
             weight += PROCESS_BYTES + sum(len(value) + 120 for _, value in process.origin)
             if process.record is not None:
-                weight += len(process.record.summary) + sum(len(t) + 160 for _, t in process.record.details)
+                weight += 2 * len(process.record.first_line)
+                weight += sum(len(text) + 160 for _, text in process.record.details)
             weight += sum(map(_weight_of, process.facts.values()))
             for trace in process.traces() if weight <= _BUDGET else ():
                 weight += THREAD_BYTES + 9 * len(trace.frames) + len(trace.name) + len(trace.exception)

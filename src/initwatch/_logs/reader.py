@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from typing import IO
 
 from .._model.logged import LogLine
@@ -38,6 +39,8 @@ _KEYWORDS = (
 )  # fmt: skip
 _FENCE = re.compile(r" *(```|~~~)[\w-]*")
 _GROUPS_ERROR = re.compile(r"\[[EF][^\]]{0,40} ProcessGroup\w*\.cpp")
+# Our logger is named initwatch too, so its prefix may look like the start of the record.
+_LOGGERS_PREFIX = re.compile(rf"^.{{0,80}}?{records.MARK}")
 _DEEPEST = 4  # Records within records, and lines within lines.
 _OF_A_LAUNCHER = ("file", "place", "job", "task", "local")
 _AUDIT_LINES = 2048
@@ -68,6 +71,7 @@ class Reader:
         self._splicer, self._splitter = Splicer(), Splitter()
         self._py_spy_json: dict[LineOrigin, json_lines.PySpyJson] = {}
         self._lines_with_both = 0
+        self._fields: Mapping[str, object] = {}  # Of the JSON record that is being read.
         self._prose = ""  # The line before, if it had no prefix and was none of a log's that we know.
 
     def read(self, stream: IO[bytes], name: str) -> None:
@@ -121,14 +125,15 @@ class Reader:
     def _json(self, line: str, origin: LineOrigin, text: str, depth: int) -> bool:
         start = text.lstrip()[:2]
         if start in ('{"', "{ ") and (record := json_lines.unwrapped(line[line.find("{") :])):
-            lines, at = record[1], 0
+            (writer, lines, self._fields), at = record, 0
             while at < len(lines):
-                self._line(lines[at], origin + record[0], depth + 1)
+                self._line(lines[at], origin + writer, depth + 1)
                 at = end_of_frames(lines, at) if self._scanner.may_shorten(lines[at]) else at + 1
+            self._fields = {}
             return True
         if not (start[:1] == '"' or start == "[{"):
             return False
-        if len(self._py_spy_json) > records.MOST_RANKS:
+        if len(self._py_spy_json) > formats.MOST_RANKS:
             self._py_spy_json.clear()
         for each in self._py_spy_json.setdefault(origin, json_lines.PySpyJson()).lines(line):
             self._line(each, origin, _DEEPEST)
@@ -158,7 +163,7 @@ class Reader:
             writer.awaits_first_detail = False
             self._writers.stay_in_dump(len(text) + 160)
             return True
-        if "initwatch: " in text and self._record(origin, text):
+        if records.MARK in text and self._record(origin, text):
             return True
         if ("hread " in text or "most recent call first" in text or "Stack " in text) and (
             header := formats.header(text)
@@ -171,7 +176,7 @@ class Reader:
         self._lines_with_both += 1
         if self._lines_with_both > _ENOUGH_WITH_BOTH:
             self._scanner.forget(_BOTH_RANKS)
-        elif len(self.offsets) < records.MOST_RANKS:
+        elif len(self.offsets) < formats.MOST_RANKS:
             offset = int(origin[-1][1]) - int(origin[-2][1])
             self.offsets.setdefault(self._writers.file + origin[:-2], set()).add(offset)
 
@@ -231,36 +236,37 @@ class Reader:
 
     def _record(self, origin: LineOrigin, text: str) -> bool:
         """Handles the first line of one of initwatch's own records. False if the line is none."""
-        origin += in_unknown_prefix(text.partition("initwatch: ")[0])
-        if match := records.MONITOR.search(text):
-            record = self._writers.activate(Writer(origin, None)).record = Record.of(match, self.monitor)
-            # Keep a stall or a failure over the later report that somebody ended the job.
-            was_bad = self.monitor is not None and self.monitor.state in ("stalled", "failed")
-            if not (was_bad and records.ASKED_TO_END.search(record.summary)):
-                self.monitor, self.monitor_order = record, self.processes.order
-            return True
-        if match := records.IDLE.search(text):
-            self.monitor, self.monitor_order = Record.idle(match["summary"]), self.processes.order
-            return True
-        if records.CLEARED in text and self.monitor is not None and self.monitor.state == "stalled":
-            self.monitor, self.monitor_order = self.monitor.cleared(), self.processes.order
-            return True
-        match = records.RANK.search(text) or records.RESUMED.search(text) or records.DEATH.search(text)
-        if match is None:
+        before, mark, rest = text.partition(records.MARK)
+        origin += in_unknown_prefix(before)
+        line = mark + _LOGGERS_PREFIX.sub("", rest)
+        if found := records.of_a_rank(line):
+            self._record_of_a_rank(origin, *found)
+        elif record := records.of_the_monitor(line, records.LogFields.of(self._fields)):
+            self._record_of_the_monitor(origin, record)
+        else:
             return False
-        whose = ("place", match["host"][:200]), ("pid", match["pid"]), ("rank", match["rank"])
+        return True
+
+    def _record_of_the_monitor(self, origin: LineOrigin, record: Record) -> None:
+        earlier = self.monitor
+        record.follow(earlier)
+        self._writers.activate(Writer(origin, None)).record = record
+        # Keep a stall or a failure over the later report that somebody ended the job.
+        if not (earlier and earlier.state in ("stalled", "failed") and record.was_asked_to_end):
+            self.monitor, self.monitor_order = record, self.processes.order
+
+    def _record_of_a_rank(self, origin: LineOrigin, head: re.Match[str], record: Record) -> None:
+        whose = ("place", head["host"][:200]), ("pid", head["pid"]), ("rank", head["rank"])
         writer = self._writers.announce(origin, whose, OWN)
-        self.processes.spent += len(text)
+        self.processes.spent += 2 * len(record.first_line)
         process = writer.process
         assert process is not None
-        if match.re is records.RANK:
-            process.record = writer.record = Record.of(match, process.record)
-        elif match.re is records.DEATH:
-            # A rank that was told to end after it had stalled keeps its stall record, which has the cause.
-            if process.record is None or not records.ASKED_TO_END.search(match["summary"]):
-                process.record = Record("failed", float(match["elapsed"]), summary=match["summary"])
-                process.record.add("next", "read the last lines of this rank's own output", first=True)
-        else:
+        if record.resumed:
             process.record = process.record or Record()
             process.record.resumed = True
-        return True
+            return
+        record.follow(process.record)
+        writer.record = record
+        # A rank that was told to end after it had stalled keeps its stall record, which has the cause.
+        if process.record is None or not record.was_asked_to_end:
+            process.record = record

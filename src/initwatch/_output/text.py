@@ -199,5 +199,6 @@ def render_briefly(report: Report, *, news: str = "", world: str = "") -> str:
 def own_finding(finding: Finding, snapshot: Snapshot) -> list[str]:
     """For a rank's own report: the end of its first line, then the fields that need no other rank."""
     state = "WAITING" if finding.cause == "unknown" else CAUSES[finding.cause].upper()
-    details = labelled([_cause(finding), *_advice(finding, _MOST_EVIDENCE)])
+    waiting = [("waiting", where) for where in finding.waiting_in[:1]]
+    details = labelled([_cause(finding), *waiting, *_advice(finding, _MOST_EVIDENCE)])
     return [clean(f"{state}: {finding.summary}"), *details]

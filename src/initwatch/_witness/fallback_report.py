@@ -16,10 +16,11 @@ from msgspec import structs
 
 from .._base import native
 from .._base.background import BackgroundQueue
-from .._base.formatting import clean, seconds, stall_line
+from .._base.formatting import clean, labelled, seconds, stall_line
 from .._base.streams import write_line, write_stderr
+from .._diagnosis.summary import summarise
 from .._diagnosis.verdict import diagnose
-from .._model.evidence import Snapshot
+from .._model.evidence import LIVE, Snapshot
 from .._model.report import Report
 from .._output import text
 from .._output.folder.amend import amend_folder
@@ -36,7 +37,15 @@ def own_finding(snapshot: Snapshot) -> list[str]:
     looked, quiet = max(snapshot.looked_sec, snapshot.period), max(snapshot.quiet_sec, snapshot.period)
     snapshot = structs.replace(snapshot, looked_sec=looked, quiet_sec=quiet)
     findings = diagnose([snapshot], None, alone=True)
-    return text.own_finding(findings[0], snapshot) if findings else []
+    return text.own_finding(findings[0], snapshot) + _wait_lines(snapshot) if findings else []
+
+
+def _wait_lines(snapshot: Snapshot) -> list[str]:
+    """What `explain` needs to put several ranks' records together, and cannot see in their stacks."""
+    state = summarise(snapshot, LIVE, snapshot.period, None)
+    if state.lock and state.lock.holders:
+        return labelled([("holder", f"pid {state.lock.holders[0].pid}")])
+    return labelled([("wait", "sleep")]) if state.wait.kind == "sleep" else []
 
 
 def claim_first_death(monitor_address: str) -> socket.socket | None:
@@ -100,9 +109,10 @@ class FallbackReport:
         return True
 
     def report_unmonitored_death(self, snapshot: Snapshot) -> None:
-        summary = diagnose([snapshot], None, alone=True)[0].summary
-        where = f"{clean(snapshot.host)}, pid {snapshot.pid}, {seconds(snapshot.elapsed_sec)} after arming"
-        self.write(f"initwatch: {summary} ({where})")
+        verdict, *details = text.own_finding(diagnose([snapshot], None, alone=True)[0], snapshot)
+        who = f"rank {snapshot.rank} ({clean(snapshot.host)}, pid {snapshot.pid})"
+        first = f"initwatch: {who} has gone after {seconds(snapshot.elapsed_sec)}. {verdict}"
+        self.write("\n".join([first, *details[:2]]))
 
     def report_death_for_monitor(self, snapshot: Snapshot, report_dir: str) -> None:
         """Writes the report that the monitor would have, and amends `report_dir` unless that is empty."""

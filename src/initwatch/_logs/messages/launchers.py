@@ -11,7 +11,6 @@ from collections.abc import Hashable
 from ..._model.evidence import Exit
 from ..facts import Ending, Fact, Remark
 from ..formats import rank_numbers
-from ..records import MOST_RANKS
 from .model import AGENT, Message, N, row
 
 # The numbers are Linux's, where the log was written, whatever system reads it.
@@ -135,7 +134,7 @@ def _srun(message: Message) -> None:
     is_sent = end.signal == "SIGTERM" or (
         how == "Killed" and message.line.file in message.processes.ending_files
     )
-    for task in rank_numbers(message.match["tasks"], MOST_RANKS)[:_MOST_TASKS]:
+    for task in rank_numbers(message.match["tasks"])[:_MOST_TASKS]:
         process = message.processes.get((*message.origin[:1], ("task", str(task))), dumping=False)
         message.processes.add_fact(process, Ending(message.line, end, "Slurm" if is_sent else ""))
 

@@ -4,8 +4,8 @@ import io
 import random
 
 from initwatch._cli.explain import findings_in
-from initwatch._logs.merging import merge
-from initwatch._logs.reader import Reader
+from initwatch._logs.infer.merging import merge
+from initwatch._logs.parse.reader import LogReader
 
 LIB = "/env/lib/python3.11"
 TORCH = f"{LIB}/site-packages/torch"
@@ -140,7 +140,7 @@ def in_turn(form, stacks, prefix=""):
 
 
 def read(*logs, names=None):
-    reader = Reader()
+    reader = LogReader()
     for at, log in enumerate(logs):
         reader.read(
             io.BytesIO(log.encode() if isinstance(log, str) else log), names[at] if names else f"log{at}"

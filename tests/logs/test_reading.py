@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from initwatch._logs import processes
+from initwatch._logs.parse import processes
 from tests.logs import logs
 from tests.logs.logs import BARRIER, FORMATS, LOADING, ONE_LATE, PREFIXES, RANK_2_IS_LATE, TQDM
 

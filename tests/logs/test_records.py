@@ -226,7 +226,7 @@ def test_a_rank_that_the_launcher_ended_does_not_replace_the_first_failure():
 def test_a_completed_startup_stands_until_a_later_dump():
     log = text.render(startup(4, 1, stalled=True)) + "\n" + text.headline(startup(4, 1, stalled=False)) + "\n"
     last = logs.read(record(1, LOADING) + log).monitor
-    assert last.state == "ready" and "at 900 s, rank 1 is stuck" in last.said("note")[0]
+    assert last.state == "ready" and "at 900 s, rank 1 is stuck" in last.labelled("note")[0]
     assert logs.verdict(log + logs.in_turn(logs.py_spy, ONE_LATE)) == RANK_2_IS_LATE
 
 
@@ -236,7 +236,7 @@ def test_a_stall_that_the_log_says_has_cleared_is_not_reported_as_standing(state
     cleared = structs.replace(stalled, state=state, findings=[], elapsed_sec=950)
     last = logs.read(f"{announcer.consider(stalled)}\n{announcer.consider(cleared)}\n").monitor
     assert last.state in ("progressing", "ready") and last.findings() == []
-    assert stalled.findings[0].summary in last.said("note")[0]
+    assert stalled.findings[0].summary in last.labelled("note")[0]
 
 
 def test_a_rank_that_went_on_to_be_ready_is_not_blamed():

@@ -14,10 +14,10 @@ from msgspec import structs
 from .._base.errors import UsageError
 from .._base.formatting import clean, labelled, seconds
 from .._diagnosis.verdict import diagnose, state_of
-from .._logs.flight_recorder import NoDumpError
-from .._logs.merging import Merged, merge
-from .._logs.reader import Reader
-from .._logs.records import CUT_OFF, MARK, Record
+from .._logs.infer.merging import Merged, merge
+from .._logs.parse.flight_recorder import NoDumpError
+from .._logs.parse.reader import LogReader
+from .._logs.parse.records import CUT_OFF, MARK, Record
 from .._model.evidence import LOGGED
 from .._model.report import Finding, Report
 from .._output import page, text, timeline, trace
@@ -111,9 +111,9 @@ def findings_in(found: Merged) -> list[Finding]:
 
 
 def _from_record(record: Record, found: Merged) -> Report:
-    findings, notes = record.findings(), [*record.said("note"), *found.notes]
+    findings, notes = record.findings(), [*record.labelled("note"), *found.notes]
     if not findings and record.state != "ready":  # With no finding, the notes are a report's verdict.
-        working = (f"at work: {who}" for who in record.said("culprit"))
+        working = (f"at work: {who}" for who in record.labelled("culprit"))
         missing = [CUT_OFF] if record.state in ("stalled", "failed") else []
         notes = [record.first_line.removeprefix(MARK), *working, *missing, *notes]
     ranks = found.snapshots
@@ -124,7 +124,7 @@ def _from_record(record: Record, found: Merged) -> Report:
 
 def _from_logs(inputs: list[str]) -> tuple[Report, str]:
     """The report, and the first line of the monitor's record if the report is that record's."""
-    reader = Reader()
+    reader = LogReader()
     for name in inputs:
         if name == _STDIN:
             reader.read(sys.stdin.buffer, "standard input")

@@ -1,0 +1,154 @@
+"""Where each rank stood by NCCL's own lines: in the start of a communicator, or in one of its collectives.
+
+These lines tell of what a rank has begun, and not of a wait. So they count only where the log has nothing better.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+
+from msgspec import structs
+
+from ..._diagnosis.waits.from_native import NCCL_INIT
+from ..._model.claims import Basis, Wait
+from ..._model.evidence import GroupRecord, Ledger, Operation
+from ..._model.logged import LogLine
+from ..parse.facts import DEFAULT_GROUP, Communicator
+from . import groups, ledgers
+from .roster import LoggedRoster
+from .shared_communicators import Matching, SharedCommunicator
+
+
+def _take_initializations(roster: LoggedRoster, communicators: list[SharedCommunicator]) -> bool:
+    """False if every communicator that was begun is complete."""
+    is_open = False
+    for _, members, of_ranks in communicators:
+        starting = {rank for rank, comm in of_ranks.items() if not comm.is_complete}
+        is_open |= bool(starting)
+        for rank, comm in of_ranks.items() if starting else ():
+            logged = roster.logged(rank)
+            # If `of_ranks` is larger than the communicator, it mixes several groups, and nobody is blamed.
+            if rank in starting and 2 * len(starting) <= len(of_ranks) <= comm.size:
+                roster.snapshot(rank).phase = ("initializing NCCL",)
+                logged.lines, logged.wait, logged.absence = [comm.line], None, "unended"
+            elif rank in starting:
+                wait = Wait(
+                    "collective", Basis.DECLARED, NCCL_INIT, members=(members,) if members else "unknown"
+                )
+                logged.lines, logged.wait = [comm.line], wait
+            elif logged.wait is None and not logged.absence:
+                logged.lines, logged.wait = [comm.line], Wait("peers", Basis.NAME, "a later step")
+    return is_open
+
+
+def _has_all_lines(of_ranks: dict[int, Communicator]) -> bool:
+    return all(comm.inner is not None and not comm.first_count for comm in of_ranks.values())
+
+
+def _is_comparable(shared: SharedCommunicator) -> bool:
+    """Whether its members are known, and its collectives have numbers that mean the same on all of them.
+
+    NCCL's own count moves with sends and receives too, and on one host it may stay at 0. Counting lines is right
+    only if the log has them all.
+    """
+    own = shared.of_ranks.values()
+    is_counted = any(operation.number for comm in own for _, operation, _ in comm.recent[-1:])
+    has_good_count = is_counted and not any(comm.has_messages for comm in own)
+    return bool(shared.members) and (has_good_count or _has_all_lines(shared.of_ranks))
+
+
+def _numbered(of_ranks: dict[int, Communicator]) -> dict[int, dict[int, tuple[Operation, LogLine]]]:
+    """By rank, its latest collectives by their numbers."""
+    has_all_lines = _has_all_lines(of_ranks)
+    found: dict[int, dict[int, tuple[Operation, LogLine]]] = {rank: {} for rank in of_ranks}
+    for rank, comm in of_ranks.items():
+        for nth, operation, line in comm.recent:
+            number = nth if has_all_lines else operation.number + 1
+            found[rank].setdefault(number, (structs.replace(operation, number=number), line))
+    return found
+
+
+def _take_collectives(roster: LoggedRoster, comparable: list[SharedCommunicator]) -> bool:
+    """False if all members have issued the same."""
+    records: dict[int, list[GroupRecord]] = defaultdict(list)
+    lines: dict[tuple[int, str, int], LogLine] = {}
+    for name, members, of_ranks in comparable:
+        assert members is not None
+        for rank, recent in _numbered(of_ranks).items():
+            title = DEFAULT_GROUP if len(members) == roster.size else ""
+            operations = tuple(operation for operation, _ in recent.values())
+            record = GroupRecord(
+                f"nccl:{name}", title, groups.as_text(members), max(recent, default=0), operations
+            )
+            records[rank].append(record)
+            lines.update({(rank, record.name, number): line for number, (_, line) in recent.items()})
+    by_rank = {rank: Ledger(tuple(own)) for rank, own in records.items()}
+    open_ones = ledgers.unfinishable(by_rank)
+    for rank, ledger in by_rank.items() if open_ones else ():
+        begun = {
+            entry: lines.get((rank, entry.group, entry.operation.number)) for entry in open_ones.get(rank, ())
+        }
+        in_order = sorted(begun, key=lambda entry: line.number if (line := begun[entry]) else 0)
+        ledger.unfinished = tuple(in_order)
+        first = begun[in_order[0]] if in_order else None
+        ledgers.take_ledger(roster, rank, ledger, [first or roster.facts[rank][-1].line])
+    if open_ones:
+        roster.log.notes.append(
+            "collectives are numbered from 1 here; NCCL's opCount is hexadecimal, and from 0"
+        )
+    return bool(open_ones)
+
+
+def _last_in_uncompared(
+    roster: LoggedRoster, comparable: list[SharedCommunicator]
+) -> dict[int, Communicator]:
+    """By rank, the communicator of its latest line, if that one is not compared and the rank may wait in it."""
+    compared = {(rank, comm.address) for shared in comparable for rank, comm in shared.of_ranks.items()}
+    latest = {rank: own[-1] for rank, own in roster.having(Communicator) if own[-1].may_be_in_use}
+    return {rank: comm for rank, comm in latest.items() if (rank, comm.address) not in compared}
+
+
+def _with_nobody_to_wait_for(roster: LoggedRoster, uncompared: dict[int, Communicator]) -> set[int]:
+    """The ranks whose possible peers are all seen to wait elsewhere.
+
+    Any rank is a possible peer, unless the communicator's `opCount` stays at 0: then all members are on one host.
+    """
+    waiting = {rank for rank, logged in roster.log.ranks.items() if logged.wait}
+    if len(waiting) >= roster.size - 1:
+        return {*range(roster.size)}
+    hosts = {rank: roster.snapshot(rank).host for rank in roster.facts}
+    logged = Counter(hosts.values())
+    waiters = Counter(host for rank, host in hosts.items() if rank in waiting)
+    return {
+        rank
+        for rank, comm in uncompared.items()
+        if comm.collectives > 1
+        and not comm.recent[-1][1].number
+        and comm.size <= logged[hosts[rank]] == waiters[hosts[rank]] + 1
+    }
+
+
+def take_waits(roster: LoggedRoster, matching: Matching) -> bool:
+    """False if no rank is seen to be behind."""
+    is_midway, comparable = matching.begins_midway, [*filter(_is_comparable, matching.shared)]
+    is_open = _take_collectives(roster, comparable)
+    # This comes second, so that a rank's wait in an initialization replaces what its collectives show.
+    is_open |= _take_initializations(roster, matching.shared)
+    uncompared = _last_in_uncompared(roster, comparable)
+    roster.log.lacks_nccl_start = any(is_midway or comm.inner is None for comm in uncompared.values())
+    if is_open:
+        unseen = {*range(roster.size if is_midway else 0)} - dict(roster.having(Communicator)).keys()
+        roster.may_be_waiting = (uncompared.keys() | unseen) - _with_nobody_to_wait_for(roster, uncompared)
+    return is_open
+
+
+def take_last_collectives(roster: LoggedRoster, matching: Matching) -> None:
+    """For a log in which nobody is behind: each rank is in the last collective that it has begun, or past it."""
+    is_some_missing = any(len(shared.of_ranks) < len(shared.members or ()) for shared in matching.shared)
+    for rank, own in roster.having(Communicator):
+        if latest := [comm.recent[-1] for comm in own if comm.recent]:
+            _, operation, line = max(latest, key=lambda entry: entry[2].number)
+            logged = roster.logged(rank)
+            logged.lines, logged.wait = [line], Wait("peers", Basis.DECLARED, operation.name)
+    if roster.waits and not is_some_missing:
+        roster.may_be_waiting = {*range(roster.size)}

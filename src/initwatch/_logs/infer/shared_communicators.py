@@ -1,0 +1,130 @@
+"""Finds which of the ranks' NCCL communicators are one and the same. Their addresses differ from rank to rank."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..parse.facts import Communicator
+from . import groups
+from .roster import LoggedRoster
+
+_ByRank = dict[int, list[Communicator]]
+
+
+class SharedCommunicator(NamedTuple):
+    """One communicator, on all the ranks that have logged it."""
+
+    name: str
+    members: range | None
+    of_ranks: dict[int, Communicator]
+
+
+class Matching(NamedTuple):
+    shared: list[SharedCommunicator]
+    begins_midway: bool
+
+
+def _begins_midway(by_rank: _ByRank) -> bool:
+    """Whether some communicator lacks the first line that others have. Older NCCL logs no `Init START`,
+    and with `NCCL_DEBUG_SUBSYS=COLL` alone there is no line on initialization.
+    """
+    logged = [comm for own in by_rank.values() for comm in own]
+    if any(comm.has_start for comm in logged):
+        return not all(comm.has_start for comm in logged)
+    if any(comm.inner is not None for comm in logged):
+        return any(comm.inner is None for comm in logged)
+    return any(comm.first_count for comm in logged)
+
+
+def _matched(by_rank: _ByRank, world: int) -> Iterator[SharedCommunicator]:
+    """Ranks make their communicators in one order, so the nth of a size is alike on all of them.
+
+    Where all have a name, they are matched by that. Splits of two parents may have one name, so repeats are numbered.
+    """
+    alike: dict[tuple[int, int], dict[int, tuple[Communicator, str]]] = defaultdict(dict)
+    named: dict[tuple[int, str], dict[int, int]] = defaultdict(dict)
+    for rank, own in by_rank.items():
+        of_size, of_name = Counter[int](), Counter[str]()
+        for comm in sorted(own, key=lambda comm: comm.first_number):
+            of_size[comm.size] += 1
+            of_name[comm.name] += 1
+            name = comm.name if of_name[comm.name] == 1 else f"{comm.name} ({of_name[comm.name]})"
+            alike[comm.size, of_size[comm.size]][rank] = comm, name
+            if comm.name and comm.inner is not None:
+                named[comm.size, name][rank] = comm.inner
+    by_name = {key: groups.members(inner, world, key[0], is_one=True) for key, inner in named.items()}
+    found: dict[tuple[str, range | None], dict[int, Communicator]] = defaultdict(dict)
+    for (size, nth), of_ranks in alike.items():
+        inner = {rank: rank if comm.inner is None else comm.inner for rank, (comm, _) in of_ranks.items()}
+        is_known = size == world or all(comm.inner is not None for comm, _ in of_ranks.values())
+        members = groups.members(inner, world, size) if is_known else {}
+        are_named = all(comm.name for comm, _ in of_ranks.values())
+        for rank, (comm, name) in of_ranks.items():
+            ranks = by_name.get((size, name), {}).get(rank) or members.get(rank)
+            found[name if are_named else f"{nth} of size {size}", ranks][rank] = comm
+    return (SharedCommunicator(name, ranks, of_ranks) for (name, ranks), of_ranks in found.items())
+
+
+def _lacks_a_logged_rank(found: SharedCommunicator, by_rank: _ByRank) -> bool:
+    members = found.members or range(0)
+    fewer = members if len(members) < len(by_rank) else by_rank
+    return any(rank in members and rank in by_rank and rank not in found.of_ranks for rank in fewer)
+
+
+def _has_lines_to_compare(older: SharedCommunicator, by_rank: _ByRank) -> bool:
+    """Whether the ranks are seen to have used one communicator, and a missing line is not just before the log."""
+    own = older.of_ranks.values()
+    has_all = len(own) == len(older.members or ())
+    if has_all and all(comm.inner is not None for comm in own):
+        return True
+    if not all(comm.recent for comm in own) or _lacks_a_logged_rank(older, by_rank):
+        return False
+    overlap = max(comm.first_count or 0 for comm in own) <= min(comm.recent[-1][1].number for comm in own)
+    return overlap and (has_all or any(comm.collectives > 1 for comm in own))
+
+
+def _matched_midway(by_rank: _ByRank, world: int) -> Iterator[SharedCommunicator]:
+    """For a log that begins midway, in which newer and older communicators are matched apart.
+
+    A newer one has some rank's `Init START` in the log. No rank completes it before all have started, so the log
+    has every `Init COMPLETE` too. The older ones began before the log, which does not show their order.
+    """
+    logged = [comm for own in by_rank.values() for comm in own]
+    started = {(comm.size, comm.name) for comm in logged if comm.has_start}
+    # With no name, a lone `Init COMPLETE` may be of a newer one or of an older one.
+    unclear = {comm.size for comm in logged if comm.inner is not None and not (comm.has_start or comm.name)}
+    unclear &= {size for size, _ in started}
+    newer: _ByRank = defaultdict(list)
+    older: _ByRank = defaultdict(list)
+    for rank, own in by_rank.items():
+        for comm in own:
+            if comm.size not in unclear:
+                is_newer = comm.inner is not None and (comm.size, comm.name) in started
+                (newer if is_newer else older)[rank].append(comm)
+            elif not comm.is_complete:
+                # The rank waits there, whoever its peers are.
+                yield SharedCommunicator("", None, {rank: comm})
+    yield from _matched(newer, world)
+    sizes = [Counter(comm.size for comm in own) for own in older.values()]
+    repeated = {size for counts in sizes for size, count in counts.items() if count > 1}
+    single = {rank: [comm for comm in own if comm.size not in repeated] for rank, own in older.items()}
+    for found in _matched(single, world):
+        if found.members and _has_lines_to_compare(found, by_rank):
+            yield found._replace(name=f"older {found.name}")
+
+
+def _has_lost_lines(found: SharedCommunicator, by_rank: _ByRank) -> bool:
+    """All members have started a communicator that one has completed. One host's log may begin later than another's."""
+    has_formed = any(comm.inner is not None and comm.is_complete for comm in found.of_ranks.values())
+    return has_formed and _lacks_a_logged_rank(found, by_rank)
+
+
+def match(roster: LoggedRoster) -> Matching:
+    """Leaves out the communicators that cannot be told apart, that have lost lines, or that have one rank."""
+    by_rank = dict(roster.having(Communicator))
+    begins_midway = _begins_midway(by_rank)
+    found = (_matched_midway if begins_midway else _matched)(by_rank, roster.size)
+    of_several = (shared for shared in found if shared.members is None or shared.members[1:])
+    return Matching([shared for shared in of_several if not _has_lost_lines(shared, by_rank)], begins_midway)

@@ -1,0 +1,108 @@
+"""Decides of which silent ranks the log would have shown a wait, had they been in it.
+
+A paste may hold one host of many, begin late, or have lines that no prefix gives to a rank. So silence counts
+only for a rank whose output the log has, and only while nothing shows that lines are missing.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+
+from ..parse.facts import Ending, Remark, UnknownLine, Waited, of_type
+from .roster import LoggedRoster
+
+_LEAST_WAITERS = 3
+
+
+def _host_sizes(roster: LoggedRoster) -> list[int]:
+    """How many ranks each host may have, if all have as many, in a row."""
+    by_host = defaultdict(list)
+    for rank in roster.facts:
+        by_host[roster.snapshot(rank).host].append(rank)
+    spans = [(min(ranks), max(ranks)) for ranks in by_host.values()]
+    sizes = (size for size in range(1, roster.size + 1) if roster.size % size == 0)
+    return [size for size in sizes if all(first // size == last // size for first, last in spans)]
+
+
+def _gaps(roster: LoggedRoster, waiters: int) -> list[int]:
+    """The ranks with no line at all, although the log has the output of their hosts."""
+    files = {rank: facts[-1].line.file for rank, facts in roster.facts.items()}
+    ranks_in = Counter(files.values())
+    shared = [rank for rank, file in files.items() if ranks_in[file] > 1]
+    absent = sorted({*range(roster.size)} - roster.facts.keys() - roster.log.ranks.keys())
+    if roster.is_size_known and all(roster.snapshot(rank).host for rank in roster.facts):
+        hosts = {size: {rank // size for rank in shared} for size in _host_sizes(roster)}
+        return [rank for rank in absent if hosts and all(rank // size in hosts[size] for size in hosts)]
+    # With no hosts to go by, the log must run to the job's end, and lack only a few single ranks among the rest.
+    inside = [rank for rank in absent if shared and min(shared) < rank < max(shared)]
+    are_single = all(rank - 1 in files and rank + 1 in files for rank in inside)
+    has_end = any(roster.having(Ending)) or any(isinstance(fact, Ending | Remark) for fact in roster.unranked)
+    return inside if has_end and are_single and _LEAST_WAITERS * len(inside) <= waiters else []
+
+
+def _may_lack_a_wait_line(roster: LoggedRoster, quiet: list[int]) -> bool:
+    """Whether a quiet rank may have logged a wait after all.
+
+    A rank that has exited with an error has logged one. So the waits of no known rank must be just theirs.
+    """
+    ends = (roster.snapshot(rank) for rank in quiet)
+    failed = [snapshot for snapshot in ends if snapshot.exit and not (snapshot.ended_by or snapshot.failure)]
+    return len(roster.log.unranked) != len(failed)
+
+
+def _count_not_joined(roster: LoggedRoster) -> int | None:
+    """How many ranks have not joined, if an error counts them. Those that have may be silent too."""
+    waits = of_type([*roster.unranked, *(fact for facts in roster.facts.values() for fact in facts)], Waited)
+    return min((waited.size - waited.joined for waited in waits if waited.size), default=None)
+
+
+def _not_joined(roster: LoggedRoster, count: int) -> list[int]:
+    """All that logged no wait, or else all that logged nothing, if those are as many as the error has counted."""
+    waiting = {rank for rank, logged in roster.log.ranks.items() if logged.wait}
+    candidates = (sorted({*range(roster.size)}.difference(shown)) for shown in (waiting, roster.facts))
+    return next((ranks for ranks in candidates if len(ranks) == count), [])
+
+
+def _assign_unranked_waits(roster: LoggedRoster, quiet: list[int]) -> None:
+    """Where as many waits have no rank as ranks have no wait, and all are alike, they are those ranks'."""
+    waits = roster.log.unranked
+    are_alike = len({(logged.wait, logged.awaits, logged.store) for logged in waits}) == 1
+    if are_alike and len(waits) == len(quiet):
+        for rank in quiet:
+            logged = roster.logged(rank)
+            logged.wait, logged.outcome, logged.awaits = waits[0].wait, waits[0].outcome, waits[0].awaits
+            logged.lines, roster.snapshot(rank).liveness = [], "alive"
+        roster.log.remarks += waits[0].lines
+        roster.log.unranked, quiet[:] = [], []
+
+
+def take_absences(roster: LoggedRoster, *, is_whole: bool) -> None:
+    """`is_whole`: no lines were folded away or forgotten, and the job was not interrupted."""
+    waits = roster.waits
+    awaited_groups = {logged.wait.group for logged in waits if logged.wait}
+    quiet = []
+    for rank in [*roster.facts] if waits else ():
+        snapshot, logged = roster.snapshot(rank), roster.logged(rank)
+        if logged.wait or logged.absence or snapshot.threads or rank in roster.may_be_waiting:
+            continue
+        if snapshot.ledger and any(snapshot.ledger.group(group) for group in awaited_groups):
+            logged.absence = "counted"
+        else:
+            quiet.append(rank)
+    _assign_unranked_waits(roster, quiet)
+    if not (waits and is_whole) or _may_lack_a_wait_line(roster, quiet):
+        return
+    silent = [rank for rank in quiet if roster.snapshot(rank).liveness != "dead"]
+    unclear = {
+        rank for rank, lines in roster.having(UnknownLine) if any(line.is_about_a_group for line in lines)
+    }
+    silent = [rank for rank in silent if rank not in unclear]
+    if all(logged.outcome == "lost_peer" for logged in waits):
+        silent = []  # The waiters lost a rank that has ended, and nothing shows that a silent rank has.
+    silent += [rank for rank in _gaps(roster, len(waits)) if rank not in roster.may_be_waiting]
+    if (uncounted := _count_not_joined(roster)) is not None:
+        silent = _not_joined(roster, uncounted)
+    for rank in silent:
+        logged = roster.logged(rank)
+        logged.absence = "silent"
+        logged.lines = logged.lines or [fact.line for fact in roster.facts.get(rank, [])[-1:]]

@@ -1,0 +1,90 @@
+"""Compares how far the ranks have come by their engine's progress lines.
+
+A rank is behind another if that one has logged this rank's last line, and then one that this rank has not. Those
+that nobody is behind hold the rest up, since some later step is a collective.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from ..._model.claims import Basis, Wait
+from ..parse.facts import Ending, Remark, StepLine, of_type
+from .roster import LoggedRoster
+
+_MOST_PLACES = 64
+_LEAST_AHEAD = 3  # For each rank that is behind, where the log does not show that time has passed.
+_LONG_SEC, _DAY = 60, 86400
+_Key = tuple[str, bool]
+
+
+def _key(mark: StepLine) -> _Key:
+    return mark.step, mark.is_end
+
+
+def _is_behind(ours: list[StepLine], theirs: list[StepLine], on_every_rank: set[_Key]) -> bool:
+    last, counts = ours[-1], {_key(mark): mark.count for mark in ours}
+    matching = (at for at, mark in enumerate(theirs) if _key(mark) == _key(last) and mark.count >= last.count)
+    if (at := next(matching, None)) is None:
+        return False
+    if theirs[at] is theirs[-1]:  # With equal texts, the counts differ only since the log's start is cut off.
+        return theirs[at].count > last.count and theirs[at].line.text != last.line.text
+    # A rank that logs the beginning of its own work logs the end as well.
+    own_end = {(last.step, True)} if not (last.is_end or last.is_collective) else set()
+    later = (mark for mark in theirs[at + 1 :] if _key(mark) in on_every_rank or _key(mark) in own_end)
+    return any(mark.count > counts.get(_key(mark), 0) for mark in later)
+
+
+def _least_advanced(marks: dict[int, list[StepLine]]) -> list[int]:
+    # Of lines that may be for each host's first rank alone, one from an odd rank shows that they are not.
+    on_every_rank = {
+        _key(mark) for rank, own in marks.items() for mark in own if mark.is_on_every_rank or rank % 2
+    }
+    places = defaultdict(list)
+    for rank, own in marks.items():
+        places[_key(own[-1]), own[-1].count].append(rank)
+    parties = [*places.values()][:_MOST_PLACES]
+    pairs = [(a, b) for a in parties for b in parties if _is_behind(marks[a[0]], marks[b[0]], on_every_rank)]
+    ahead = {b[0] for _, b in pairs}
+    return sorted({rank for a, _ in pairs if a[0] not in ahead for rank in a})
+
+
+def _log_outlasts_last_step(roster: LoggedRoster, marks: dict[int, list[StepLine]]) -> bool:
+    """Whether the log goes on for long after the last step. A log that stops there may be a healthy one, cut short."""
+    last = max((own[-1] for own in marks.values()), key=lambda mark: mark.line.number)
+    later = [*of_type(roster.unranked, Remark), *(own[-1] for _, own in roster.having(Ending))]
+    end = roster.end_times.get(last.line.file)
+    is_late = end is not None and last.clock is not None and _LONG_SEC <= (end - last.clock) % _DAY < _DAY / 2
+    return is_late or any(not fact.line.is_before(last.line) for fact in later)
+
+
+def _held_up_by(roster: LoggedRoster, marks: dict[int, list[StepLine]]) -> set[int]:
+    behind = set(_least_advanced(marks))
+    # A line that has lost its prefix may be theirs.
+    nameless = {_key(mark) for mark in of_type(roster.unranked, StepLine)}
+    if not behind or any(nameless - {_key(mark) for mark in marks[rank]} for rank in behind):
+        return set()
+    are_few = (1 + _LEAST_AHEAD) * len(behind) <= len(marks)
+    return behind if are_few or _log_outlasts_last_step(roster, marks) else set()
+
+
+def take_steps(roster: LoggedRoster) -> bool:
+    """False if the steps show no rank that is behind, and none that waits."""
+    marks = dict(roster.having(StepLine))
+    behind = _held_up_by(roster, marks)
+    is_in_step = len({_key(own[-1]) for own in marks.values()}) == 1
+    ended = {mark.step for own in marks.values() for mark in own if mark.is_end}
+    is_waiting = is_in_step and _log_outlasts_last_step(roster, marks)
+    for rank, own in marks.items():
+        last, snapshot, logged = own[-1], roster.snapshot(rank), roster.logged(rank)
+        logged.lines = [last.line]
+        if last.is_end:
+            snapshot.passed = (last.step,)
+        elif behind or is_in_step or not last.is_collective:
+            snapshot.phase = (last.step,)
+        if rank in behind:
+            logged.absence = "unended" if last.step in ended and not last.is_end else "behind"
+        elif behind or (is_waiting and last.is_collective and not last.is_end):
+            call = "a later step" if last.is_end else f'the step "{last.step}"'
+            logged.wait = Wait("peers", Basis.NAME, call)
+    return any(roster.logged(rank).wait for rank in marks)

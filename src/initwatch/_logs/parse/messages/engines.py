@@ -1,0 +1,44 @@
+"""The progress lines of the engines in `_engines`."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator
+
+from ...._engines import ENGINES
+from ...._engines.model import LoggedStep
+from ..facts import Identity, Remark, StepLine
+from ..prefixes import time_of_day
+from .model import Message, MessageRow, N, row
+
+_IDENTITY = re.compile(
+    rf"world_size=(?P<size>{N}) rank=(?P<rank>{N})|rank (?P<rank2>{N}) in world size (?P<size2>{N})"
+)
+
+
+def _mark(step: LoggedStep, text: str, message: Message) -> None:
+    is_on_every_rank, clock = text not in step.first_rank_only, time_of_day(message.whole)
+    mark = StepLine(message.line, step.name, text in step.ends, step.is_collective, is_on_every_rank, clock)
+    if isinstance(earlier := message.process().facts.get(mark.key), StepLine):
+        mark.count += earlier.count
+    message.add(mark)
+    if said := _IDENTITY.search(message.match[0]):
+        rank, size = int(said["rank"] or said["rank2"]), int(said["size"] or said["size2"])
+        message.add(Identity(message.line, rank, size))
+
+
+def _remark(is_serving: bool, message: Message) -> None:
+    message.add(Remark(message.line, is_serving))
+
+
+def _rows() -> Iterator[MessageRow]:
+    for engine in ENGINES:
+        for step in engine.logged_steps:
+            for text in step.begins + step.ends:
+                yield row(text, ".+", functools.partial(_mark, step, text))
+        for texts, is_serving in ((engine.still_waiting, False), (engine.serving, True)):
+            yield from (row(text, ".+", functools.partial(_remark, is_serving)) for text in texts)
+
+
+ROWS = tuple(_rows())

@@ -341,6 +341,17 @@ def test_the_jobs_own_json_fields_are_not_taken_for_ours(theirs):
     assert logs.culprits(json.dumps(fields) + "\n") == [1]
 
 
+@pytest.mark.parametrize("line", ["initwatch: the build has been running for 30 s.", "wait for the server"])
+def test_a_line_that_only_resembles_a_record_changes_nothing(line):
+    report = startup(4, 1, stalled=True)
+    assert logs.culprits(f"{text.render(report)}\n{text.headline(report)}\n{line}\n") == [1]
+
+
+def test_a_stall_that_clears_does_not_hide_a_failure():
+    failure = text.render(_report_of([died(1, 1.0)]))
+    assert logs.culprits(f"{failure}\ninitwatch: the stall has cleared.\n") == [1]
+
+
 def test_later_stacks_say_more_than_a_first_line_alone():
     line = text.headline(startup(4, 1, stalled=True))
     found = logs.read(f"{line}\n{logs.in_turn(logs.py_spy, ONE_LATE)}")

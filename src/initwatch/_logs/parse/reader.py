@@ -239,8 +239,7 @@ class LogReader:
         earlier = self.monitor
         record.follow(earlier)
         self._writers.activate(Writer(origin, None)).record = record
-        # Keep a stall or a failure over the later report that somebody ended the job.
-        if not (earlier and earlier.state in ("stalled", "failed") and record.was_asked_to_end):
+        if earlier is None or record.replaces(earlier):
             self.monitor, self.monitor_order = record, self.processes.order
 
     def _record_of_a_rank(self, origin: LineOrigin, head: re.Match[str], record: Record) -> None:

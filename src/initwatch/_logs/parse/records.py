@@ -42,8 +42,8 @@ _TIMING = re.compile(
 # The monitor's lines that end a stall and have no verdict word.
 _RECOVERIES: dict[str, State] = {"initialization completed": "ready", "stall has cleared": "progressing"}
 DETAIL = re.compile(
-    r" *(?P<label>culprit|working|last|process|cause|waiting|holder|wait|next|evidence|also|ready|note|status|missing)"
-    r" +(?P<text>.+)"
+    r" *(?P<label>culprit|working|last|process|cause|waiting|next|evidence|also|ready|note|status|missing"
+    r"|holder(?= +pid )|wait(?= +sleep$)) +(?P<text>.+)"
 )
 _CAUSE = re.compile(r"[a-z_]{1,40}")
 _RANKS = re.compile(r"(?:^|; )ranks? (\d[\d,-]*)")
@@ -99,6 +99,12 @@ class Record(Struct):
     def was_asked_to_end(self) -> bool:
         """Whether it tells of an end by one of the signals with which a launcher or a user ends a job."""
         return self.state == "failed" and bool(POLITE_SIGNAL.search(self.summary))
+
+    def replaces(self, earlier: Record) -> bool:
+        """A stall or a failure outlasts the report that somebody ended the job, and a failure never clears."""
+        if self.was_asked_to_end:
+            return earlier.state not in ("stalled", "failed")
+        return earlier.state != "failed" or bool(self.word) or self.state == "ready"
 
     def follow(self, earlier: Record | None) -> None:
         """Takes over what still holds of the same writer's last record."""
@@ -206,7 +212,7 @@ def of_the_monitor(line: str, fields: LogFields | None) -> Record | None:
     timing = _TIMING.search(head)
     if verdict is None:
         states = [state for words, state in _RECOVERIES.items() if words in head]
-        if not (fields or states or timing):
+        if not (fields or states or (timing and timing["startup"])):
             return None
         record.state = convert(fields.state, State) if fields else next(iter(states), "progressing")
         record.summary = line.removeprefix(MARK) if fields else ""

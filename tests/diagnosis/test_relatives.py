@@ -2,6 +2,7 @@
 
 import pytest
 
+from initwatch._diagnosis.model import Owed
 from initwatch._diagnosis.verdict import diagnose
 from initwatch._model.evidence import Snapshot, Thread
 from initwatch._monitor.processes import ProcessTable, adopt_workers
@@ -60,7 +61,7 @@ def test_who_holds_an_engine_up(job, expected):
 
 def test_a_stuck_server_above_idle_workers_is_at_fault_only_while_readiness_is_awaited():
     job = engine(sleeping(), IDLE_CORE, IDLE_WORKER, IDLE_WORKER)
-    assert told(job, awaits_readiness=True) == [("straggler", [], [7])]
+    assert told(job, owed=Owed(readiness=True)) == [("straggler", [], [7])]
     job[0].phase = ("warm up",)
     assert told(job) == [("straggler", [], [7])]
 
@@ -69,9 +70,9 @@ def test_a_replica_that_has_loaded_is_not_blamed_while_its_server_waits_for_anot
     loaded = thread("", (CORE, "__init__"), ("threading.py", "wait"), ("threading.py", "wait"))
     job = engine(STARTING_SERVER, loaded, IDLE_WORKER)
     job[0].is_shared = True
-    assert told(job, awaits_readiness=True) == [("idle", [], [])]
+    assert told(job, owed=Owed(readiness=True)) == [("idle", [], [])]
     stuck = process("EngineCore", 9, sleeping(), 7)  # It has no worker yet, and so no world.
-    assert told([*job, stuck], awaits_readiness=True) == [("straggler", [], [9])]
+    assert told([*job, stuck], owed=Owed(readiness=True)) == [("straggler", [], [9])]
 
 
 def test_a_slow_parent_explains_ranks_that_have_not_started():

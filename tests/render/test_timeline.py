@@ -49,7 +49,7 @@ def test_the_summary_begins_with_the_slowest_rank():
 def test_time_is_counted_once_and_what_no_phase_covers_is_shown():
     costs = timeline.of(ready([Span("a", 0, 40), Span("a", 10, 20), Span("b", 30, 60)], armed=25.0)).costs
     assert [(cost.name, cost.longest) for cost in costs] == [
-        ("before arm()", 25), ("a", 40), ("b", 30), ("in no known phase", 40)
+        ("before it was watched", 25), ("a", 40), ("b", 30), ("in no known phase", 40)
     ]  # fmt: skip
 
 

@@ -159,7 +159,7 @@ def try_thread(name: str, target: Callable[[], object]) -> OwnThread | None:
     return thread
 
 
-def is_own_thread(_name: str, frames: Sequence[tuple[str, int, str]]) -> bool:
+def is_own_thread(frames: Sequence[tuple[str, int, str]]) -> bool:
     """Whether a stack, outermost frame first, is an OwnThread's. `threading` lists none, so a dump has no name."""
     return bool(frames) and frames[0][2] == "_run_own_thread"
 

@@ -101,7 +101,7 @@ def main(arguments: argparse.Namespace) -> int:
         reports = list(readings)[-1]
         with contextlib.suppress(BrokenPipeError):  # The status counts under `| head` too.
             print_reports(reports, arguments)
-        return int(arguments.check and any(report.state in ("stalled", "failed") for report in reports))
+        return int(arguments.check and any(report.is_alarm for report in reports))
     with contextlib.suppress(KeyboardInterrupt):  # The usual way to stop watching.
         if arguments.json:
             for reports in readings:

@@ -69,7 +69,9 @@ def _is_stale(state: ProcessState) -> bool:
 def _only_shows(kind: str) -> Callable[[ProcessState], bool]:
     def applies(state: ProcessState) -> bool:
         has_recent_checkpoint = state.snapshot.quiet_sec < state.stall_after and state.has_checkpoint
-        return state.progress is not None and state.progress.kind == kind and not has_recent_checkpoint
+        if state.progress is None or has_recent_checkpoint:
+            return False
+        return kind == ("unmeasured" if state.progress.is_unawaited else state.progress.kind)
 
     return applies
 
@@ -96,6 +98,7 @@ class Rule(NamedTuple):
 
 
 RULES = (
+    Rule("faulty", "", lambda state: state.fault, lambda state: state.fault),
     Rule("quoted", "", lambda state: state.quote, lambda state: state.quote and state.quote.gist),
     Rule("not_come", "", lambda state: state.logged and state.logged.absence and not state.thread.frames),
     Rule("never_started", "kernel", lambda state: state.liveness == "unseen" and state.is_stuck),

@@ -96,13 +96,15 @@ class Graph:
         self.inside: dict[Collective, list[ProcessState]] = defaultdict(list)
         without_edges = set(at_fault)
         self.relatives = Relatives(job)
-        self._unfinished = (
-            self.relatives.tops() if from_the_top else [s for s in job.ranks.values() if not s.is_done]
+        owing = (state for state in job.ranks.values() if job.owed.every_rank or state.liveness != "unseen")
+        # Those that owe work whether or not anybody waits for them.
+        self.owing = (
+            self.relatives.tops() if from_the_top else [state for state in owing if not state.is_done]
         )
-        pending = [*job.ranks.values(), *(self._unfinished if from_the_top else ())]
+        pending = [*job.ranks.values(), *(self.owing if from_the_top else ())]
         unreached = set(job.others).difference(pending)
         for state in pending:  # It grows meanwhile.
-            can_wait = state not in without_edges and state.liveness != "stopped"
+            can_wait = state not in without_edges and state.liveness != "stopped" and not state.fault
             if can_wait and (awaited := self._awaited(state)):
                 self.edges[state] = awaited
                 pending += [node for node in awaited if isinstance(node, ProcessState) and node in unreached]
@@ -194,6 +196,7 @@ class Graph:
 
     def _missing(self, collective: Collective) -> Sequence[Node]:
         here = set(self.inside[collective])
+        are_stuck = all(state.is_stuck for state in here)
         # A ledger is read only after a while, so for a moment some ranks in a collective have one and some not.
         lacks_ledger = any(state.snapshot.ledger is None for state in here)
         unread = tuple(
@@ -201,14 +204,15 @@ class Graph:
         )
 
         def is_absent(state: ProcessState) -> bool:
-            if state.liveness == "stopped":  # It does not do its part, even if it has entered.
+            if state.liveness == "stopped" or state.fault:  # It does not do its part, even if it has entered.
                 return True
             ledger, group = state.snapshot.ledger, state.wait.group
             if collective.group and ledger is not None and ledger.covers(collective.group):
                 return _has_yet_to_run(collective, state, ledger)
             is_unknown_here = group and (lacks_ledger or group.startswith(unread))
             may_be_here = state.wait.kind == "collective" if collective.group else is_unknown_here
-            return not may_be_here and state not in self._unspecified
+            # One that advances while these stand still has not stayed here, whichever wait it passes through.
+            return (are_stuck and not state.is_stuck) or not (may_be_here or state in self._unspecified)
 
         absent = [state for state in self.members(collective) if state not in here and is_absent(state)]
         if collective == UNSPECIFIED:
@@ -242,9 +246,9 @@ class Graph:
         """The processes among these nodes, and all whose chain of waits leads to one of them."""
         return {node for node in _reached(nodes, self.callers) if isinstance(node, ProcessState)}
 
-    def holding_up_startup(self) -> set[Node]:
-        """The ranks that are not ready, and all that they wait for."""
-        return _reached(self._unfinished, lambda node: self.edges.get(node, ()))
+    def holding_up_the_job(self) -> set[Node]:
+        """The processes that owe work, and all that they wait for."""
+        return _reached(self.owing, lambda node: self.edges.get(node, ()))
 
     def closed_sets(self) -> Iterator[set[Node]]:
         """The sets of nodes that wait for nobody outside the set: cycles, and collectives that lack nobody."""

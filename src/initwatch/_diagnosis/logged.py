@@ -10,18 +10,12 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 
-from .._model.claims import PEER_KINDS, Basis, Wait
 from .._model.logged import NETWORK_SETTING, LoggedRank
 from . import ledgers
 from .graph import UNSPECIFIED, Collective, Graph
 from .model import Diagnosis, Group, JobState, Mismatch, ProcessState, blame, ranks_of
 
 _MOST_DEATHS = 20
-_BACKWARD = re.compile(r"(?:^|/)torch/autograd/(graph|__init__)\.py$")
-# On a GPU the wait for a collective shows at the next line that needs a result.
-_NEXT_TO_BACKWARD = re.compile(
-    r"(?:^|/)torch/(nn/utils/clip_grad|amp/grad_scaler|optim/\w+|nn/parallel/distributed)\.py$"
-)
 _LOOPBACK = re.compile(r"localhost|127\.|::1")
 _NOTHING = LoggedRank()
 
@@ -76,20 +70,6 @@ def unexplained(job: JobState) -> list[int]:
             or logged_of(state).absence
         )
     ]
-
-
-def presume_backward_waits(job: JobState) -> None:
-    """DDP waits inside `backward()`, but so does a rank that computes there. At one instant, most ranks would not."""
-    ranks = job.ranks.values()
-    open_waits = [state for state in ranks if state.wait.kind not in PEER_KINDS and not state.quote]
-    files = {state: state.thread.frames[-1].file for state in open_waits if state.thread.frames}
-    inside = {state: bool(_BACKWARD.search(file)) for state, file in files.items()
-              if _BACKWARD.search(file) or _NEXT_TO_BACKWARD.search(file)}  # fmt: skip
-    elsewhere = len(open_waits) - len(inside)
-    if 2 * len(inside) > len(ranks) or 0 < 2 * elsewhere <= len(ranks):
-        for state, is_backward in inside.items():
-            call, where = "backward" if is_backward else state.thread.frames[-1].function, state.wait.where
-            state.wait = Wait("peers", Basis.NAME if is_backward else Basis.SOURCE, call, where)
 
 
 def cut_off_from_store(job: JobState) -> Diagnosis | None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Literal, cast
 
 from msgspec import Struct
 
 from .._model.claims import LOCK_KINDS, NO_WAIT, Wait
-from .._model.evidence import Coverage, Liveness, Lock, Progress, Snapshot, Thread
+from .._model.evidence import Coverage, Fault, Liveness, Lock, Progress, Snapshot, Thread
 from .._model.logged import LogEvidence, LoggedRank
 from .._model.report import CAUSES, Cause, Quote
 
@@ -21,7 +21,7 @@ Reason = Literal[
     "rank_cycle", "thread_cycle", "blocked_io", "network", "diverged", "mismatched", "skipped", "other_step",
     "stuck", "elsewhere", "went_on", "odd_one_out", "absent", "late", "not_come", "endless_step", "unknown",
     "arriving", "lock_moving", "in_step", "may_loop", "unmeasured", "slow", "busy", "idle",
-    "quoted",
+    "quoted", "faulty",
 ]  # fmt: skip
 
 REASONS: dict[Cause, tuple[Reason, ...]] = {
@@ -65,11 +65,13 @@ class ProcessState(Struct, eq=False, gc=False):
     thread: Thread  # The one that holds the process up,
     index: int = 0  # its index among the snapshot's threads,
     wait: Wait = NO_WAIT  # and what it waits for.
-    idle: float = 0.0  # How long the process has shown no progress.
+    is_bound: bool = False  # That wait holds it up, whatever its other threads do.
+    still_sec: float = 0.0  # How long the process has shown no progress.
     progress: Progress | None = None  # The most informative progress within `stall_after`.
     only_computes: bool = False  # All of its progress in that time is CPU time.
     completed_sec: float = math.inf  # How long ago a call like that of its wait was last seen to complete.
     logged: LoggedRank | None = None
+    has_timed_out: bool = False  # It is put back in the wait in which it timed out.
 
     @property
     def rank(self) -> int:
@@ -81,7 +83,12 @@ class ProcessState(Struct, eq=False, gc=False):
 
     @property
     def is_stuck(self) -> bool:
-        return self.idle >= self.stall_after
+        return self.still_sec >= self.stall_after
+
+    @property
+    def fault(self) -> Fault | None:
+        """What a source has found wrong with it. That matters only once it is stuck."""
+        return self.snapshot.faults[0] if self.snapshot.faults and self.is_stuck else None
 
     @property
     def returned_sec(self) -> float:
@@ -123,6 +130,13 @@ class ProcessState(Struct, eq=False, gc=False):
 Group = Sequence[ProcessState]
 
 
+class Owed(Struct, frozen=True):
+    """The work that a job owes, besides that for which one of its processes waits."""
+
+    readiness: bool = False  # It has yet to say that it is ready, so idle ranks do not mean that all is well.
+    every_rank: bool = True  # Each rank of its world must come, even before another waits for it.
+
+
 class JobState(Struct):
     """The summaries of all processes, and what is known of the rest."""
 
@@ -134,6 +148,8 @@ class JobState(Struct):
     coverage: Coverage
     alone: bool  # This is one rank's own view of a job of any size.
     log: LogEvidence | None = None
+    owed: Owed = Owed()
+    is_hooked: bool = False  # Its ranks are found by `initwatch run`, so its user has never called arm().
 
     @property
     def processes(self) -> list[ProcessState]:
@@ -177,6 +193,9 @@ class Diagnosis(Struct):
 
     @property
     def cause(self) -> Cause:
+        if self.reason == "faulty":
+            cause = self.subjects[0].snapshot.faults[0].cause
+            return cast(Cause, cause) if CAUSES.get(cause) == "stalled" else "unknown"
         if self.reason != "quoted":
             return _CAUSE_OF[self.reason]
         quote = self.subjects[0].quote

@@ -19,6 +19,7 @@ from .._model.claims import (
     SLEEP_KINDS,
     Kinds,
 )
+from .._model.evidence import Snapshot
 from .model import JobState, ProcessState
 from .waits.from_engines import role_of
 
@@ -40,6 +41,16 @@ def may_hold_up(other: ProcessState, waiter: ProcessState) -> bool:
         return other.wait.kind not in IDLE_KINDS | _ON_A_PIPE
     # A parent or a sibling may well be waiting for the waiter, so it counts only if it plainly does not.
     return other.wait.kind not in _LEADS_ON
+
+
+def is_left_in_the_background(parent: Snapshot, process: Snapshot) -> bool:
+    """Whether this ancestor was seen to wait for another of its children, while `process` ran already."""
+    thread = parent.threads[0] if parent.threads else None
+    if thread is None or not thread.awaits or not (thread.blocked == "child" or "child" in thread.facts):
+        return False
+    return process.elapsed_sec > parent.sample_age and {process.pid, *process.ancestors}.isdisjoint(
+        thread.awaits
+    )
 
 
 class Relatives:
@@ -103,9 +114,8 @@ class Relatives:
         children = self._children[state]
         is_a_shell = not thread.frames and (is_through_child or kind not in ("pipe", "full_pipe"))
         if not is_rank and (kind == "polling" or is_a_shell):
-            return self._likeliest(
-                [each for each in children if each.wait.kind not in IDLE_KINDS or kind == "child"]
-            )
+            busy = [each for each in children if each.wait.kind not in IDLE_KINDS or kind == "child"]
+            return self._likeliest(state, busy)
         if not is_rank and kind == "child" and {each.wait.kind for each in children} == {"requests"}:
             return children  # A server's parent is idle while the server is.
         ends = [self._by_pid.get((state.snapshot.host, pid)) for pid in thread.awaits]
@@ -126,13 +136,40 @@ class Relatives:
         running = (each for each in self._children[state] if each.thread.wakes and not each.thread.blocked)
         return next(filter(_is_library_worker, running), None)
 
-    def _likeliest(self, children: list[ProcessState]) -> list[ProcessState]:
+    def _likeliest(self, parent: ProcessState, children: list[ProcessState]) -> list[ProcessState]:
         """A shell or a launcher waits for any child, and the kernel does not say which of them matters.
 
-        So a child that only keeps the others company is passed over, and none is blamed while another works.
+        A child that only keeps the others company is passed over, and none is blamed while another works. One in the
+        background matters only if it is starting, or must become ready, and the script merely bides its time.
         """
-        main = [each for each in children if not self._only_accompanies(each)] or children
-        return [each for each in main if _works(each)] or main
+        front = [
+            child for child in children if not is_left_in_the_background(parent.snapshot, child.snapshot)
+        ]
+        if not any(
+            child.thread.frames or (child.snapshot.looked_sec and self._has_a_task(child)) for child in front
+        ):
+            front += [child for child in children if child not in front and self._is_starting(child)]
+        main = [child for child in front if not self._only_accompanies(child)] or front
+        return (
+            [child for child in main if _works(child)] or main or ([] if parent.thread.awaits else children)
+        )
+
+    def _has_a_task(self, state: ProcessState) -> bool:
+        return not self._only_accompanies(state) and (state.is_stuck or state.progress is not None)
+
+    def _is_starting(self, state: ProcessState) -> bool:
+        is_in_a_step = state.snapshot.phase or (not state.snapshot.role and not state.is_done)
+        return (
+            self._job.owed.readiness
+            or bool(is_in_a_step)
+            or any(map(self._is_starting, self._children[state]))
+        )
+
+    def is_between_steps(self, state: ProcessState) -> bool:
+        """A script's own `sleep`, or a shell whose step has ended since it was looked at."""
+        if state.wait.kind == "child":
+            return bool(state.snapshot.role and state.thread.awaits) and not state.thread.frames
+        return state.wait.kind in SLEEP_KINDS and self._only_accompanies(state)
 
     def _only_accompanies(self, state: ProcessState) -> bool:
         """A program such as `tee` that waits for input, a `sleep`, or a shell that runs nothing else."""

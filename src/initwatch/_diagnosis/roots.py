@@ -6,20 +6,39 @@ way to a root is waiting, and is never blamed.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable
 from itertools import groupby
 
 from msgspec import structs
 
+from .._model.claims import PEER_KINDS
 from .._model.report import CAUSES
 from . import cycles, logged, rendezvous, suspects
 from .causes import own_cause, rests_on_source
 from .graph import Graph, Node
 from .model import Diagnosis, Group, JobState, ProcessState, Reason, blame, by_rank
+from .resolver import waits_for_requests
 
 _SEVERITY = {cause: order for order, cause in enumerate(CAUSES)}
 _MOST_OF_A_CAUSE = 12  # Findings. The last of them holds all that remain.
+
+
+def _start_clocks(graph: Graph, awaited: set[Node]) -> None:
+    """A process that owes nothing by itself can be stuck only for as long as somebody has waited for it."""
+
+    def waited_sec(waiter: ProcessState, pid: int) -> float:
+        if waiter.wait.kind in PEER_KINDS:
+            return waiter.still_sec
+        return (waiter.thread.awaited_sec or {}).get(pid, math.inf)
+
+    for state in awaited if graph.job.coverage.progress else ():
+        if isinstance(state, ProcessState) and state.is_stuck and state.liveness in ("alive", "unseen"):
+            waits = (waited_sec(waiter, state.snapshot.pid) for waiter in graph.direct_waiters(state))
+            if not any(sec >= state.stall_after for sec in waits):
+                waits = (waited_sec(waiter, state.snapshot.pid) for waiter in graph.direct_waiters(state))
+                state.still_sec = max(waits, default=0.0)
 
 
 def _ends(graph: Graph, candidates: Group) -> list[Diagnosis]:
@@ -34,7 +53,7 @@ def _ends(graph: Graph, candidates: Group) -> list[Diagnosis]:
     found = []
     for state in candidates:
         key = (*own_cause(state, graph.job.coverage), state.snapshot.role)
-        if _has_nothing_to_do(graph, state):
+        if not state.fault and _has_nothing_to_do(graph, state):
             groups["idle", None, ""].append(state)
         elif key[0] in ("stuck", "went_on") and (in_step or _keeps_up(graph, state)):
             groups["slow", None, key[2]].append(state)
@@ -48,7 +67,7 @@ def _ends(graph: Graph, candidates: Group) -> list[Diagnosis]:
     idle = groups.pop(("idle", None, ""), [])
     for (reason, *_), group in groups.items():
         found.append(blame(reason, group, inferred=rests_on_source(reason, group[0])))
-    if any(each.wait.kind != "work" for each in idle):
+    if any(each.wait.kind != "work" and not graph.relatives.is_between_steps(each) for each in idle):
         found.append(Diagnosis("idle", idle, []))
     return found
 
@@ -66,7 +85,11 @@ def _keeps_up(graph: Graph, state: ProcessState) -> bool:
 def _has_nothing_to_do(graph: Graph, state: ProcessState) -> bool:
     """Whether it waits for work, and nobody needs anything of it. A shell waits only for it to end."""
     if state.wait.kind not in ("work", "requests"):
-        return state.liveness == "alive" and graph.relatives.awaits_another_world(state)
+        is_a_pause = graph.relatives.is_between_steps(state) and not graph.job.owed.readiness
+        is_idle = (
+            is_a_pause or _is_an_idle_server(graph, state) or graph.relatives.awaits_another_world(state)
+        )
+        return state.liveness == "alive" and is_idle
     if state.wait.kind == "requests" and _owes_its_ready_signal(graph.job, state):
         return False
     callers = graph.callers(state)
@@ -74,6 +97,17 @@ def _has_nothing_to_do(graph: Graph, state: ProcessState) -> bool:
     return is_running and all(
         isinstance(each, ProcessState) and each.wait.kind in ("work", "child") for each in callers
     )
+
+
+def _is_an_idle_server(graph: Graph, state: ProcessState) -> bool:
+    """A rank that will never say ready, and that waits for clients while no other rank waits for it."""
+    snapshot, thread = state.snapshot, state.thread
+    if not snapshot.automatic or graph.job.owed.readiness or graph.callers(state) or not state.is_stuck:
+        return False
+    if any(other.request_sec is not None for other in snapshot.threads):
+        return False
+    listens = thread.polls_a_listener or (state.wait.kind == "accept" and thread.is_in_loop)
+    return waits_for_requests(state.wait, snapshot, thread) and (listens or state.wait.kind == "event")
 
 
 def _owes_its_ready_signal(job: JobState, state: ProcessState) -> bool:
@@ -161,7 +195,8 @@ def find_roots(job: JobState, *, from_the_top: bool = False) -> list[Diagnosis]:
     mismatch = rendezvous.mismatch(job) or logged.cut_off_from_store(job)
     at_fault = set(mismatch.subjects if mismatch else ())
     graph = Graph(job, at_fault, from_the_top=from_the_top)
-    relevant = graph.holding_up_startup()
+    relevant = graph.holding_up_the_job()
+    _start_clocks(graph, relevant.difference(graph.owing))
     found, advancing = _closed_sets(graph, relevant)
     found += [mismatch] if mismatch else []
     ends = relevant - graph.edges.keys() - at_fault

@@ -13,11 +13,14 @@ from collections.abc import Sequence
 from .._engines import ENGINES
 from .._model.claims import PEER_KINDS
 from .._model.evidence import LIVE, Snapshot, Stack
+from .._model.report import Report
 from .model import ProcessState
 from .summary import summarise
 
 _MOST_READ = 8  # Ranks.
 _REPEATS = 3  # A startup may well broadcast in a loop, but it seldom reduces the same tensor this often.
+_STEPS = ("ledger", "collective")  # Signals that a collective has completed.
+_LATELY_SEC = 3.0
 _TRAINING = re.compile("|".join(pattern for engine in ENGINES for pattern in engine.training))
 _LEAVING = re.compile(
     r"/threading\.py:_shutdown$|/multiprocessing/util\.py:_exit_function$|:destroy_process_group$"
@@ -42,6 +45,9 @@ def _state(snapshot: Snapshot) -> ProcessState:
 
 def _trains(snapshot: Snapshot) -> bool:
     stacks = [thread.frames for thread in snapshot.threads if thread.lead]
+    has_turned = any(signal.kind in _STEPS for signal in snapshot.progress)
+    if has_turned and any(thread.lead and thread.is_in_training_loop for thread in snapshot.threads):
+        return True
     if any(
         _runs(frames, _TRAINING) for frames in (*stacks, snapshot.failure.frames if snapshot.failure else ())
     ):
@@ -69,6 +75,28 @@ def is_running(ranks: Sequence[Snapshot], others: Sequence[Snapshot]) -> bool:
     if not all(each.automatic and each.pid for each in ranks) or any(map(_is_in_a_step, (*ranks, *others))):
         return False
     return all(not _LAST_PHASES.isdisjoint(each.passed) for each in ranks) or is_training(ranks)
+
+
+def only_works(report: Report) -> bool:
+    """Whether the findings of a job that never says ready tell only of its ordinary work, for which nobody is slow."""
+    if not report.findings or any(finding.cause not in ("slow", "busy") for finding in report.findings):
+        return False
+    if any(finding.is_overdue for finding in report.findings):
+        return False
+    ranks = report.snapshots[:_MOST_READ]
+    is_in_step = any(
+        signal.kind in _STEPS and signal.age < _LATELY_SEC for rank in ranks for signal in rank.progress
+    )
+    return report.stage != "startup" or (is_in_step and not any(rank.phase for rank in ranks))
+
+
+def tell_as_work(report: Report) -> None:
+    """Puts one sentence in the place of such findings."""
+    signals = [
+        signal for rank in report.snapshots[:_MOST_READ] for signal in rank.progress if signal.kind in _STEPS
+    ]
+    doing = "their collectives complete" if signals else "no rank has waited long for another"
+    report.state, report.findings, report.summary = "progressing", [], f"the ranks are at work: {doing}"
 
 
 def is_leaving(snapshot: Snapshot) -> bool:

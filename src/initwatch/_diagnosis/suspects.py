@@ -16,16 +16,11 @@ from .._model.claims import (
 )
 from .graph import Graph
 from .model import Diagnosis, Group, JobState, ProcessState, blame
-from .waits.from_source import running_line
+from .resolver import lacks_source
 
 # Any of these may be how the job waits for other ranks.
 _UNRECOGNISED: Kinds = frozenset({"unknown", "polling", "process", "pipe", "event_loop", "accept", "spin"})
 WAITING = PEER_KINDS | LOCK_KINDS
-
-
-def lacks_source(state: ProcessState) -> bool:
-    """A native wait among ranks shows only in the source, so without that it cannot be ruled out."""
-    return state.wait.kind == "unknown" and not running_line(state.thread)
 
 
 def _is_unexplained(diagnosis: Diagnosis) -> bool:
@@ -83,7 +78,7 @@ def _left_behind(suspects: Group, working: Group) -> Group:
 
     def is_behind(state: ProcessState) -> bool:
         # Ranks that fell quiet at about one time are in step, though some have lapsed and some not yet.
-        has_slept_longer = state.wait.kind == "sleep" and state.idle - latest >= 0.75 * state.stall_after
+        has_slept_longer = state.wait.kind == "sleep" and state.still_sec - latest >= 0.75 * state.stall_after
         # A rank that has set itself a much shorter period has said that it should not take this long.
         return has_slept_longer or 2 * state.stall_after < longest
 

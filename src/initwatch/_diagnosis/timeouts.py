@@ -7,11 +7,9 @@ comes, while that rank is still held in `fail()`.
 
 from __future__ import annotations
 
-import math
-
 from msgspec import structs
 
-from .._model.claims import LOCK_KINDS, PEER_KINDS, Basis, Wait
+from .._model.claims import LOCK_KINDS, PEER_KINDS
 from .._model.evidence import LIVE, Coverage, Snapshot, Thread
 from . import endings
 from .model import Diagnosis, JobState, ProcessState
@@ -22,10 +20,10 @@ _STUCK_SEC = 1.0
 _SHORTEST_TIMEOUT_SEC = 3.0
 
 
-def _as_last_seen(snapshot: Snapshot, coverage: Coverage) -> ProcessState:
+def _as_last_seen(snapshot: Snapshot, coverage: Coverage, *, has_timed_out: bool = False) -> ProcessState:
     if snapshot.failure or snapshot.ended_by or (snapshot.exit and snapshot.exit.signal):
         snapshot = structs.replace(snapshot, stage="starting", liveness="alive", exit=None, ending_sec=None)
-    return summarise(snapshot, coverage, _STUCK_SEC, None)
+    return summarise(snapshot, coverage, _STUCK_SEC, has_timed_out=has_timed_out)
 
 
 def has_stood_still(snapshot: Snapshot, seconds: float) -> bool:
@@ -34,7 +32,7 @@ def has_stood_still(snapshot: Snapshot, seconds: float) -> bool:
         snapshot.exit and snapshot.exit.signal in (*endings.REQUESTS_TO_END, "SIGKILL")
     )
     has_left = (snapshot.ending_sec is not None or snapshot.exit is not None) and not was_signalled
-    return not has_left and _as_last_seen(snapshot, LIVE).idle >= seconds
+    return not has_left and _as_last_seen(snapshot, LIVE).still_sec >= seconds
 
 
 def may_time_out(snapshot: Snapshot) -> bool:
@@ -47,7 +45,7 @@ def was_aborted_in_a_wait(snapshot: Snapshot) -> bool:
     if snapshot.failure or not snapshot.exit or snapshot.exit.signal != "SIGABRT":
         return False
     state = _as_last_seen(snapshot, LIVE)
-    return state.wait.kind in PEER_KINDS and state.idle >= _SHORTEST_TIMEOUT_SEC
+    return state.wait.kind in PEER_KINDS and state.still_sec >= _SHORTEST_TIMEOUT_SEC
 
 
 def _back_in_its_wait(snapshot: Snapshot, job: JobState) -> tuple[ProcessState, bool]:
@@ -57,11 +55,7 @@ def _back_in_its_wait(snapshot: Snapshot, job: JobState) -> tuple[ProcessState, 
     was_sampled = bool(frames) and (frames[-1].file, frames[-1].line) in places
     if not was_sampled:
         snapshot = structs.replace(snapshot, threads=(Thread("MainThread", frames, lead=True),), ledger=None)
-    state = _as_last_seen(snapshot, job.coverage)
-    if state.wait.kind not in PEER_KINDS:
-        state.wait = Wait("peers", Basis.FRAME, where=state.wait.where)
-    state.idle, state.completed_sec = math.inf, math.inf
-    return state, was_sampled
+    return _as_last_seen(snapshot, job.coverage, has_timed_out=True), was_sampled
 
 
 def awaited(job: JobState, first: Snapshot) -> list[Diagnosis]:
@@ -74,7 +68,7 @@ def awaited(job: JobState, first: Snapshot) -> list[Diagnosis]:
             continue
         state = _as_last_seen(snapshot, job.coverage)
         # It may have come to the wait since an old sample, unless it had been standing still for longer than that.
-        is_current = snapshot.sample_age - endings.ago(first) <= max(_STUCK_SEC, state.idle)
+        is_current = snapshot.sample_age - endings.ago(first) <= max(_STUCK_SEC, state.still_sec)
         if state.liveness in ("unseen", "dead") or (state.thread.frames and is_current):
             before.ranks[rank] = state
         else:

@@ -7,20 +7,19 @@ from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import structs
 
-from .._model.claims import FILE_KINDS, LOCK_KINDS, NETWORK_KINDS, PEER_KINDS, Basis
+from .._model.claims import FILE_KINDS, LOCK_KINDS, PEER_KINDS
 from .._model.evidence import LIVE, Coverage, Snapshot, helpers_of
 from .._model.logged import LogEvidence
 from .._model.report import CAUSES, Finding, Quote, State
 from . import endings, logged, serving, timeouts
 from .describe import describe
 from .graph import Graph
-from .model import Diagnosis, JobState, ProcessState
+from .model import Diagnosis, JobState, Owed, ProcessState
+from .resolver import doubt_names, resolve_job
 from .roots import find_roots
-from .spinners import presume_spinners_wait
-from .summary import summarise, take_logged
-from .suspects import lacks_source
-from .waits import from_kernel
-from .waits.places import positions
+from .summary import summarise
+
+_EVERY_RANK = Owed()
 
 
 def state_of(findings: Sequence[Finding]) -> State:
@@ -37,7 +36,8 @@ def diagnose(
     log: LogEvidence | None = None,
     alone: bool = False,
     provisional_after: float | None = None,
-    awaits_readiness: bool = False,
+    owed: Owed = _EVERY_RANK,
+    is_hooked: bool = False,
 ) -> list[Finding]:
     """The root causes, the gravest first.
 
@@ -45,9 +45,9 @@ def diagnose(
     `log`: what a log says besides its stacks.
     `alone`: this is one rank's own view of its job.
     `provisional_after`: take this many seconds without progress for a stall, and mark the findings as provisional.
-    `awaits_readiness`: the job has yet to say that it is ready, so idle ranks do not mean that all is well.
+    `owed` and `is_hooked` are as in `JobState`.
     """
-    job = JobState({}, [], [], [], world_size, coverage, alone, log)
+    job = JobState({}, [], [], [], world_size, coverage, alone, log, owed, is_hooked)
     _add_processes(job, snapshots, set(unobserved), quotes or {}, provisional_after)
     if failures := endings.first_to_go(job):
         return [describe(each, job) for each in _with_survivors(failures, job)]
@@ -55,7 +55,7 @@ def diagnose(
         return [describe(each, job) for each in failures]
     return [
         structs.replace(describe(each, job), provisional=provisional_after is not None)
-        for each in _stalls_of_the_whole_job(job, awaits_readiness)
+        for each in _stalls_of_the_whole_job(job)
     ]
 
 
@@ -70,10 +70,9 @@ def diagnose_server(
         return None
     for state in job.processes:
         if state.thread.served_sec is not None:
-            state.idle = min(state.idle, state.thread.served_sec)
-    found = _stalls_of_the_whole_job(
-        job, awaits_readiness=not job.ranks or any(map(serving.has_a_request, job.others))
-    )
+            state.still_sec = min(state.still_sec, state.thread.served_sec)
+    job.owed = Owed(readiness=not job.ranks or any(map(serving.has_a_request, job.others)))
+    found = _stalls_of_the_whole_job(job)
     for each in found:  # A startup may compute for an hour. A step that others wait for may not.
         if each.reason == "busy" and serving.is_an_endless_step(each):
             each.reason = "endless_step"
@@ -96,9 +95,8 @@ def _add_processes(
         stall_after = snapshot.period or math.inf
         if provisional_after is not None and not snapshot.paused:
             stall_after = min(stall_after, provisional_after)
-        state = summarise(snapshot, coverage, stall_after, quotes.get(snapshot.rank))
-        if job.log is not None and (told := job.log.ranks.get(snapshot.rank)):
-            take_logged(state, told)
+        told = job.log.ranks.get(snapshot.rank) if job.log else None
+        state = summarise(snapshot, coverage, stall_after, quotes.get(snapshot.rank), told)
         if snapshot.role:
             job.others.append(state)
         elif snapshot.rank in passed_over:
@@ -107,10 +105,7 @@ def _add_processes(
             job.surplus.append(snapshot)
         else:
             job.ranks[snapshot.rank] = state
-    _share_waits(job.processes)
-    presume_spinners_wait(job)
-    if not coverage.progress:
-        logged.presume_backward_waits(job)
+    resolve_job(job)
 
 
 def failure_of_process(process: Snapshot, without_culprit: Finding) -> Finding:
@@ -121,11 +116,11 @@ def failure_of_process(process: Snapshot, without_culprit: Finding) -> Finding:
     return finding
 
 
-def _stalls_of_the_whole_job(job: JobState, awaits_readiness: bool) -> list[Diagnosis]:
+def _stalls_of_the_whole_job(job: JobState) -> list[Diagnosis]:
     """The ranks come first. While none has started, or all are idle, the answer lies with their parents."""
     has_started = any(state.snapshot.pid for state in job.ranks.values())
     found = _stalls(job)
-    is_starting = awaits_readiness or any(state.snapshot.phase for state in job.others)
+    is_starting = job.owed.readiness or any(state.snapshot.phase for state in job.others)
     if not job.others or (has_started and not (is_starting and found and found[0].reason == "idle")):
         return found
     above = find_roots(job if has_started else structs.replace(job, ranks={}), from_the_top=True)
@@ -143,34 +138,10 @@ def _stalls(job: JobState) -> list[Diagnosis]:
     if job.log is not None:
         found = logged.conclude(job, found)
     return (
-        find_roots(job) if found and found[0].reason == "unknown" and _doubt_names(found[0], job) else found
+        find_roots(job)
+        if found and found[0].reason == "unknown" and doubt_names(found[0].subjects, job)
+        else found
     )
-
-
-def _doubt_names(unknown: Diagnosis, job: JobState) -> bool:
-    """A function called `barrier` may wait for the others on a socket, but not if they are all there too.
-
-    So where nobody is missing and only some are in such a socket call, the kernel's word stands. True if so.
-    """
-    named = (state for state in unknown.subjects if state.wait.basis == Basis.NAME)
-    by_kernel = [(state, wait) for state in named for wait in from_kernel.claims(state.thread)]
-    on_network = [(state, wait) for state, wait in by_kernel if wait.kind in NETWORK_KINDS]
-    if job.unobserved or not 0 < 2 * len(on_network) <= len(unknown.subjects):
-        return False
-    for state, wait in on_network:
-        state.wait = structs.replace(wait, where=state.wait.where)
-    return True
-
-
-def _share_waits(states: Sequence[ProcessState]) -> None:
-    """A process whose source could not be read is in the same wait as another with the same stack."""
-    running = (state for state in states if state.liveness in ("alive", "frozen") and state.thread.frames)
-    unsure = (state for state in running if not (state.quote or (state.logged and state.thread.native)))
-    if unread := [*filter(lacks_source, unsure)]:
-        waits = {state.thread.frames: state.wait for state in states if state.wait.kind in PEER_KINDS}
-        by_stack = {positions(frames): wait for frames, wait in waits.items()}
-        for state in unread:
-            state.wait = by_stack.get(positions(state.thread.frames), state.wait)
 
 
 def _may_all_have_started(job: JobState) -> bool:

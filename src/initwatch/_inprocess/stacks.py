@@ -93,7 +93,7 @@ def capture() -> list[RawThread]:
             name = without_values("".join(thread.name)) if thread else f"Thread {ident:#x}"
             stack = frames.outward(tops[ident])
             places, facts = _read(greenlets.stack_that_matters(ident, stack))
-            if not is_own_thread(name, places):
+            if not is_own_thread(places):
                 raw = raw_thread(name, ident, tid)
                 raw["frames"], raw["facts"] = places, {**facts, **declared.waits.get(ident, {})}
                 raw["daemon"], raw["cpu"] = bool(thread.daemon) if thread else True, _cpu_time(tid)

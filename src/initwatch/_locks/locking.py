@@ -22,7 +22,6 @@ from contextlib import AbstractContextManager, suppress
 from typing import Literal
 
 from .._base.formatting import clean, seconds
-from .._base.threads import is_own_thread
 from . import holders, local, paths
 from .claims import UNWRITABLE, Claim, Claimant
 from .evidence import boot_id, kernel_holders, lists_holders, mount_of
@@ -67,11 +66,6 @@ def file_lock(
     if fallback not in _FALLBACKS:
         raise ValueError(f"fallback={fallback!r:.80} is not one of {', '.join(_FALLBACKS)}")
     return _FileLock(shown, None if timeout is None else float(timeout), fallback)
-
-
-def _has_other_threads() -> bool:
-    others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
-    return any(not is_own_thread(thread.name, ()) for thread in others)
 
 
 class _FileLock:
@@ -198,7 +192,7 @@ class Acquisition:
             raise RuntimeError(f"this thread {held}, so waiting for it would be a deadlock: {why}")
         if is_nested:
             warn(f"this thread {held}, so it can only time out: {why}", lock_path=wait.path)
-        elif is_here and not _has_other_threads():
+        elif is_here and threading.active_count() == 1:
             # Only warn: a greenlet or a signal handler may still release it.
             warn(
                 f"this process {held} by other means, and no other thread can release it", lock_path=wait.path

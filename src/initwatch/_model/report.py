@@ -102,6 +102,18 @@ class Report(Struct):
     stage: str = "startup"  # A `JobStage`. A report that is read back may have another.
     unix_time: float | None = None  # When it was made.
     ready_sec: float | None = None  # When the job became ready, if it was watched on after that.
+    summary: str = ""  # What a job with no findings is doing, where that is known.
+    watched_sec: float = 0.0  # If it rests on a look that is shorter than a stall takes: how long that was.
+    may_be_handled: bool = False  # It has failed, but the command has not, and may retry or go on.
+
+    @property
+    def job_state(self) -> State:
+        """What a probe, a hook or a script should act on."""
+        return "progressing" if self.may_be_handled else self.state
+
+    @property
+    def is_alarm(self) -> bool:
+        return self.job_state in ("stalled", "failed")
 
     @property
     def waits_with_nobody_missing(self) -> bool:
@@ -121,6 +133,8 @@ class Report(Struct):
         }
         if self.ready_sec is not None:
             report["ready_sec"] = round(self.ready_sec, 3)
+        if self.may_be_handled:
+            report["may_be_handled"] = True
         if self.processes:
             report["processes"] = _masked(
                 [msgspec.to_builtins(ProcessName.of(each)) for each in self.processes]

@@ -8,7 +8,7 @@ from collections.abc import Collection, Container, Iterable, Sequence
 
 from msgspec import structs
 
-from .._diagnosis.summary import waits_for_requests
+from .._diagnosis.resolver import waits_for_requests
 from .._diagnosis.waits.from_engines import role_of
 from .._diagnosis.waits.resolve import wait_of
 from .._model.claims import IDLE_KINDS
@@ -16,7 +16,7 @@ from .._model.evidence import Snapshot
 
 _LONGEST_SEARCH_SEC = 12.0
 _FORGET_SEC = 90.0  # A witness's list is dropped when it has not been renewed for this long.
-_NOT_ARMED = "it has not armed yet, so its rank is inferred from {}"
+_NOT_ARMED = "it has not joined the group yet, so its rank is inferred from {}"
 Key = tuple[str, int]  # A host and a pid.
 
 

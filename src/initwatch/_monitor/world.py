@@ -23,6 +23,7 @@ from .._base.safe_log import SafeLog
 from .._base.settings import look_interval
 from .._diagnosis import endings, ras, stage, timeouts
 from .._diagnosis.describe.ras import note_if_withheld
+from .._diagnosis.model import Owed
 from .._diagnosis.summary import may_be_a_cause
 from .._diagnosis.verdict import diagnose, failure_of_process, state_of
 from .._model.evidence import Snapshot
@@ -244,7 +245,7 @@ class World:
             [*(report.snapshots if expects_ranks else ()), *others],
             self.roster.given_size if provisional_after else self.roster.size,
             provisional_after=provisional_after,
-            awaits_readiness=self._ready_by == "host",
+            owed=Owed(readiness=self._ready_by == "host"),
         )
 
     @staticmethod

@@ -41,6 +41,8 @@ def _facts(finding: Finding, overview: Overview) -> str:
 def _title(report: Report) -> str:
     if report.findings:
         return report.findings[0].summary
+    if report.summary:
+        return report.summary.capitalize()
     if report.state == "ready":
         return f"Ready after {duration(report.ready_sec or report.elapsed_sec)}"
     ready = sum(snapshot.stage == "ready" for snapshot in report.snapshots)

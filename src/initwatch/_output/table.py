@@ -84,6 +84,8 @@ def _state(snapshot: Snapshot, overview: Overview, causes: list[str]) -> tuple[i
         return len(causes) + 1, "ready", "green"
     if snapshot.rank in overview.waiting:
         return len(causes), "waiting", ""
+    if overview.report.stage != "startup" and (snapshot.stage, snapshot.liveness) == ("starting", "alive"):
+        return len(causes), "running", ""
     return len(causes), snapshot.stage if snapshot.liveness == "alive" else snapshot.liveness, ""
 
 

@@ -48,7 +48,8 @@ def headline(report: Report, news: str = "", *, world: str = "", with_time: bool
         )
     timing = _timing(report) if with_time else ""
     verdict = "" if report.state == "ready" and not report.findings else clean(_verdict(report))
-    return with_world(" ".join(filter(None, ("initwatch:", timing, news, verdict))), world)
+    looked = f"(watched for only {seconds(report.watched_sec)})" if report.watched_sec else ""
+    return with_world(" ".join(filter(None, ("initwatch:", timing, news, verdict, looked))), world)
 
 
 def _is_timeout(later: Finding) -> bool:
@@ -58,6 +59,8 @@ def _is_timeout(later: Finding) -> bool:
 
 def _verdict(report: Report) -> str:
     state = apparent_state(report).upper()
+    if report.summary:
+        return f"{state}: {report.summary}"
     if not report.findings:
         ready = sum(snapshot.stage == "ready" for snapshot in report.snapshots)
         return " ".join(report.notes) or f"{state}: {ready} of {report.world_size} ranks are ready"
@@ -118,7 +121,13 @@ def _advice(finding: Finding, most_evidence: int) -> list[Field]:
 
 
 def finding_fields(finding: Finding, overview: Overview, most_evidence: int = _MOST_EVIDENCE) -> list[Field]:
-    found = [] if finding.cause == "idle" else [("culprit", _culprit(finding, overview))]
+    # A process that is at work is a culprit only if somebody waits for it.
+    is_at_work = finding_state(finding, overview.report) == "progressing" and not finding.waiting_in
+    found = (
+        []
+        if finding.cause == "idle"
+        else [("working" if is_at_work else "culprit", _culprit(finding, overview))]
+    )
     if finding.culprits and finding.processes:
         found.append(("process", _process(finding, overview)))
     found.append(_cause(finding))
@@ -171,7 +180,7 @@ def fields(
     ready = [snapshot.rank for snapshot in report.snapshots if snapshot.stage == "ready"]
     if ready and report.state != "ready" and report.stage == "startup":
         yield "ready", rank_list(ready)
-    if report.findings or report.state == "ready":  # Otherwise the notes are the headline.
+    if report.findings or report.summary or report.state == "ready":  # Otherwise the notes are the headline.
         yield from (("note", note) for note in report.notes)
 
 

@@ -13,7 +13,7 @@ from .._model.evidence import Snapshot, Span
 from .._model.report import Finding, Report
 from .text import Field
 
-BEFORE_ARMING, NO_PHASE = "before arm()", "in no known phase"
+BEFORE_ARMING, NO_PHASE = "before it was watched", "in no known phase"
 _ROUNDING_SEC = 3e-4  # events.jsonl rounds times, so a phase can seem to end just after the next begins.
 
 

@@ -26,7 +26,7 @@ def _instant(name: str, seconds: float) -> dict[str, Any]:
 
 def _lane_events(lane: timeline.Lane) -> Iterator[dict[str, Any]]:
     snapshot = lane.snapshot
-    yield _instant("started" if snapshot.role else "armed", lane.armed)
+    yield _instant("started" if snapshot.role or snapshot.automatic else "armed", lane.armed)
     if snapshot.stage != "starting" or snapshot.liveness == "dead":
         yield _instant("died" if snapshot.stage == "starting" else snapshot.stage, lane.end)
     who = {"role": clean(snapshot.role)} if snapshot.role else {"rank": snapshot.rank}

@@ -83,12 +83,11 @@ class Children(Source):
         ]:
             pids: set[int] = set()
             if (connection := counters.sockets.get(thread.target)) is not None:
-                ends = counters.descendants.items()
-                pids = {
-                    pid
-                    for pid, end in ends
-                    if any(its.local == connection.peer for its in end.sockets.values())
-                }
+                port = connection.peer.rpartition(":")[2]
+                for pid, process in counters.descendants.items():
+                    for socket in process.sockets.values():
+                        is_listener = socket.listening and socket.local.endswith(f":{port}")
+                        pids |= {pid} if socket.local == connection.peer or is_listener else set()
             elif thread.blocked in _ON_A_PROCESS:
                 probe = functools.partial(
                     look.read, links.awaited, look.pid, thread.tid, files=counters.files

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from .._diagnosis.progress import FORMING
 from .._diagnosis.waits.resolve import wait_of
-from .._diagnosis.work import FORMING
 from .._model.claims import LOCK_KINDS, PEER_KINDS, SLEEP_KINDS, Wait
 from .._model.evidence import Stack, Thread
 from .look import Look, Source

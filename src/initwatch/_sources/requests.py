@@ -13,7 +13,7 @@ from collections.abc import Mapping
 
 from msgspec import structs
 
-from .._diagnosis.summary import is_ready_for_input
+from .._diagnosis.resolver import is_ready_for_input
 from .._diagnosis.waits.places import is_pool_worker
 from .._diagnosis.waits.resolve import wait_of
 from .._model.claims import Wait

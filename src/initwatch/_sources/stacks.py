@@ -41,7 +41,7 @@ def _take(look: Look, stacks: list[RawThread], leads: set[int], settings: dict[s
     """`leads` holds Python's or the kernel's thread ids."""
     look.evidence.settings = {clean(name): clean(value) for name, value in masked(settings).items()}
     for raw in stacks[:MOST_THREADS]:
-        if is_own_thread(raw["name"], raw["frames"]):
+        if is_own_thread(raw["frames"]):
             look.own_threads.add(raw["tid"])
             continue
         facts = {

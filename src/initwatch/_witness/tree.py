@@ -109,7 +109,11 @@ class TreeWitness:
             _LIST_SEC if is_in_a_phase or now - self._began < _YOUNG_SEC else self._interval, self._interval
         )
         looked_at = max((process.latest.time for process in self._all() if process.latest), default=0.0)
-        has_looked = looked_at > self._looked_at and not any(process.is_busy for process in self._all())
+        # Looks that fall due together are taken in together, unless there is no end to them.
+        is_round_over = now >= self._listed_at + between or not any(
+            process.is_busy for process in self._all()
+        )
+        has_looked = looked_at > self._looked_at and is_round_over
         if has_looked or now >= self._listed_at + between:
             self._list(now)
         if has_looked:

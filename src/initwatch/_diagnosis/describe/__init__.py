@@ -56,6 +56,7 @@ WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
     "busy": own.busy,
     "idle": no_culprit.idle,
     "quoted": own.quoted,
+    "faulty": own.faulty,
 }
 _MOST_PROCESSES = 64
 _WHY_INFERRED = "this is inferred from names, source text or where most ranks stand, and not seen directly"
@@ -103,7 +104,7 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
     evidence += collectives.missing_ledgers([*culprits[:16], *waiters[:16]])
     if job.unobserved and diagnosis.reason != "unknown":
         evidence.append(f"missing: {unobserved(job)[0]}")
-    still = waiters if diagnosis.reason == "endless_step" else culprits
+    still = waiters if diagnosis.reason == "endless_step" else culprits or waiters
     return Finding(
         diagnosis.cause,
         ranks,
@@ -115,7 +116,7 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
         processes=[ProcessName.of(state.snapshot) for state in processes],
         process_focus=[state.index for state in processes],
         waiting_in=by_wait(waiters),
-        idle_sec=min((min(state.idle, state.snapshot.quiet_sec) for state in still), default=0.0),
+        idle_sec=min((min(state.still_sec, state.snapshot.quiet_sec) for state in still), default=0.0),
         is_overdue=any(state.is_stuck and state.wait.kind in PEER_KINDS for state in waiters),
         in_collective=any(state.wait.kind in PEER_KINDS for state in (*culprits, *waiters)),
         quotes_ras=bool(quotation),

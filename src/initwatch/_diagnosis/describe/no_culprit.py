@@ -44,7 +44,7 @@ def _no_ledger(group: Group, job: JobState) -> list[str]:
     if ledgers:
         why = "torch's flight recorder lists none; it lacks those in CUDA graphs, and on backends but gloo and NCCL"
     elif not job.coverage.arrivals or all(state.snapshot.outside for state in group):
-        why = "it is not read from outside; `initwatch run` or arm() has it read"
+        why = "it is not read from outside; `initwatch run` has it read, where the job's Python has initwatch"
     else:
         return []
     return [f"missing: no ledger of collectives: {why}"]
@@ -57,11 +57,14 @@ def _is_in_torch(state: ProcessState) -> bool:
 
 def _ruled_out(group: Group, job: JobState) -> list[str]:
     snapshots = [state.snapshot for state in job.ranks.values() or group]
-    idle = seconds(min(min(state.idle, state.snapshot.quiet_sec) for state in group))
+    idle = seconds(min(min(state.still_sec, state.snapshot.quiet_sec) for state in group))
     limit = ", as far as could be seen" if any(snapshot.missing for snapshot in snapshots) else ""
     lines = [f"ruled out: {_NOTHING_ELSE}{limit}; no progress for {idle}"]
     agree = [f"the group's settings and library versions agree ({hosts_of(snapshots)})"]
-    if group[0].wait.group and len({(state.wait.group, state.wait.number) for state in group}) == 1:
+    members = group[0].wait.members
+    size = len(job.ranks) + len(job.unobserved) if isinstance(members, str) else sum(map(len, members))
+    places = {(state.wait.group, state.wait.number) for state in group}
+    if group[0].wait.group and len(places) == 1 and len(group) == size:
         lines.append(f"every member has issued {numbered(group[0])}, alike")
     return lines + (differences(snapshots) or agree) if any(each.settings for each in snapshots) else lines
 
@@ -70,7 +73,7 @@ def idle(found: Diagnosis, job: JobState) -> Words:
     if servers := [state for state in found.subjects if state.wait.kind == "workers"]:
         summary = f"this world has done its part: {who(servers, 'waits', 'wait')} for the job's other worlds"
         return Words(summary, [f"it waits in {line_of(servers[0])}"], "read the other worlds' reports")
-    asking = [state for state in found.subjects if state.wait.kind == "requests"]
+    asking = [state for state in found.subjects if state.wait.kind == "requests"] or [*found.subjects]
     summary = f"the job is idle: {who(asking, 'waits', 'wait')} for requests"
     return Words(summary, [f"nothing is asked of it, in {line_of(asking[0])}"], "nothing needs doing")
 

@@ -48,8 +48,11 @@ def never_started(found: Diagnosis, job: JobState) -> Words:
     group, ranks = found.subjects, rank_list(found.culprits)
     if job.coverage.arrivals:
         evidence = [
-            f"nothing has been heard from {ranks}, and no rank has arrived for {seconds(group[0].idle)}"
+            f"nothing has been heard from {ranks}, and no rank has arrived for {seconds(group[0].still_sec)}"
         ]
+        if job.is_hooked:
+            step = "read the launcher's output; if it runs on another host, give `initwatch run` --listen and --connect"
+            return Words(f"{who(group, 'has', 'have')} never started under this command", evidence, step)
         step = "check that it has initwatch and the monitor's variables; if it runs, `initwatch attach PID` reads it"
         return Words(f"{who(group, 'has', 'have')} never started, or never armed", evidence, step)
     evidence = [
@@ -62,13 +65,15 @@ def never_started(found: Diagnosis, job: JobState) -> Words:
 
 
 def arriving(found: Diagnosis, job: JobState) -> Words:
-    evidence = [f"ranks are still arriving, the latest {seconds(found.subjects[0].idle)} ago"]
-    return Words(f"{who(found.subjects, 'has', 'have')} not armed yet", evidence, "wait")
+    evidence = [f"ranks are still arriving, the latest {seconds(found.subjects[0].still_sec)} ago"]
+    evidence = ["it has only just been missed"] if not job.owed.every_rank else evidence
+    done = "started" if job.is_hooked else "armed"
+    return Words(f"{who(found.subjects, 'has', 'have')} not {done} yet", evidence, "wait")
 
 
 def unreachable(found: Diagnosis, job: JobState) -> Words:
     group, hosts = found.subjects, hosts_of(state.snapshot for state in found.subjects)
-    fact = f"nothing has come from the witness on {hosts} for {seconds(group[0].idle)}; the rank may well be alive"
+    fact = f"nothing has come from the witness on {hosts} for {seconds(group[0].still_sec)}; the rank may well be alive"
     step = f"check {hosts}: the machine, its container, and its network to the monitor"
     return Words(f"{who(group, 'is', 'are')} unreachable", [fact], step)
 
@@ -215,9 +220,9 @@ def _sign_of_life(state: ProcessState) -> str:
         return f"out of reach for {seconds(snapshot.silent_sec)}, less than its period"
     if has_lapsed:
         return f"not yet watched for a whole period{where}"
-    if state.has_checkpoint:
+    if state.has_checkpoint and not (snapshot.automatic or snapshot.role):
         return f"within the period{where}, with a checkpoint {seconds(snapshot.quiet_sec)} ago"
-    if snapshot.role or snapshot.outside:
+    if snapshot.role or snapshot.automatic:
         return f"within the period{where}, with no progress seen yet"
     return f"within the period{where}, armed {seconds(snapshot.elapsed_sec)} ago with no progress seen yet"
 
@@ -235,9 +240,21 @@ def unmeasured(found: Diagnosis, job: JobState) -> Words:
     first = found.subjects[0]
     assert first.progress is not None
     at = f" at {_shared_place(found.subjects)}" if first.wait.where else ""
-    summary = f"{who(found.subjects, 'may', 'may')} be slow or stuck{at}: {first.progress.target}"
-    step = "read its stack below; with initwatch.checkpoint() in that step, its progress would show"
+    why = first.progress.target
+    if first.progress.is_unawaited:
+        why = f"its child, {why}, is busy, but it is not seen to wait for that"
+    summary = f"{who(found.subjects, 'may', 'may')} be slow or stuck{at}: {why}"
+    step = "read its stack below" + (
+        "" if job.is_hooked else "; with initwatch.checkpoint() there, progress would show"
+    )
     return Words(summary, [f"it is in {line_of(first)}; whether that advances cannot be seen"], step)
+
+
+def faulty(found: Diagnosis, job: JobState) -> Words:
+    first = found.subjects[0]
+    fault = first.snapshot.faults[0]
+    summary = f"{who(found.subjects, 'is', 'are')} stuck, and {fault.summary}"
+    return Words(summary, [f"{fault.summary}; it is in {line_of(first)}"], fault.next_step)
 
 
 def busy(found: Diagnosis, job: JobState) -> Words:
@@ -247,7 +264,7 @@ def busy(found: Diagnosis, job: JobState) -> Words:
     summary = (
         f"{who(group, 'is', 'are')} computing ({_shared_place(group)}); an endless loop would look the same"
     )
-    step = "wait, and call initwatch.checkpoint() in that loop to be sure"
+    step = "wait" if job.is_hooked else "wait, and call initwatch.checkpoint() in that loop to be sure"
     if any(state.is_stuck for state in found.waiting):
         step = (
             "others have waited a whole period for it: read its stack below, and check that the loop can end"

@@ -180,6 +180,8 @@ def activity(progress: Progress) -> str:
     if progress.kind == "child":
         child = f"a busy child, {target}" if target else "busy child processes"
         return f"running {child}" + (f", on {progress.rate:.0%} of a core" if progress.rate else "")
+    if progress.kind == "turns":
+        return f"going through its loop ({target})"
     if progress.kind in ("ledger", "answered"):
         return (
             "passing collectives or messages"

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct, structs
 
-from ..._base.formatting import seconds
 from ..._base.settings import MOST_RANKS
 from ..._diagnosis import stage
 from ..._diagnosis.describe.phrases import says
@@ -114,6 +113,11 @@ def conclude(scene: Scene) -> Report:
         report.state, report.unix_time = state_of(report.findings), time.time()
         if stage.is_training(present):
             report.stage = "exiting" if stage.is_exiting(present) else "running"
-        note = f"watched from outside for {seconds(watched)}; a longer pause in the work looks like a stall"
+        if stage.only_works(report):
+            stage.tell_as_work(report)
+        report.watched_sec, note = (
+            watched,
+            "it was watched from outside; a longer pause in the work looks like a stall",
+        )
     report.notes = [note, *_limits(scene, unobserved)]
     return report

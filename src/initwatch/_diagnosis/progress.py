@@ -1,0 +1,138 @@
+"""The one judge of progress: for how long a process has shown none that counts.
+
+The sources report every signal that has advanced or is unknown. Most processes have threads and children that work
+all the time: telemetry, heartbeats, NCCL's proxy. Their work excuses the thread that holds the process up only if
+that thread could be waiting for it. An unknown signal counts as an advance, since a doubt must not restart a job.
+"""
+
+from __future__ import annotations
+
+import math
+
+from .._model.claims import NATIVE_WORK_KINDS, NETWORK_KINDS, PEER_KINDS, THREAD_KINDS, Basis, Kinds, Wait
+from .._model.evidence import Progress, Thread
+from .focus import BINDING
+from .model import ProcessState
+
+FORMING = ("new_group", "new_subgroups", "split_group")  # These poll a store while they wait.
+_TRICKLE, _NOTES_RATE = 1e6, 8192  # Bytes a second.
+# The kernel would show it if a thread in one of these waited for a child.
+_SHOWS_WHOM_IT_AWAITS: Kinds = NETWORK_KINDS | {"sleep", "thread_lock", "mutex", "child", "pipe", "full_pipe"}
+_MAY_AWAIT_A_THREAD: Kinds = frozenset({"polling", "join", "future", "event", "event_loop", "unknown"})
+_OUTPUT = ("written", "sent", "ledger", "answered", "turns", "moved", "collective")
+# Which signal is shown. Bytes say the most, and so come before all of these.
+_ORDER = {"cpu": 1, "memory": 2, "moved": 3, "collective": 3, "ledger": 3, "turns": 4, "unmeasured": 5}
+
+
+def is_completion(wait: Wait, thread: Thread) -> bool:
+    """Whether this wait's call returns only when it is done, so that a loop of such calls advances.
+
+    Other calls also return to be tried again, as a poll or a wait with a timeout does.
+    """
+    if wait.kind == "peers":
+        return bool(wait.library) or (wait.basis == Basis.SOURCE and not thread.blocked)
+    return wait.kind in ("collective", "message", "gpu", "spin") and wait.call not in FORMING
+
+
+def _native_thread_counts(progress: Progress, state: ProcessState, waits: list[Wait]) -> bool:
+    """A native thread works for whoever has called into native code."""
+    kind, returned = waits[state.index].kind if waits else "unknown", state.snapshot.returned
+    if kind in NATIVE_WORK_KINDS or progress.tid == state.thread.owner:
+        return True
+    # The thread may be waiting for another of Python's, which has made such a call.
+    callers = (
+        each for each, wait in zip(state.snapshot.threads, waits, strict=True) if wait.kind == "unknown"
+    )
+    return kind in THREAD_KINDS - {"thread_lock"} and any(returned.get(each.tid, 1) > 0 for each in callers)
+
+
+def _may_await_a_child_unseen(state: ProcessState, waits: list[Wait], starter: int | None) -> bool:
+    """A loop that looks for a file may wait for the child that writes it. A long sleep waits for nobody."""
+    kind = state.wait.kind
+    if kind in _SHOWS_WHOM_IT_AWAITS or (kind == "polling" and state.thread.loop == "endless"):
+        return False
+    if kind not in THREAD_KINDS - {"event_loop"}:
+        return True
+    # Only another thread can end this wait, so it takes one that may have to do with the child.
+    others = (at for at, wait in enumerate(waits) if at != state.index and wait.kind != "idle")
+    return any(
+        at == starter or waits[at].kind == "process" or not state.snapshot.threads[at].daemon for at in others
+    )
+
+
+def _computing_counts(progress: Progress, state: ProcessState, waits: list[Wait], at: int | None) -> bool:
+    """For CPU time, the process's own or a child's. `at` is the thread that used it, or None for a native one."""
+    snapshot, kind = state.snapshot, waits[state.index].kind if waits else "unknown"
+    if state.is_done and progress.kind == "cpu":
+        return False  # A ready rank's serving loop may well spin.
+    if at is not None and waits[at].kind in (*PEER_KINDS, "spin", "openmp"):
+        return False  # The victims of an MPI or NCCL hang spin.
+    if progress.is_unawaited:
+        return _may_await_a_child_unseen(state, waits, at)
+    if progress.tid == state.thread.tid:
+        return True
+    if at is None:
+        return progress.kind == "child" or _native_thread_counts(progress, state, waits)
+    if kind == "mutex":
+        return progress.tid == state.thread.owner
+    # A daemon's CPU time does not excuse a thread that plainly is not waiting for that daemon.
+    is_apart = kind == "sleep" or kind in NETWORK_KINDS or (kind == "polling" and bool(snapshot.rereading))
+    return not ((snapshot.threads[at].daemon or waits[at].kind == "idle") and is_apart)
+
+
+def _is_telemetry(progress: Progress, thread: Thread, wait: Wait) -> bool:
+    """For output of a thread that is not the one in `wait`: it comes on a timer, or nobody waits for its trickle."""
+    if progress.kind not in _OUTPUT:
+        return False
+    if progress.kind == "ledger" and wait.kind == "unknown":
+        return True  # A native call does not wait for a thread of Python's.
+    is_drained = wait.kind == "queue" and wait.call != "get"
+    may_be_awaited = is_drained or wait.kind in _MAY_AWAIT_A_THREAD
+    return thread.is_periodic or (thread.daemon and progress.rate < _TRICKLE and not may_be_awaited)
+
+
+def _counts(progress: Progress, state: ProcessState, waits: list[Wait]) -> bool:
+    threads, is_bound = state.snapshot.threads, state.is_bound
+    at = next((at for at, thread in enumerate(threads) if thread.tid == progress.tid), None)
+    if progress.kind in ("cpu", "child"):
+        return not is_bound and _computing_counts(progress, state, waits, at)
+    if at is None:
+        # Bytes from other ranks arrive, and collectives end, on the library's own native threads.
+        return not is_bound or (
+            progress.kind in ("received", "sent", "ledger") and state.wait.kind in PEER_KINDS
+        )
+    if progress.tid == state.thread.tid:  # A library may write a note now and then while it waits.
+        return not (is_bound and progress.kind == "written" and progress.rate < _NOTES_RATE)
+    return not (is_bound or _is_telemetry(progress, threads[at], state.wait))
+
+
+def _arrival_sec(state: ProcessState) -> float:
+    """Coming to a wait is progress, but not coming to a network call, which a loop that polls does all the time."""
+    arrived, kind = state.thread.arrived_sec, state.wait.kind
+    counts = arrived is not None and (
+        kind in BINDING or (kind in NETWORK_KINDS and arrived >= state.stall_after)
+    )
+    return arrived if counts and arrived is not None else math.inf
+
+
+def measure(state: ProcessState, waits: list[Wait]) -> None:
+    """Sets `still_sec`, `progress` and `only_computes`. `waits` are those of its threads."""
+    snapshot, limit = state.snapshot, state.stall_after
+    counted = [signal for signal in snapshot.progress if _counts(signal, state, waits)]
+    request_sec = state.thread.request_sec  # The time before a request was idle.
+    state.still_sec = min(
+        snapshot.looked_sec,
+        snapshot.quiet_sec,
+        state.completed_sec,
+        _arrival_sec(state),
+        math.inf if request_sec is None else request_sec,
+        *(signal.age for signal in counted),
+    )
+
+    def order(signal: Progress) -> tuple[bool, int, bool, float]:
+        is_vague = signal.age > limit / 2 or not signal.target
+        return signal.is_unawaited, _ORDER.get(signal.kind, 0), is_vague, -signal.rate
+
+    recent = [signal for signal in counted if signal.age < limit]
+    state.progress = min(recent, key=order, default=None)
+    state.only_computes = all(signal.kind == "cpu" for signal in recent)

@@ -534,6 +534,36 @@ ROWS = (
 )  # fmt: skip
 
 
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One way to play a row."""
+
+    row: Row
+    majority: bool = False  # All ranks but one are at fault.
+    thread: bool = False  # The ranks do their work on a thread of a pool.
+
+    @property
+    def name(self):
+        return self.row.name + "-majority" * self.majority + "-thread" * self.thread
+
+    def run(self, seed, **options):
+        return self.row.run(seed, majority=self.majority, thread=self.thread, **options)
+
+    def mistakes(self, outcome):
+        return self.row.mistakes(outcome, majority=self.majority)
+
+
+_BY_NAME = {row.name: row for row in ROWS}
+CASES = {
+    case.name: case
+    for case in (
+        *map(Case, ROWS),
+        *(Case(_BY_NAME[name], majority=True) for name in ("straggler-mpi", "stopped", "size")),
+        *(Case(_BY_NAME[name], thread=True) for name in ("lock", "silent-server", "shards", "compute")),
+    )
+}
+
+
 def make_noise(job):
     """What real ranks have in the background: a logger, a poller, a listener and an idle pool."""
     log = logging.getLogger("noise")

@@ -8,35 +8,30 @@ import pytest
 
 import initwatch
 from initwatch._output import text
-from tests.corpus.hangs import ROWS
+from tests.corpus.hangs import CASES
 from tests.jobs import until
 from tests.namespaces import two_hosts
 
 SEED = int(os.environ.get("CORPUS_SEED", "1"))
-BY_NAME = {row.name: row for row in ROWS}
+# One for each way to see a process. The others are `slow`, since tests/replays has their readings.
+THIN_ROW = (
+    "straggler", "straggler-mpi", "stopped", "gil", "killed", "lock", "warm-cache", "mutexes", "silent-server",
+    "download", "jit",
+)  # fmt: skip
 
 
-def case(row, **options):
-    marks = [pytest.mark.system] * row.system + {"gloo": [pytest.mark.torch], "mpi": [pytest.mark.mpi]}.get(
-        row.group, []
-    )
-    if row.group in ("gloo", "mpi") and not row.system and (options or not row.seen_in_the_field):
-        marks.append(pytest.mark.slow)
-    return pytest.param(row, options, marks=marks, id="-".join([row.name, *options]))
+def marked(case):
+    marks = {"gloo": [pytest.mark.torch], "mpi": [pytest.mark.mpi]}.get(case.row.group, [])
+    if case.name not in THIN_ROW:
+        marks.append(pytest.mark.system if case.row.system else pytest.mark.slow)
+    return pytest.param(case, marks=marks, id=case.name)
 
 
-@pytest.mark.parametrize(
-    ("row", "options"),
-    [
-        *map(case, ROWS),
-        *(case(BY_NAME[name], majority=True) for name in ("straggler-mpi", "stopped", "size")),
-        *(case(BY_NAME[name], thread=True) for name in ("lock", "silent-server", "shards", "compute")),
-    ],
-)
-def test_the_verdict_is_right_and_no_innocent_is_ever_blamed(row, options):
-    outcome = row.run(SEED, **options)
+@pytest.mark.parametrize("case", list(map(marked, CASES.values())))
+def test_the_verdict_is_right_and_no_innocent_is_ever_blamed(case):
+    row, outcome = case.row, case.run(SEED)
     report = text.render(outcome.reports[-1])
-    assert not row.mistakes(outcome, majority="majority" in options), f"{report}\n{outcome.output}"
+    assert not case.mistakes(outcome), f"{report}\n{outcome.output}"
     if row.name == "fabric":
         assert "NCCL_SOCKET_IFNAME differs: ib0 on rank" in report and "hunter" not in report
     if row.hang.cause == "failed":

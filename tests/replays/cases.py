@@ -1,9 +1,12 @@
-"""Evidence recorded from real hangs, which the diagnosis can be run on again without any process.
+"""Evidence from after the sampler, which the diagnosis can be run on alone, and which a test may change first.
 
-evidence.json.gz holds it by name: `live` cases are the corpus, `attached` ones the jobs of test_attach.py, and
-`logged` ones the logs of tests/logs. verdicts.json has the cause, culprits and waiting ranks of each finding.
-
+evidence.json.gz holds it by name: `attached` cases are the jobs of test_attach.py, `logged` ones the logs of
+tests/logs, and `live` ones report folders. verdicts.json has the cause, culprits and waiting ranks of each finding.
 To add a case, from a report folder or a log: python -m tests.replays.cases NAME PATH
+
+LIVE also has the last snapshots of each recording of the corpus, which `record` keeps since a whole replay is too
+slow for a module's import. Their verdicts here are only what the diagnosis says of them unchanged.
+test_replays.py holds that against what was planted.
 """
 
 import gzip
@@ -18,15 +21,17 @@ from initwatch._model.evidence import Snapshot
 from initwatch._output.folder.layout import Details
 from initwatch._witness.attach.conclusion import Scene, conclude
 from tests.logs import logs
+from tests.replays import recordings
 
 HERE = Path(__file__).parent
 EVIDENCE = json.loads(gzip.decompress((HERE / "evidence.json.gz").read_bytes()))
 VERDICTS = json.loads((HERE / "verdicts.json").read_text())
-LIVE = [name for name in EVIDENCE if name.startswith("live: ")]
+CHECKED = list(EVIDENCE)  # Those in the two files.
+LAST_SNAPSHOTS = recordings.load(HERE, "last_snapshots")
 
 
 def snapshots_of(name):
-    return msgspec.convert(EVIDENCE[name]["snapshots"], list[Snapshot])
+    return msgspec.convert(EVIDENCE[name]["snapshots"], list[Snapshot], str_keys=True)
 
 
 def findings_of(name):
@@ -42,10 +47,24 @@ def verdict(findings):
     return [[each.cause, each.culprits, each.waiting] for each in findings]
 
 
+for _name, _evidence in LAST_SNAPSHOTS.items():
+    EVIDENCE[f"live: {_name}"] = _evidence
+    VERDICTS[f"live: {_name}"] = verdict(findings_of(f"live: {_name}"))
+# With all their evidence these are diagnosed rightly. From stacks alone, as in a log, an innocent is named.
+MISLEADING = ["live: no-broadcast", "live: no-group-broadcast", "live: pipeline-left", "live: size"]
+LIVE = [name for name in EVIDENCE if name.startswith("live: ") and name not in MISLEADING]
+
+
+def keep_last_snapshots(name, report):
+    snapshots = json.loads(msgspec.json.encode(report.snapshots))
+    LAST_SNAPSHOTS[name] = {"snapshots": snapshots, "world_size": report.world_size}
+    recordings.save(HERE, "last_snapshots", dict(sorted(LAST_SNAPSHOTS.items())))
+
+
 def save():
-    data = json.dumps(EVIDENCE, sort_keys=True).encode()
+    data = json.dumps({name: EVIDENCE[name] for name in CHECKED}, sort_keys=True).encode()
     (HERE / "evidence.json.gz").write_bytes(gzip.compress(data, mtime=0))
-    rows = (f"{json.dumps(name)}: {json.dumps(VERDICTS[name])}" for name in sorted(VERDICTS))
+    rows = (f"{json.dumps(name)}: {json.dumps(VERDICTS[name])}" for name in sorted(set(CHECKED)))
     (HERE / "verdicts.json").write_text("{\n" + ",\n".join(rows) + "\n}\n")
 
 
@@ -58,6 +77,7 @@ def add(name, path):
         name = f"logged: {name}"
         EVIDENCE[name] = {"log": path.read_text()}
     VERDICTS[name] = verdict(findings_of(name))
+    CHECKED.append(name)
     save()
     print(f"Check that this is right: {VERDICTS[name]}")
 

@@ -105,7 +105,8 @@ def witnesses(
     def messages_of(host: int, stage: str) -> list[bytes]:
         ranks = range(host * RANKS_ON_A_HOST, min((host + 1) * RANKS_ON_A_HOST, size))
         seen = (
-            messages.Sighting(without_background_threads(snapshot(rank, size, stage)), 9) for rank in ranks
+            messages.SnapshotMessage(without_background_threads(snapshot(rank, size, stage)), 9)
+            for rank in ranks
         )
         agent = Snapshot(-1, f"node{host}", 900, role="torchrun agent", threads=(_AGENT,), ancestors=(1,))
         return [

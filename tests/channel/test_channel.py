@@ -10,14 +10,14 @@ import initwatch
 from initwatch._model.evidence import Failure, Frame, Snapshot, Span
 from initwatch._monitor.transport import messages
 from initwatch._monitor.transport.keys import derive
-from initwatch._monitor.transport.messages import Answer, Question, Sighting
+from initwatch._monitor.transport.messages import Answer, Question, SnapshotMessage
 from initwatch._monitor.transport.sockets import Uplink
 from initwatch._monitor.world import World
 from initwatch._output import text
 from tests.jobs import FUZZ_ROUNDS, until
 from tests.snapshots import PERIOD, collective, did, lock, locking, rank
 
-READY = Sighting(Snapshot(0, session="s", stage="ready"), 1)
+READY = SnapshotMessage(Snapshot(0, session="s", stage="ready"), 1)
 
 
 def address_and_keys(monitor):
@@ -62,12 +62,12 @@ def test_garbage_and_oversized_messages_are_dropped(log):
     with initwatch.Monitor(1, logger=log) as monitor:
         address, keys = address_and_keys(monitor)
         link = Uplink(address, keys)
-        oversized = Sighting(Snapshot(0, stage="failed", host="h" * messages.LARGEST), 1)
+        oversized = SnapshotMessage(Snapshot(0, stage="failed", host="h" * messages.LARGEST), 1)
         for message in (
             b"",
             b"\xc1",
             b"\x91" * 100_000,
-            msgspec.msgpack.encode({"type": "Sighting"}),
+            msgspec.msgpack.encode({"type": "SnapshotMessage"}),
             oversized,
         ):
             until(lambda message=message: link.send(message))
@@ -102,7 +102,7 @@ def test_a_fuzzed_message_is_refused_or_handled(seed):
     ]
     handled = 0
     for _ in range(2500):
-        data = bytearray(messages.encode(Sighting(chance.choice(samples), 1)))
+        data = bytearray(messages.encode(SnapshotMessage(chance.choice(samples), 1)))
         for _ in range(chance.randint(1, 3)):
             data[chance.randrange(len(data))] = chance.choice([chance.randrange(256), 10, 27, 127, 255])
         try:
@@ -115,5 +115,5 @@ def test_a_fuzzed_message_is_refused_or_handled(seed):
             world.take(messages.decode_upward(data).snapshot, now)
             world.tick(now)
         SafeLog().say(text.render(world.report, every_stack=True), None)
-        handled += isinstance(message, Sighting)
+        handled += isinstance(message, SnapshotMessage)
     assert handled > 500

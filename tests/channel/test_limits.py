@@ -11,7 +11,7 @@ import initwatch
 from initwatch._model.evidence import Frame, Snapshot, Span, Thread
 from initwatch._monitor.transport import messages
 from initwatch._monitor.transport.keys import derive
-from initwatch._monitor.transport.messages import Sighting
+from initwatch._monitor.transport.messages import SnapshotMessage
 from initwatch._monitor.transport.sockets import Uplink
 from initwatch._monitor.transport.token_bucket import TokenBucket
 from initwatch._witness.monitor_client import MonitorClient
@@ -27,7 +27,7 @@ FILLED = {
 
 
 def decoded(**fields):
-    return messages.decode_upward(messages.encode(Sighting(Snapshot(0, **fields), 1))).snapshot
+    return messages.decode_upward(messages.encode(SnapshotMessage(Snapshot(0, **fields), 1))).snapshot
 
 
 def link_to(monitor):
@@ -87,7 +87,7 @@ def test_a_peer_that_floods_does_not_crowd_out_a_rank(jobs):
 
     def flood():
         for _ in range(1_000_000):
-            if not done.is_set() and not link.send(Sighting(Snapshot(7, session="flood"), 1)):
+            if not done.is_set() and not link.send(SnapshotMessage(Snapshot(7, session="flood"), 1)):
                 link.socket.poll(10, 2)
 
     with initwatch.Monitor(1) as monitor, link_to(monitor) as link:
@@ -103,7 +103,7 @@ def test_ranks_beyond_the_world_are_sent_away_once_enough_are_known():
     with initwatch.Monitor(1) as monitor, link_to(monitor) as link:
         dismissed = []
         for rank in range(1, 101):
-            until(lambda rank=rank: link.send(Sighting(Snapshot(rank, session=str(rank)), 1)))
+            until(lambda rank=rank: link.send(SnapshotMessage(Snapshot(rank, session=str(rank)), 1)))
             assert link.socket.poll(PATIENCE * 1000)
             dismissed += [rank for receipt in link.receive() if receipt.over]
     assert dismissed == list(range(33, 101))

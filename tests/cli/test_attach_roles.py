@@ -59,7 +59,7 @@ def test_a_workers_forked_helper_is_no_rank():
 
 def test_two_whole_worlds_are_told_apart_but_a_rank_claimed_twice_is_not():
     def engine(port, first):
-        return [Candidate(first + rank, (1,), launched=(rank, 2), meeting=port) for rank in range(2)]
+        return [Candidate(first + rank, (1,), launched=(rank, 2), rendezvous=port) for rank in range(2)]
 
     assert ranks_by_pid(*engine("1", 10), *engine("2", 20)) == [{10: 0, 11: 1}, {20: 0, 21: 1}]
     assert ranks_by_pid(*engine("1", 10), engine("1", 20)[1]) == [{10: 0, 11: 1, 21: 1}]

@@ -15,7 +15,7 @@ import initwatch
 from initwatch._model.evidence import Snapshot
 from initwatch._monitor.transport import messages
 from initwatch._monitor.transport.keys import derive
-from initwatch._monitor.transport.messages import Sighting
+from initwatch._monitor.transport.messages import SnapshotMessage
 from initwatch._monitor.transport.sockets import Uplink
 from tests.harm.startup import STALL, complaints
 from tests.integrations.watched import PYTHON, free_port, run
@@ -136,7 +136,7 @@ def test_a_relay_with_no_descriptor_left_says_so_and_turns_callers_away(jobs):
 def test_while_the_proxy_is_stopped_a_flood_waits_at_its_sender(jobs):
     proxy, environ = start_proxy(jobs)
     relay, sent = relay_of(environ), 0
-    large = messages.encode(Sighting(Snapshot(0, session="s", status=("x" * (1 << 20),)), 1))
+    large = messages.encode(SnapshotMessage(Snapshot(0, session="s", status=("x" * (1 << 20),)), 1))
     before = relay.memory_info().rss
     proxy.popen.send_signal(signal.SIGSTOP)
     with contextlib.closing(Uplink(environ["INITWATCH_MONITOR"], derive(environ["INITWATCH_TOKEN"]))) as link:

@@ -16,7 +16,7 @@ from initwatch._monitor.transport.messages import Processes
 from tests.snapshots import sleeping
 
 
-def first_sighting(rank, size, pid, origin, host="a"):
+def first_snapshot(rank, size, pid, origin, host="a"):
     return Snapshot(
         rank,
         host=host,
@@ -55,7 +55,7 @@ class Bench:
 
     def arm(self, rank, size=2, host="a", **origin):
         pid = next(self._pids)
-        seen = first_sighting(rank, size, pid, Origin(**origin), host)
+        seen = first_snapshot(rank, size, pid, Origin(**origin), host)
         self.tell(seen)
         return seen
 
@@ -79,13 +79,17 @@ def pids(*worlds):
 def test_engines_are_told_apart_in_whatever_order_their_ranks_arrive():
     for order in itertools.permutations(itertools.product("abc", range(2))):
         bench = Bench()
-        ranks = {(port, rank): bench.arm(rank, meeting=port) for port, rank in order}
+        ranks = {(port, rank): bench.arm(rank, rendezvous=port) for port, rank in order}
         assert bench.worlds() == pids(*([ranks[port, 0], ranks[port, 1]] for port in "abc")), order
 
 
 def test_a_rank_with_another_port_stays_in_the_world_but_an_engine_of_another_size_does_not():
     bench = Bench()
-    first, other, odd = bench.arm(0, meeting="a"), bench.arm(1, 3, meeting="b"), bench.arm(1, meeting="c")
+    first, other, odd = (
+        bench.arm(0, rendezvous="a"),
+        bench.arm(1, 3, rendezvous="b"),
+        bench.arm(1, rendezvous="c"),
+    )
     assert bench.worlds() == pids([first, odd], [None, other, None])
 
 
@@ -110,8 +114,8 @@ def test_a_sealed_world_takes_no_more_ranks(incomplete_too):
 
 def test_an_answer_numbers_the_worlds_as_the_log_does():
     bench = Bench()
-    bench.arm(0, meeting="a")
-    bench.end(bench.arm(0, meeting="b"), status=1)
+    bench.arm(0, rendezvous="a")
+    bench.end(bench.arm(0, rendezvous="b"), status=1)
     bench.wait(1.0)
     first, second = gravest_first(bench.job.reports())
     bench.log.flush(60)
@@ -159,7 +163,7 @@ def test_hosts_that_count_restarts_differently_are_one_attempt():
 @pytest.mark.parametrize("parent_is_heard_first", [True, False])
 def test_a_launcher_is_dropped_for_its_workers(parent_is_heard_first):
     bench = Bench()
-    launcher = first_sighting(0, 4, 7, Origin("slurm"))
+    launcher = first_snapshot(0, 4, 7, Origin("slurm"))
     if parent_is_heard_first:
         bench.tell(launcher)
     workers = [bench.arm(rank, parent=7) for rank in range(2)]
@@ -177,8 +181,10 @@ def test_a_rank_that_starts_the_others_stays_a_rank():
 
 def test_replicas_of_one_rank_each_report_their_stall_and_complete_once():
     bench = Bench(ready_by="host")
-    for meeting in "ab":
-        bench.tell(bench.arm(0, 1, meeting=meeting), threads=(sleeping(),), quiet_sec=999, looked_sec=999)
+    for rendezvous in "ab":
+        bench.tell(
+            bench.arm(0, 1, rendezvous=rendezvous), threads=(sleeping(),), quiet_sec=999, looked_sec=999
+        )
     bench.wait(1.0)
     bench.job.host_says_ready()
     bench.log.flush(5)
@@ -253,7 +259,7 @@ def test_a_program_that_terminates_its_workers_when_done_logs_nothing(family, si
 
 def test_the_folder_shows_the_gravest_world_with_its_own_history(tmp_path):
     bench = Bench(str(tmp_path))
-    good, bad = ([bench.arm(rank, meeting=port) for rank in range(2)] for port in "ab")
+    good, bad = ([bench.arm(rank, rendezvous=port) for rank in range(2)] for port in "ab")
     bench.end(bad[1], signal="SIGSEGV")
     bench.end(*good)
     assert bench.states() == ["failed", "ready"]
@@ -287,7 +293,7 @@ def test_a_job_that_restarts_for_ever_keeps_a_bounded_number_of_things(tmp_path)
 
 def test_too_many_worlds_at_once_cost_one_line():
     bench = Bench()
-    seen = [first_sighting(0, 2, pid, Origin(f"family {pid}")) for pid in range(MOST_WORLDS + 5)]
+    seen = [first_snapshot(0, 2, pid, Origin(f"family {pid}")) for pid in range(MOST_WORLDS + 5)]
     assert sum(bench.job.find(each, bench.now) is None for each in seen) == 5
     bench.log.flush(5)
     assert len(bench.records) == 1

@@ -78,4 +78,4 @@ def test_only_another_launch_or_rank_changes_the_signature():
 
 def test_an_origin_survives_the_trip_whatever_its_meeting_place_holds():
     origin = Origin.parse(str(Origin("mpi", "file:///a|b", 3, 77)))
-    assert (origin.family, origin.meeting, origin.attempt, origin.parent) == ("mpi", "file:///a|b", 3, 77)
+    assert (origin.family, origin.rendezvous, origin.attempt, origin.parent) == ("mpi", "file:///a|b", 3, 77)

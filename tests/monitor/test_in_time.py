@@ -70,7 +70,7 @@ def test_a_healthy_job_stays_quiet(first, second, fields):
 
 def test_when_told_to_stop_it_logs_and_keeps_a_stall_but_gives_a_working_job_one_line():
     for fields, cause, is_long in (({}, "straggler", True), ({"progress": did("read")}, "slow", False)):
-        clock = Clocked(ready_by="host", is_brief=True)
+        clock = Clocked(ready_by="host", is_hooked=True)
         clock.run(10, collective(), sleeping(), **fields)
         for _ in range(2):
             clock.world.tell_of_stop(clock.now)
@@ -85,7 +85,7 @@ def test_when_told_to_stop_it_logs_and_keeps_a_stall_but_gives_a_working_job_one
 
 
 def test_under_run_repeats_thin_out_up_to_an_hour():
-    clock = Clocked(10.0, is_brief=True)
+    clock = Clocked(10.0, is_hooked=True)
     clock.run(700, collective(), sleeping())
     clock.run(13_000, collective(), sleeping(), step=50.0)
     gaps = [later - earlier for (earlier, _), (later, _) in itertools.pairwise(clock.records)]
@@ -93,7 +93,7 @@ def test_under_run_repeats_thin_out_up_to_an_hour():
 
 
 def test_under_run_a_slow_job_is_one_line_and_an_endless_loop_has_its_stack():
-    clock = Clocked(10.0, is_brief=True)
+    clock = Clocked(10.0, is_hooked=True)
     clock.run(50, collective(), thread("f.read()"), progress=did("read"))
     assert clock.records and not any("\n" in text for _, text in clock.records)
     clock.run(100, collective(), thread("fit()"), progress=did("cpu"))
@@ -111,7 +111,7 @@ def test_a_deep_stack_and_many_threads_fit_a_brief_record_with_the_jobs_own_fram
     )
     stuck = structs.replace(sleeping(), frames=frames)
     others = [sleeping(tid=tid, line=tid % 7, name=f"t{tid}", daemon=True) for tid in range(2, 500)]
-    clock = Clocked(10.0, is_brief=True)
+    clock = Clocked(10.0, is_hooked=True)
     for now in (11.0, 70.0):
         clock.world.take(rank(0, collective()), now)
         clock.world.take(rank(1, stuck, *others), now)

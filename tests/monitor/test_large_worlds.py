@@ -11,7 +11,7 @@ from initwatch._base.safe_log import SafeLog
 from initwatch._diagnosis.summary import without_background_threads
 from initwatch._diagnosis.verdict import diagnose
 from initwatch._monitor.transport import messages, packing
-from initwatch._monitor.transport.messages import Sighting, Sightings
+from initwatch._monitor.transport.messages import SnapshotBatch, SnapshotMessage
 from initwatch._monitor.world import World
 from initwatch._witness.monitor_client import MonitorClient
 from tests.jobs import until
@@ -27,8 +27,10 @@ BACKGROUND = structs.replace(
 
 @pytest.mark.parametrize("name", cases.LIVE)
 def test_a_recorded_hang_keeps_its_verdict_when_sent_as_in_a_large_world(name):
-    sent = packing.pack(Sighting(without_background_threads(each), 1) for each in cases.snapshots_of(name))
-    received = packing.unpack(msgspec.msgpack.decode(msgspec.msgpack.encode(sent), type=Sightings))
+    sent = packing.pack(
+        SnapshotMessage(without_background_threads(each), 1) for each in cases.snapshots_of(name)
+    )
+    received = packing.unpack(msgspec.msgpack.decode(msgspec.msgpack.encode(sent), type=SnapshotBatch))
     found = diagnose([each.snapshot for each in received], cases.EVIDENCE[name]["world_size"])
     assert cases.verdict(found) == cases.VERDICTS[name]
 
@@ -39,12 +41,12 @@ def test_only_a_rank_that_may_be_the_cause_keeps_its_background_threads():
 
 
 def test_equal_threads_are_packed_once_and_keep_their_ids():
-    sightings = [Sighting(rank(n, structs.replace(collective(), tid=n, ident=9 * n)), n) for n in range(8)]
-    packed = packing.pack(sightings)
+    batch = [SnapshotMessage(rank(n, structs.replace(collective(), tid=n, ident=9 * n)), n) for n in range(8)]
+    packed = packing.pack(batch)
     assert len(packed.threads) == 1
-    assert packing.unpack(packed) == sightings
+    assert packing.unpack(packed) == batch
     with pytest.raises(messages.Malformed):
-        packing.unpack(Sightings([], packed.ranks))
+        packing.unpack(SnapshotBatch([], packed.ranks))
 
 
 def test_a_new_suspect_is_reported_without_waiting_for_another_round():

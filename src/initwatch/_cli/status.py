@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _is_over(report: Report, source: object) -> bool:
     is_watched_on = report.ready_sec is not None and isinstance(source, sources.StatusClient)
-    return report.state == "failed" or (report.state == "ready" and not is_watched_on)
+    return report.job_state == "failed" or (report.state == "ready" and not is_watched_on)
 
 
 def _readings(target: str | None, watch: bool) -> Iterator[list[Report]]:

@@ -63,6 +63,7 @@ class Watching:
                 ready_by="command" if options.url is None else "host",
                 keep_watching=shared.keep_watching,
                 listener=self.outputs.take,
+                has_hook=bool(shared.on_stall),
             )
         except ValueError as error:
             raise UsageError(error) from None

@@ -77,26 +77,18 @@ def is_running(ranks: Sequence[Snapshot], others: Sequence[Snapshot]) -> bool:
     return all(not _LAST_PHASES.isdisjoint(each.passed) for each in ranks) or is_training(ranks)
 
 
-def only_works(report: Report) -> bool:
-    """Whether the findings of a job that never says ready tell only of its ordinary work, for which nobody is slow."""
-    if not report.findings or any(finding.cause not in ("slow", "busy") for finding in report.findings):
-        return False
-    if any(finding.is_overdue for finding in report.findings):
-        return False
+def tell_ordinary_work(report: Report) -> None:
+    """For a job that never says ready: puts one sentence in the place of findings that tell only of its usual work."""
     ranks = report.snapshots[:_MOST_READ]
-    is_in_step = any(
-        signal.kind in _STEPS and signal.age < _LATELY_SEC for rank in ranks for signal in rank.progress
-    )
-    return report.stage != "startup" or (is_in_step and not any(rank.phase for rank in ranks))
-
-
-def tell_as_work(report: Report) -> None:
-    """Puts one sentence in the place of such findings."""
-    signals = [
-        signal for rank in report.snapshots[:_MOST_READ] for signal in rank.progress if signal.kind in _STEPS
-    ]
-    doing = "their collectives complete" if signals else "no rank has waited long for another"
-    report.state, report.findings, report.summary = "progressing", [], f"the ranks are at work: {doing}"
+    if report.is_alarm or not all(rank.pid and rank.exit is None for rank in ranks):
+        return
+    if any(finding.cause not in ("slow", "busy") or finding.is_overdue for finding in report.findings):
+        return
+    steps = [signal for rank in ranks for signal in rank.progress if signal.kind in _STEPS]
+    is_in_step = any(signal.age < _LATELY_SEC for signal in steps) and not any(rank.phase for rank in ranks)
+    if report.stage == "running" or (is_in_step and report.findings):
+        doing = "their collectives complete" if is_in_step else "none has waited long for another"
+        report.state, report.findings, report.summary = "progressing", [], f"the ranks are at work: {doing}"
 
 
 def is_leaving(snapshot: Snapshot) -> bool:

@@ -78,19 +78,19 @@ def _is_still_starting(snapshot: Snapshot) -> bool:
 
 
 def _matters_after_startup(report: Report) -> bool:
-    """Whether to log for a job that may never say ready. An idle server or a long training run is normal."""
-    if report.state == "failed" or report.ready_sec is not None or _is_overdue_work(report):
+    """Whether to log for a job that may never say ready. A long training run is normal."""
+    if apparent_state(report) in ("stalled", "failed") or report.ready_sec is not None:
         return True
-    if any(map(_is_still_starting, report.snapshots)):
+    return _is_overdue_work(report) or any(map(_is_still_starting, report.snapshots))
+
+
+def _is_worth_a_last_word(report: Report) -> bool:
+    """A healthy job that is stopped may have been quiet for a moment, with nobody waiting for it."""
+    if report.is_alarm or report.ready_sec is not None or any(map(_is_still_starting, report.snapshots)):
         return True
-    have_left = any(snapshot.exit is not None for snapshot in report.snapshots)
-    for finding in report.findings:
-        # An idle server looks like a straggler or a network wait, but no other rank waits for it or has finished.
-        could_be_idle = finding.cause in ("straggler", "network") and not (finding.waiting or have_left)
-        is_real = finding.in_collective or finding.processes or (finding.culprits and not could_be_idle)
-        if is_real and finding_state(finding, report) == "stalled":
-            return True
-    return False
+    first = report.findings[0]
+    is_awaited = first.waiting or first.in_collective or first.processes
+    return bool(is_awaited or (first.culprits and first.cause not in ("straggler", "network")))
 
 
 class Announcer:
@@ -130,14 +130,12 @@ class Announcer:
                 return text.with_world(_CLEARED, world) if cleared else None
             return text.headline(report, "The stall has cleared." if cleared else "", world=world)
         periodic = self._take_periodic_turn(report)
-        is_silent = (
-            self._may_never_be_ready and not _matters_after_startup(report) and not _is_provisional(report)
-        )
+        is_silent = self._may_never_be_ready and not _matters_after_startup(report)
         if is_silent or (cleared and report.state == "starting"):
             self._verdict, self._was_stalled = None, False
             self._content = self._content if report.state == "starting" else None
             return text.with_world(_CLEARED, world) if cleared else None
-        urgent = report.state == "failed" or (self._period and (is_stalled or cleared))
+        urgent = report.state in ("stalled", "failed") or (self._period and (is_stalled or cleared))
         if not periodic and not (urgent and verdict != logged):
             return None
         record = self._record(report, "The stall has cleared." if cleared else "", world)
@@ -150,7 +148,7 @@ class Announcer:
         """The last record, for a job that has been told to stop."""
         news, is_stalled = "It was told to stop.", apparent_state(report) == "stalled"
         if not report.findings or (
-            self._may_never_be_ready and not (is_stalled and _matters_after_startup(report))
+            self._may_never_be_ready and not (is_stalled and _is_worth_a_last_word(report))
         ):
             return None
         return self._record(report, news, world) if is_stalled else text.headline(report, news, world=world)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from msgspec import structs
@@ -12,8 +13,10 @@ from .._diagnosis.describe.failures import clean_exits, ended
 from .._model.evidence import Exit, Snapshot
 from .._model.report import Finding, Report
 from .._output.folder.job_folder import JobFolder
-from .._output.overview import apparent_state
+from .._output.overview import apparent_state, is_idle_job
+from . import outcome, scripts
 from .outcome import ReadyBy
+from .processes import Key
 from .world import World
 
 if TYPE_CHECKING:
@@ -43,9 +46,12 @@ class Attempt(World):
     ) -> None:
         # Number 0 is the placeholder, until the first rank arrives.
         self.number, self.origin = number, origin
-        self.meetings: set[str] = set()  # The rendezvous addresses that its ranks name.
+        self.rendezvous_addresses: set[str] = set()  # Those that its ranks name.
         self.attempts: dict[str, int] = {}  # By host, since each host's torchrun counts restarts for itself.
         self.second_claims: dict[int, Snapshot] = {}  # By rank: another process that says it is that rank.
+        self.aside: dict[
+            str, Snapshot
+        ] = {}  # By session: other processes of a rank's script, with its variables.
         self.is_one_of_several = False
         self.sealed = False  # It admits no more ranks.
         self.has_outside = False  # Some rank in it is, or was, watched from outside.
@@ -53,7 +59,8 @@ class Attempt(World):
         self._claimed_size: int | None = None
         self._sessions: set[str] = set()
         self._job_folder, self._job = folder, job
-        self._is_silenced = self._has_muted_a_stall = False
+        self._is_silenced = False
+        self._repeats_a_failure = False  # Another world tells of the command's failure.
         self.logged_state = ""  # That of its last record, if it has logged any.
         # With no rank heard and no size given, nothing says that there is a rank to wait for.
         expects_no_rank = number == 0 and world_size is None
@@ -63,11 +70,10 @@ class Attempt(World):
             log,
             folder.add_world(number) if folder else None,
             began,
-            may_never_be_ready=ready_by != "host",
             ready_by=ready_by,
             notes=(_NO_RANK,) if expects_no_rank else (),
             is_blind=expects_no_rank,
-            is_brief=True,
+            is_hooked=True,
             keep_watching=job.keep_watching,
             listener=job.listener,
         )
@@ -79,33 +85,39 @@ class Attempt(World):
         return ", ".join(filter(None, (world, attempt)))
 
     @property
-    def is_repeated(self) -> bool:
-        return self._job.is_told_by_another(self)
+    def is_shown(self) -> bool:
+        return not (self._repeats_a_failure or self._job.duplicates_other_world(self))
 
-    def _begin_serving(self, now: float) -> None:
-        super()._begin_serving(now)
-        self._notes = [note for note in self._notes if note != _NO_RANK]  # A server need not have any.
+    @property
+    def has_no_rank(self) -> bool:
+        """All that it has heard are steps or sidecars of scripts, which nobody needs any more."""
+        return self.judge.scripts.are_all_vacant and self.report.state != "failed"
 
-    def _other_processes(self, now: float) -> list[Snapshot]:
+    def _serve(self, ready: Report, now: float) -> None:
+        super()._serve(ready, now)
+        self.judge.notes = [
+            note for note in self.judge.notes if note != _NO_RANK
+        ]  # A server need not have any.
+
+    def other_processes(self, now: float) -> list[Snapshot]:
         return self._job.other_processes(self, now)
 
-    def _has_other_worlds(self) -> bool:
+    def above_real_ranks(self) -> Collection[Key]:
+        return self._job.above_real_ranks(self)
+
+    def has_other_worlds(self) -> bool:
         return self._job.has_worlds_beside(self)
 
-    def _unsearched_sec(self, now: float) -> float:
+    def unsearched_sec(self, now: float) -> float:
         return self._job.unsearched_sec(now)
 
-    def _first_process_to_raise(self, now: float) -> Snapshot | None:
+    def first_process_to_raise(self, now: float) -> Snapshot | None:
         return self._job.first_process_to_raise(self, now)
 
-    def _say(self, record: str, fields: dict[str, object] | None = None) -> None:
-        # If a stall was not logged, its clearing is not either.
-        state, is_muted = apparent_state(self.report), self.is_repeated
-        clears_muted_stall = self._has_muted_a_stall and state not in ("stalled", "failed")
-        self._has_muted_a_stall = is_muted and state == "stalled"
-        if not (is_muted or clears_muted_stall or self._is_silenced or self._was_shut_down()):
-            self.logged_state = state
-            super()._say(record, fields)
+    def _say(self, record: str) -> None:
+        if not (self._is_silenced or (self.is_one_of_several and is_idle_job(self.report))):
+            self.logged_state = apparent_state(self.report)
+            super()._say(record)
 
     def become_ready_silently(self, now: float) -> None:
         """A failure that was already under way is still logged."""
@@ -113,31 +125,18 @@ class Attempt(World):
         self.host_says_ready(now)
         self._is_silenced = was_silenced
 
-    def _was_shut_down(self) -> bool:
-        """Whether the ranks seem to have been ended by their parent after a good run, which is not worth a record.
+    def take(self, snapshot: Snapshot, now: float) -> None:
+        if snapshot.session not in self.aside:
+            super().take(snapshot, now)
 
-        A Python parent leaves a note when it signals a worker. This covers the others, such as a shell.
-        """
-        snapshots = self.report.snapshots
-        if self._ready_by == "host" or self.origin.family or self._host_error or self._last_stall.findings:
-            return False
-        ends = {
-            snapshot.exit.signal
-            for snapshot in snapshots
-            if snapshot.exit is not None and snapshot.stage != "exited"
-        }
-        return ends == {"SIGTERM"} and all(
-            snapshot.automatic
-            and not snapshot.phase
-            and not snapshot.failure
-            and "init_process_group" in snapshot.passed
-            for snapshot in snapshots
-        )
+    def is_real(self, rank: Snapshot) -> bool:
+        holder = self.holder(rank.rank)
+        if holder is not None and holder.session == rank.session and rank.rank not in self.roster.unproven:
+            return True
+        return not scripts.is_unproven(rank)
 
     def ask(self, now: float) -> Report:
         report = super().ask(now)
-        if self.number == 0 and self.is_blind and report.state != "failed" and not report.processes:
-            report.findings = []  # Provisional ones would blame a rank 0 that may not exist.
         if self.label:
             return structs.replace(report, notes=[*report.notes, f"this is {self.label}"])
         return report
@@ -159,7 +158,7 @@ class Attempt(World):
         )
 
     def admit(self, snapshot: Snapshot, origin: Origin) -> None:
-        self.meetings.add(origin.meeting)
+        self.rendezvous_addresses.add(origin.rendezvous)
         self.attempts.setdefault(snapshot.host, origin.attempt)
         self._claimed_size = self._claimed_size or snapshot.world_size
         self._sessions.add(snapshot.session)
@@ -169,12 +168,12 @@ class Attempt(World):
         self._sessions.discard(self.roster.remove(rank).session)
         self._thread_witnessed.forget(rank)
 
-    def evict(self, meeting: str) -> list[Snapshot]:
+    def evict(self, rendezvous: str) -> list[Snapshot]:
         """Removes and returns the ranks that name this rendezvous address."""
-        evicted = [held for held in self.roster.held() if Origin.parse(held.world).meeting == meeting]
+        evicted = [held for held in self.roster.held() if Origin.parse(held.world).rendezvous == rendezvous]
         for snapshot in evicted:
             self.forget(snapshot.rank)
-        self.meetings.discard(meeting)
+        self.rendezvous_addresses.discard(rendezvous)
         return evicted
 
     def evict_second_claims(self) -> list[Snapshot]:
@@ -186,37 +185,59 @@ class Attempt(World):
     def give_up(self, now: float) -> None:
         """Ends this world, because its launcher has begun another attempt."""
         self.close(now)
-        self.over = self.superseded = True
-        self.is_undecided = False
+        self.move("ends")
+        self.move("is_replaced")
 
     def supersede(self, now: float) -> None:
-        """Another world has begun since this one ended. That may be the next step, or a retry."""
-        if self.is_undecided:
+        """Another world has begun since this one's ranks ended. That may be the next step, or a retry."""
+        if self.has_no_rank:
+            self.move("ranks_exit")
+        self.move("is_replaced")
+        if self.state == "set_aside":
             note = "All ranks have exited, and the command went on to another world."
             self.report = structs.replace(self.report, state="starting", findings=[], notes=[note])
             self._is_silenced = True
-            self._save(now)
-        self.superseded = True
+            self._publish(now)
 
     def end_with_note(self, note: str, now: float) -> None:
         """Ends this world with the verdict that it has now."""
-        self.over, self.is_undecided = True, False
+        self.move("ends")
         self._add_note(note)
-        self._save(now)
+        self._publish(now)
 
-    def command_failed(self, end: Exit, before: str, now: float, *, silently: bool) -> None:
+    def command_succeeded(self, end: Exit, now: float) -> None:
+        pending, are_done = self.judge.scripts.pending, self.roster.all_done or self.has_no_rank
+        if pending:  # Nothing shows whether the script has handled the failure, or lost its status.
+            self.end_with_note(f"The command {ended(end)}, after {outcome.how_it_failed(pending[0])}.", now)
+        elif self.state in ("ranks_gone", "set_aside") or (not self.over and are_done):
+            self.host_says_ready(now)
+        elif not self.over and self.number:
+            self.end_with_note(f"The command {ended(end)}, but not every rank was heard to end.", now)
+
+    def recall_failure(self, end: Exit, now: float) -> None:
+        """The command has failed, so a failure that it seemed to handle may be why: a script may clean up first."""
+        self.judge.scripts.bad_end = end
+        failure = self.judge.handled_failure
+        if failure is not None and self.state == "ranks_gone" and now - self._failed_at < scripts.HANDLED_SEC:
+            self.move("fails")
+            self.move("grace_ends")
+            self._set_report(structs.replace(failure, may_be_handled=False))
+            self._publish(now, self._announcer.consider)
+
+    def command_failed(self, end: Exit, before: str, now: float, *, is_repeat: bool, silently: bool) -> None:
         """Fails this world for the command's exit. `before` ends the summary, as in " before URL answered"."""
         summary = f"the command {ended(end)}{before}"
         evidence = [summary, *clean_exits(self.roster.snapshots(now))]
         step = "read the command's own output above, from its first error"
-        self._is_silenced = silently
+        self._repeats_a_failure, self._is_silenced = is_repeat, silently
         self.host_says_failed(Finding("failed", [], [], summary, evidence, step), now)
         self.close(now)
 
     def release(self, keep_report: bool) -> set[str]:
         """Frees the memory that a world no longer needs once it is over. Returns its sessions."""
-        sessions, self._sessions, self.second_claims = self._sessions, set(), {}
+        sessions, self._sessions, self.second_claims, self.aside = self._sessions, set(), {}, {}
         if not keep_report:
+            self.judge.handled_failure = None
             self.report = Report(self.report.state, self.report.elapsed_sec, self.report.world_size, [], [])
             for rank, entry in self.roster.entries.items():
                 entry.snapshot, entry.finished = Snapshot(rank), ()

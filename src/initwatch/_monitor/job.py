@@ -24,11 +24,12 @@ from .._model.evidence import Exit, Snapshot
 from .._model.report import Report
 from .._output.completion import completion
 from .._output.folder.job_folder import JobFolder
-from .._output.overview import apparent_state, has_culprit, is_idle_job, severity
+from .._output.overview import apparent_state, has_culprit, severity
+from . import scripts
 from .attempt import Attempt, exited_cleanly
 from .command_end import CommandEnd
 from .outcome import ReadyBy
-from .processes import ProcessTable
+from .processes import Key, ProcessTable, ancestors_of
 from .transport.messages import Processes
 from .world import Listener
 
@@ -56,6 +57,7 @@ class Job:
         clock: Callable[[], float] = monotonic,
         keep_watching: bool = False,
         listener: Listener | None = None,
+        has_hook: bool = False,
     ) -> None:
         self.keep_watching, self.listener = keep_watching, listener
         self._size, self._period, self._log, self._clock = world_size, period, log, clock
@@ -71,7 +73,7 @@ class Job:
         self._processes = ProcessTable()
         # By host and pid, how each rank's process was last placed.
         self._placed: OrderedDict[tuple[str, int], _Placing] = OrderedDict()
-        self._command_end = CommandEnd(awaits_url=ready_by == "host")
+        self._command_end = CommandEnd(awaits_url=ready_by == "host", has_hook=has_hook)
         # World 0 gives the folder and `status` something to show until the first rank arrives.
         self._placeholder: Attempt | None = self._make(world_size, Origin(), self._began)
 
@@ -89,19 +91,21 @@ class Job:
             self,
         )
 
+    def _beside(self, world: Attempt) -> list[Attempt]:
+        return [other for other in self._worlds if other is not world and other.is_current]
+
     def other_processes(self, world: Attempt, now: float) -> list[Snapshot]:
-        foreign = (
-            each
-            for other in self._worlds
-            if other is not world and not other.superseded
-            for each in other.roster.held()
-        )
+        foreign = (rank for other in self._beside(world) for rank in other.roster.held())
         return self._processes.of_world(world.roster.held(), foreign, world.roster.began, now)
+
+    def above_real_ranks(self, world: Attempt) -> set[Key]:
+        ranks = ((other, rank) for other in self._beside(world) for rank in other.roster.held())
+        return ancestors_of(rank for other, rank in ranks if rank.exit is None and other.is_real(rank))
 
     def has_worlds_beside(self, world: Attempt) -> bool:
         """A world that has become ready may run on unwatched, even after a later one has superseded it."""
         others = (other for other in self._worlds if other is not world)
-        return any(not other.superseded or other.report.state == "ready" for other in others)
+        return any(other.is_current or other.report.state == "ready" for other in others)
 
     def expect_a_witness(self) -> None:
         """One will search the command's processes for ranks that cannot arm."""
@@ -110,25 +114,26 @@ class Job:
     def unsearched_sec(self, now: float) -> float:
         return self._processes.unsearched_sec(now)
 
-    def is_told_by_another(self, world: Attempt) -> bool:
-        """Whether this world's record would only repeat another world's, or distract from it."""
-        report, rest = (
-            world.report,
-            [each for each in self._worlds if each is not world and not each.superseded],
-        )
+    def duplicates_other_world(self, world: Attempt) -> bool:
+        """Whether this world's verdict would only repeat another world's, or distract from it."""
+        report, rest = world.report, [other for other in self._beside(world) if not other.has_no_rank]
+        if world.has_no_rank and rest:
+            return True
         state = apparent_state(report)
-        if state not in ("stalled", "progressing") or not report.findings or not rest:
+        if state not in ("stalled", "progressing") or not report.findings:
             return False
         first = report.findings[0]
-        # Replicas share their server, and the oldest speaks of it.
-        if first.processes and not first.culprits:
-            older = (
-                each.report.findings[:1] for each in rest if each.number < world.number and not each.over
+        if (
+            first.processes and not first.culprits
+        ):  # Replicas share their server, and the oldest speaks of it.
+            older = (other.report for other in rest if other.number < world.number and not other.over)
+            return any(
+                its.findings and (its.state, its.findings[0].processes) == (report.state, first.processes)
+                for its in older
             )
-            return any(found and found[0].processes == first.processes for found in older)
         # A lone process that stalls beside a larger world, as a proxy does while its workers hang.
-        is_a_proxy = report.world_size == 1 and any(each.report.world_size > 1 for each in rest)
-        return is_idle_job(report) or (is_a_proxy and state == "stalled" and not has_culprit(report))
+        is_a_proxy = report.world_size == 1 and any(other.report.world_size > 1 for other in rest)
+        return is_a_proxy and state == "stalled" and not has_culprit(report)
 
     def take_processes(self, message: Processes, now: float) -> None:
         if not self._command_end.is_expected(now):
@@ -150,7 +155,7 @@ class Job:
 
     @property
     def is_unsettled(self) -> bool:
-        return any(world.is_starting or world.is_undecided for world in self.all())
+        return any(world.is_starting or world.state == "ranks_gone" for world in self.all())
 
     def all(self) -> list[Attempt]:
         """The current worlds, the most severe first. One that has ended is current until another begins.
@@ -160,10 +165,11 @@ class Job:
         if self._placeholder is not None:
             current = [self._placeholder]
         else:
-            current = [world for world in self._worlds if not world.superseded]
-            current.sort(key=lambda world: severity(world.report))
+            current = [world for world in self._worlds if world.is_current]
+            current.sort(key=lambda world: (not world.is_shown, severity(world.report)))
+        are_several = sum(not world.has_no_rank for world in current) > 1
         for world in current:
-            world.is_one_of_several = len(current) > 1
+            world.is_one_of_several = are_several
             if world.over and world.ended_at is None:
                 world.ended_at = self._clock()
         if self._folder is not None and current:
@@ -172,13 +178,13 @@ class Job:
 
     def reports(self) -> list[Report]:
         now = self._clock()
-        reports = [world.ask(now) for world in self.all()]
+        reports = [world.ask(now) for world in self.all() if world.is_shown]
         reports = [report for report in reports if self.has_ranks or report.processes]
         return sorted(reports, key=severity)
 
     def host_says_ready(self) -> None:
         """A server with several worlds completes once, so one record stands for them all."""
-        worlds = [world for world in self.all() if world.is_starting or world.is_undecided]
+        worlds = [world for world in self.all() if world.is_starting or world.state == "ranks_gone"]
         logged = {world.logged_state for world in worlds} - {""}
         for world in worlds:
             world.become_ready_silently(self._clock())
@@ -197,7 +203,7 @@ class Job:
     def note_status(self, end: Exit) -> None:
         """Gives the command's status to worlds whose failure is still open. A rank's SIGKILL shows as 9 or 137."""
         for world in self.all():
-            world.kill_unreported = end.signal != "SIGKILL" and end.status not in (9, 137)
+            world.judge.kill_unreported = end.signal != "SIGKILL" and end.status not in (9, 137)
 
     def command_ended(self, end: Exit, *, url: str = "", url_is_anothers: bool = False) -> None:
         """Decides the worlds that are neither ready nor failed. `url` is the one that was awaited."""
@@ -223,10 +229,52 @@ class Job:
         if world is None:
             self._dismiss(snapshot.session)
         elif self._command_end.is_expected(now) and (has_gone_wrong(snapshot) or snapshot.exit is not None):
-            world.over |= not world.is_ending  # The job was told to stop, so keep the verdict from before.
-        elif not world.over:
+            if not (world.is_ending or world.over):
+                world.move("ends")  # The job was told to stop, so keep the verdict from before.
+        elif not world.over and not self._share_a_place(world, snapshot, now):
             world = self._resolve_second_claims(world, snapshot, now)
+        elif snapshot.session in self._dismissed:
+            return None
         return world
+
+    def _share_a_place(self, world: Attempt, snapshot: Snapshot, now: float) -> bool:
+        """Of the processes of one script, the likeliest holds the rank, and the others stand aside.
+
+        That is the one that has joined a group, or else the latest, since a script starts its sidecars first.
+        Returns whether it has dealt with this snapshot.
+        """
+        holder = world.holder(snapshot.rank)
+        world.aside.pop(snapshot.session, None)
+        if holder is not None and holder.session == snapshot.session:
+            return snapshot.exit is not None and self._pass_the_place_on(world, snapshot, now)
+        if holder is None or holder.pid == snapshot.pid or not scripts.share_a_script(holder, snapshot):
+            return False
+        is_real, holds_really = world.is_real(snapshot), world.is_real(holder)
+        if is_real and holds_really:
+            return False
+        world.second_claims.pop(snapshot.rank, None)
+        if not holds_really and (is_real or holder.exit is not None or snapshot.pid > holder.pid):
+            world.forget(holder.rank)
+            world.admit(holder, Origin.parse(holder.world))
+            world.aside[holder.session] = holder
+        elif snapshot.exit is None:
+            world.aside[snapshot.session] = snapshot
+        else:
+            self._dismiss(snapshot.session)
+        return True
+
+    def _pass_the_place_on(self, world: Attempt, gone: Snapshot, now: float) -> bool:
+        """A sidecar does not succeed a real rank, but the script's next program does."""
+        waiting = [other for other in world.aside.values() if other.rank == gone.rank and other.exit is None]
+        if waiting and world.is_real(gone):
+            ended_at = gone.armed_at + gone.elapsed_sec - (gone.ending_sec or 0.0)
+            waiting = [other for other in waiting if other.armed_at >= ended_at and exited_cleanly(gone)]
+        if not waiting:
+            return False
+        self._dismiss(gone.session)
+        world.forget(gone.rank)
+        world.take(world.aside.pop(max(waiting, key=lambda other: other.pid).session), now)
+        return True
 
     def _dismiss(self, session: str) -> None:
         self._world_of.pop(session, None)
@@ -246,7 +294,9 @@ class Job:
         related = [
             world for world in self._worlds if world.origin.family == origin.family and not world.sealed
         ]
-        if world := next((world for world in reversed(related) if origin.meeting in world.meetings), None):
+        if world := next(
+            (world for world in reversed(related) if origin.rendezvous in world.rendezvous_addresses), None
+        ):
             attempt = world.attempts.get(snapshot.host, origin.attempt)
             if attempt > origin.attempt and not world.over:
                 return None  # A late rank of an attempt that has been replaced.
@@ -304,11 +354,11 @@ class Job:
         holder = world.holder(snapshot.rank)
         if holder is None:
             return self._admit(world, snapshot, origin)
-        if (theirs := Origin.parse(holder.world).meeting) != origin.meeting:
+        if (theirs := Origin.parse(holder.world).rendezvous) != origin.rendezvous:
             # They are two worlds after all. The ranks with the world's first address stay, and the others leave.
-            leaving = theirs if origin.meeting == world.origin.meeting else origin.meeting
+            leaving = theirs if origin.rendezvous == world.origin.rendezvous else origin.rendezvous
             members = world.evict(leaving)
-            if leaving == origin.meeting:
+            if leaving == origin.rendezvous:
                 return self._new_world([snapshot, *members], now)
             self._new_world(members, now)
         elif (holder.host, holder.pid) == (snapshot.host, snapshot.pid):
@@ -363,7 +413,8 @@ class Job:
                 self._dismiss(parent.session)
                 world.forget(parent.rank)
             else:  # Its whole world consists of launchers, as when srun starts torchrun.
-                world.over = world.superseded = True
+                world.move("ends")
+                world.move("is_replaced")
                 world.ended_at = now
 
     def _new_world(self, members: list[Snapshot], now: float) -> Attempt | None:
@@ -376,7 +427,10 @@ class Job:
         armed_at = min(now - snapshot.elapsed_sec for snapshot in members)
         for world in self._worlds:
             # A new world replaces those that had ended when it began, and not those that it ran beside.
-            if world.over and (world.ended_at or now) - 1.0 < armed_at:
+            have_steps_ended = world.has_no_rank and all(
+                rank.exit is not None for rank in world.roster.held()
+            )
+            if have_steps_ended or (world.over and (world.ended_at or now) - 1.0 < armed_at):
                 world.supersede(now)
         # --world-size does not apply to a lone process beside the job, such as a proxy that spawns it.
         size = None if first.world_size == 1 else self._size
@@ -384,7 +438,8 @@ class Job:
         world = self._make(size, Origin.parse(first.world), began)
         self._worlds.append(world)
         if self._placeholder is not None:
-            self._placeholder.superseded, self._placeholder = True, None
+            self._placeholder.move("is_replaced")
+            self._placeholder = None
         for snapshot in members:
             self._admit(world, snapshot, Origin.parse(snapshot.world))
             world.take(snapshot, now)
@@ -393,11 +448,13 @@ class Job:
 
     def _drop_old_worlds(self) -> None:
         ended = [world for world in self._worlds if world.over]
-        ended.sort(key=lambda world: not world.superseded)
+        ended.sort(key=lambda world: world.is_current)
         for world in ended[:-_MOST_ENDED]:
             self._worlds.remove(world)
-        for world in ended:
-            keep_report = (world.is_undecided or not world.superseded) and world in self._worlds
+        for world in (
+            world for world in ended if world.state != "down"
+        ):  # It still hears whether its ranks linger.
+            keep_report = world.state != "replaced" and world in self._worlds
             for session in world.release(keep_report):
                 if self._world_of.get(session) is world:
                     self._dismiss(session)

@@ -137,7 +137,7 @@ class Monitor:
                 return
             except OSError as error:
                 why = f"no rank can be heard ({error})"
-        self._world.go_blind(why)
+        self._world.disable_stall_detection(why)
         self._log.flush(_FLUSH_SEC)
 
     @property
@@ -210,7 +210,7 @@ class Monitor:
 
         Raises RuntimeError if it cannot learn whether they are, as when it is disabled and has no `ready_check`.
         """
-        report = self._poll_until(lambda: self._world.is_blind and self._ready_check is None)
+        report = self._poll_until(lambda: self._world.judge.is_blind and self._ready_check is None)
         if report.state == "failed":
             raise StartupFailed(report) from self._error
         if report.state == "ready" or self._world.is_serving:
@@ -263,7 +263,7 @@ class Monitor:
         """The host may have waited in a loop of its own. Then this is where the outcome shows."""
         world = self._world
         try:
-            if world.is_starting and not (self._closed or world.is_blind or os.getpid() != self._pid):
+            if world.is_starting and not (self._closed or world.judge.is_blind or os.getpid() != self._pid):
                 if isinstance(error, Exception):
                     self._take_error(error, "the program that made the Monitor raised")
                 elif error is None and not self._was_polled:

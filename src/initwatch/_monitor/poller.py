@@ -18,7 +18,16 @@ from .._model.evidence import Snapshot
 from . import registry
 from .relay.handle import Relay, Reply, Unavailable
 from .transport import messages, packing
-from .transport.messages import Answer, Goodbye, Processes, Question, Receipt, Receipts, Sighting, Sightings
+from .transport.messages import (
+    Answer,
+    Goodbye,
+    Processes,
+    Question,
+    Receipt,
+    Receipts,
+    SnapshotBatch,
+    SnapshotMessage,
+)
 from .world import World
 
 _TICK_SEC, _RESTING_TICK_SEC = 0.04, 0.15
@@ -151,7 +160,7 @@ class Poller:
             world.tick(now)
             if world.must_broadcast:
                 world.must_broadcast = False
-                self._broadcast(world, structs.replace(world.receipt(0, now), look=not world.over))
+                self._broadcast(world, structs.replace(world.receipt(0, now), look=not world.is_final))
         self._send_receipts()
         if self._closing and not self._said_closing:
             self._said_closing = True
@@ -161,7 +170,7 @@ class Poller:
             del self._witnesses[session]
         if due := [peer for peer, when in self._questions.items() if when <= now]:
             self._questions = {peer: when for peer, when in self._questions.items() if when > now}
-            self._reply(due, Answer([world.ask(now) for world in worlds.all()]))
+            self._reply(due, Answer([world.ask(now) for world in worlds.all() if world.is_shown]))
 
     def _send_receipts(self) -> None:
         receipts, self._receipts = self._receipts, defaultdict(list)
@@ -169,8 +178,8 @@ class Poller:
             self._reply([peer], Receipts(each) if each[1:] else each[0])
 
     def _check_relay(self, world: World) -> None:
-        if self._relay.lost_for_good and not world.is_blind:
-            world.go_blind(f"no rank can be heard any more ({self._relay.lost_for_good})")
+        if self._relay.lost_for_good and not world.judge.is_blind:
+            world.disable_stall_detection(f"no rank can be heard any more ({self._relay.lost_for_good})")
         elif self._relay.is_full and not world.over and world.roster.lacks_ranks:
             self._log.fault(_NO_DESCRIPTORS)
             world.roster.missing = (_NO_DESCRIPTORS,)
@@ -181,16 +190,16 @@ class Poller:
     def _take(self, peer: bytes, data: bytes, now: float) -> None:
         try:
             message = messages.decode_upward(data)
-            sightings = packing.unpack(message) if isinstance(message, Sightings) else []
+            batch = packing.unpack(message) if isinstance(message, SnapshotBatch) else []
         except messages.Malformed as error:
             what = "the monitor drops messages that are malformed or past its limits"
             self._log.fault(what, str(error)[:200])
             return
-        if isinstance(message, Sighting):
-            self._take_sighting(peer, message, now)
-        elif isinstance(message, Sightings):
-            for sighting in sightings:
-                self._take_sighting(peer, sighting, now)
+        if isinstance(message, SnapshotMessage):
+            self._take_snapshot(peer, message, now)
+        elif isinstance(message, SnapshotBatch):
+            for part in batch:
+                self._take_snapshot(peer, part, now)
         elif isinstance(message, Processes):
             self._take_processes(peer, message, now)
         elif isinstance(message, Goodbye):
@@ -198,17 +207,17 @@ class Poller:
         else:
             self._take_question(peer, message, now)
 
-    def _take_sighting(self, peer: bytes, sighting: Sighting, now: float) -> None:
-        snapshot = sighting.snapshot
+    def _take_snapshot(self, peer: bytes, message: SnapshotMessage, now: float) -> None:
+        snapshot = message.snapshot
         self._witnesses.pop(snapshot.session, None)
         if snapshot.exit is None:
             # A witness that is a thread, and whose rank is ready, ends with its process and sends no goodbye.
             says_goodbye = not snapshot.process or snapshot.stage == "starting"
             self._witnesses[snapshot.session] = _ConnectedWitness(peer, now, says_goodbye)
-        receipt = Receipt(sighting.serial, over=True)
+        receipt = Receipt(message.serial, over=True)
         if (world := self._worlds.find(snapshot, now)) is not None:
             world.take(snapshot, now)
-            receipt = world.receipt(sighting.serial, now)
+            receipt = world.receipt(message.serial, now)
             receipt.over |= world.roster.has_no_room_for(snapshot)  # Send it away, to free its descriptor.
         receipt.closing, receipt.session = self._closing, snapshot.session
         self._receipts[peer].append(receipt)

@@ -74,8 +74,8 @@ class ProcessTable:
             return []
         foreign = list(foreign)
         ranks = {(each.host, each.pid) for each in (*own, *foreign)}
-        above_foreign = _above(foreign)
-        left_out = ranks | (above_foreign - _above(own) if foreign else set())
+        above_foreign = ancestors_of(foreign)
+        left_out = ranks | (above_foreign - ancestors_of(own) if foreign else set())
         return [
             structs.replace(
                 each,
@@ -88,7 +88,7 @@ class ProcessTable:
         ]
 
 
-def _above(ranks: Iterable[Snapshot]) -> set[Key]:
+def ancestors_of(ranks: Iterable[Snapshot]) -> set[Key]:
     return {(each.host, pid) for each in ranks for pid in each.ancestors}
 
 

@@ -22,6 +22,7 @@ def _content(report: Report) -> object:
         [(process.pid, process.role) for process in report.processes],
         [(snapshot.liveness, snapshot.phase, snapshot.stage) for snapshot in report.snapshots],
         report.notes,
+        report.job_state,
     )
 
 

@@ -14,6 +14,8 @@ from msgspec import Struct, structs
 from .._base.settings import MOST_RANKS
 from .._model.evidence import Snapshot, Span, Stack
 from .._output.folder.layout import Event, event
+from . import lifecycle
+from .scripts import is_unproven
 
 _T = TypeVar("_T")
 _LEAST_SILENCE_SEC = 1.25  # A busy machine alone can cause a shorter silence.
@@ -51,6 +53,7 @@ class Roster:
         self.entries: dict[int, RosterEntry] = {}
         self.ready: set[int] = set()
         self.exited: set[int] = set()
+        self.unproven: set[int] = set()  # As `scripts` explains.
         self._clock_lags: dict[str, float] = {}  # By host.
         self._extra: dict[str, RosterEntry] = {}  # By session: second claims to a rank, and outsiders.
         self._claimed_sizes: Counter[int] = Counter()
@@ -101,6 +104,7 @@ class Roster:
                 self._claimed_sizes[snapshot.world_size] += 1
             claimed = self._claimed_sizes.most_common(1)
             self._learned_size = max(claimed[0][0] if claimed else 1, self._highest_rank + 1)
+        self.unproven.add(snapshot.rank)
         self.entries[snapshot.rank] = fresh = RosterEntry(Snapshot(snapshot.rank), now, ())
         armed = event("armed", snapshot.armed_sec, rank=snapshot.rank, host=snapshot.host, pid=snapshot.pid)
         return [armed, *self._update(fresh, snapshot, now)]
@@ -119,6 +123,7 @@ class Roster:
     def remove(self, rank: int) -> Snapshot:
         self.ready.discard(rank)
         self.exited.discard(rank)
+        self.unproven.discard(rank)
         return self.entries.pop(rank).snapshot
 
     def remove_extra(self, session: str) -> None:
@@ -172,6 +177,8 @@ class Roster:
             return []
         events = self._keep_phases(entry, snapshot)
         entry.snapshot, entry.heard_at = snapshot, now
+        if rank in self.unproven and not is_unproven(snapshot):
+            self.unproven.remove(rank)
         self._has_a_failure |= snapshot.failure is not None or bool(snapshot.exit and snapshot.exit.signal)
         entry.clock_lag = min(entry.clock_lag, now - snapshot.armed_at - snapshot.elapsed_sec)
         if len(self._clock_lags) <= len(self.entries) or host in self._clock_lags:
@@ -189,7 +196,10 @@ class Roster:
         events: list[Event] = []
         for rank, entry in self.entries.items():
             old = entry.snapshot
-            if (old.stage == "starting" and old.exit is None) or (old.stage == "exited" and exited_too):
+            if old.exit is not None and not exited_too:
+                continue
+            news: lifecycle.RankEvent = "world_is_ready" if old.exit is None else "command_succeeds"
+            if lifecycle.after(lifecycle.RANK, old.stage, news) != old.stage:
                 took = now - self.began - old.armed_sec
                 if old.exit is not None:
                     took = old.elapsed_sec - (old.ending_sec or 0.0)

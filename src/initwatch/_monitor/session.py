@@ -59,6 +59,7 @@ class Session:
         ready_by: ReadyBy = "ranks",
         keep_watching: bool = False,
         listener: Listener | None = None,
+        has_hook: bool = False,
     ) -> None:
         check_logger(logger)
         settings = Settings()
@@ -79,6 +80,7 @@ class Session:
                 ready_by=ready_by,
                 keep_watching=keep_watching,
                 listener=listener,
+                has_hook=has_hook,
             )
         self._poller = Poller(self._job, relay, self.token, self.log, report_dir)
         self.address = self._poller.address

@@ -126,8 +126,8 @@ class Workers:
             was_deaf = deaf_at >= worker.ended_at - _AFTER_A_CLEAN_EXIT_SEC
             if not (may_be_ready and was_deaf and (worker.end or Exit()).is_clean):
                 self._report_exit(worker, snapshot, ranks.get(worker.pid), world, now)
-            elif not world.is_blind:
-                world.go_blind(
+            elif not world.judge.is_blind:
+                world.disable_stall_detection(
                     f"pid {worker.pid} may have been ready, but exited while it could not be heard"
                 )
 

@@ -1,12 +1,8 @@
-"""One world's startup as it unfolds: from the roster to a verdict, the log and the report folder.
+"""One world as it unfolds: when it is judged, what each verdict does to its state, and where that verdict goes.
 
-`take` stores a rank's snapshot, and `tick` evaluates the roster when something has changed or is due. Stalls
-are looked for only once a period has passed. Two kinds of verdict are not final at first:
-
-- A new stall must hold for one round of snapshots, since the ranks report at different moments.
-- A failure stays open for a short grace, since its real cause may be reported a moment later.
-
-With `keep_watching` a world does not end at readiness: `serving` then finds its stalls.
+`take` stores a rank's snapshot, and `tick` asks the judge when something has changed or is due. `lifecycle` has the
+states. A new stall must hold for one round of snapshots, since the ranks report at different moments. `_publish`
+gives one report to the log, the listener and the folder.
 
 A world has no thread of its own. Whoever calls it holds the poller's lock.
 """
@@ -21,23 +17,22 @@ from msgspec import structs
 from .._base.formatting import clean
 from .._base.safe_log import SafeLog
 from .._base.settings import look_interval
-from .._diagnosis import endings, ras, stage, timeouts
-from .._diagnosis.describe.ras import note_if_withheld
-from .._diagnosis.model import Owed
+from .._diagnosis import endings, timeouts
 from .._diagnosis.summary import may_be_a_cause
-from .._diagnosis.verdict import diagnose, failure_of_process, state_of
 from .._model.evidence import Snapshot
-from .._model.report import Finding, Report, watched_processes
+from .._model.report import Finding, Report
 from .._output import text
 from .._output.folder import layout
 from .._output.folder.job_folder import WorldWriter
 from .._output.folder.writer import FolderWriter
 from .._output.overview import apparent_state
-from . import outcome, overdue
+from . import lifecycle, outcome, scripts
 from .announcer import Announcer, log_fields, verdict_of
+from .judge import Judge, Surroundings
 from .last_stall import LastStall
+from .lifecycle import WorldEvent, WorldState
 from .outcome import ReadyBy
-from .processes import adopt_workers
+from .ras_permit import RasPermit
 from .recording import Recording
 from .roster import Roster
 from .serving import Serving
@@ -46,8 +41,6 @@ from .transport.messages import Receipt
 
 _KEEP_VERDICT_SEC = 60.0  # After the job was told to stop.
 _SETTLE_SEC = 0.5  # The longest that a new stall must hold before it is adopted.
-# When somebody asks, this long without progress already counts as a provisional stall.
-_PROVISIONAL_SEC = 1.0
 # The limit on snapshots that only tell of a new phase, from all ranks together.
 _PHASE_MESSAGES_A_SECOND = 400
 _CPU_SHARE = 0.05  # Evaluations are spaced so that they take no more than this share of a core.
@@ -56,13 +49,10 @@ _EARLY_EVALUATIONS = 3  # For news of a stall, this many may be made ahead of th
 _LARGE_WORLD = 4000
 UNWATCHED = "nothing is watched now: the watching ends at readiness, unless --keep-watching is given"
 
-_RAS_PERMIT_SEC = 2.0  # For this long after an evaluation, receipts carry its permission to ask RAS.
-_RAS_LOOK_SEC = 60.0  # The least time between looks that are ordered only to make RAS safe to ask.
-
 Listener = Callable[["World"], None]  # Called when a report is new. It must not block.
 
 
-class World:
+class World(Surroundings):
     def __init__(
         self,
         world_size: int | None,
@@ -71,65 +61,113 @@ class World:
         folder: FolderWriter | WorldWriter | None,
         now: float,
         *,
-        may_never_be_ready: bool = False,
         ready_by: ReadyBy = "ranks",
         notes: tuple[str, ...] = (),
         is_blind: bool = False,
-        is_brief: bool = False,
+        is_hooked: bool = False,
         keep_watching: bool = False,
         listener: Listener | None = None,
     ) -> None:
+        self.state: WorldState = "starting"
+        self.is_hooked = is_hooked
         self.roster = Roster(world_size, period, now)
+        self.judge = Judge(self.roster, ready_by, self, list(notes))
+        self.judge.is_blind = is_blind
         self.period = period
-        self.over = False  # It takes no more snapshots.
-        self.is_undecided = False  # All its ranks have exited, and the command's end will say how that went.
-        self.is_blind = is_blind  # No rank can be heard, so it looks for no stalls.
         self._is_deaf = False  # It became blind by a fault, or was disabled.
-        self.kill_unreported = False  # As in a snapshot.
         self.heard_from: set[int] = set()  # Ranks, including those first heard after it was over.
         # Every witness is to sample now, or hear that it is over. The poller clears it.
         self.must_broadcast = False
-        self._ready_by, self._log, self._notes = ready_by, log, list(notes)
-        self._announcer = Announcer(period, may_never_be_ready=may_never_be_ready, is_brief=is_brief)
+        self._ready_by, self._log = ready_by, log
+        may_never_be_ready = self.is_hooked and ready_by != "host"
+        self._announcer = Announcer(period, may_never_be_ready=may_never_be_ready, is_brief=self.is_hooked)
         self._keep_watching, self.listener = keep_watching, listener
-        self._serving: Serving | None = None
-        self._is_running = False  # It has been seen past its startup, though it has not said ready.
         self._stopped_at: float | None = None  # When it was last told to stop.
-        self.superseded = False  # A later world has replaced it.
         began = time.time() - (time.monotonic() - now)  # A job's world begins when its first rank armed.
-        start = layout.start_event(began, period, world_size, awaits_url=ready_by == "host")
         self._recording = Recording(folder, period, now)
-        self._recording.add([start])
-        self._lapsed = False  # The monitor's period, or some rank's, has passed.
-        self._last_stall = LastStall(period)
-        self._host_is_ready = self._has_looked_after_timeout = False
-        self._host_error: Finding | None = None
-        self._failed_at: float | None = None
+        self._recording.add([layout.start_event(began, period, world_size, awaits_url=ready_by == "host")])
+        self._has_looked_after_timeout = False
+        self._failed_at = now
         self._sample_ready_until = 0.0  # While some rank is quiet, ready ranks are sampled too.
         self._changed = True
         self._next_broadcast = self._next_evaluation = self._evaluated_at = now
         self._next_early_evaluation = now
         self._has_new_suspect = False  # Since the last evaluation.
         self._candidate: tuple[object, float] | None = None  # A new stall, and when it was first found.
-        self._ask_ras: int | None = None  # As in a receipt.
-        self._ask_ras_until = self._next_ras_look = now
+        self._ras = RasPermit(now)
         self._thread_witnessed = ThreadWitnessed(self.roster)
-        self.report = Report("starting", 0.0, self.roster.size, [], [], self._notes)
+        self.report = Report("starting", 0.0, self.roster.size, [], [], list(notes))
         self.tick(now)
+
+    def move(self, event: WorldEvent) -> None:
+        was_final, self.state = self.is_final, lifecycle.after(lifecycle.WORLD, self.state, event)
+        self.must_broadcast |= self.is_final and not was_final
+
+    @property
+    def over(self) -> bool:
+        """Its ranks no longer decide its verdict."""
+        return self.state not in lifecycle.LIVE
+
+    @property
+    def is_final(self) -> bool:
+        return self.over and self.state not in lifecycle.AWAITING_THE_COMMAND
+
+    @property
+    def is_current(self) -> bool:
+        return self.state not in lifecycle.PAST
+
+    @property
+    def is_serving(self) -> bool:
+        """It was watched on after it had become ready."""
+        return self.judge.serving is not None
+
+    @property
+    def is_starting(self) -> bool:
+        return not self.over and not self.is_serving
+
+    @property
+    def is_ending(self) -> bool:
+        """A failure or the host has decided the outcome, though a grace may still be running."""
+        return self.report.state == "failed" or self.judge.host_error is not None or self.judge.host_is_ready
+
+    @property
+    def is_watched(self) -> bool:
+        """False once a stall would go unnoticed: no rank can be heard, or the watching has ended at readiness."""
+        return not (self._is_deaf or self.state == "passed")
+
+    @property
+    def is_shown(self) -> bool:
+        """Whether the outputs show its verdict. Another world of the job may tell the same, or better."""
+        return True
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Nothing will be due in the next fraction of a second, so the poller may tick less often."""
+        return self.over or not (self._changed or self._candidate or self.is_ending or 0 < self.period < 5)
+
+    @property
+    def pace(self) -> float:
+        return max(0.1, self.roster.size / _PHASE_MESSAGES_A_SECOND)
+
+    @property
+    def label(self) -> str:
+        """Tells its records from those of a job's other worlds."""
+        return ""
 
     def take(self, snapshot: Snapshot, now: float) -> None:
         if 0 <= snapshot.rank < self.roster.size:
             self.heard_from.add(snapshot.rank)
-        if self.over:
+        if self.over and self.state != "down":
             return
-        if self._serving is not None:
-            self._serving.take(snapshot, now, is_stalled=self.report.state == "stalled")
-        outcome.classify_exit(snapshot, self._ready_by, is_stalled=self.report.state == "stalled")
+        is_stalled = self.report.state == "stalled"
+        if self.judge.serving is not None:
+            self.judge.serving.take(snapshot, now, is_stalled=is_stalled)
+        outcome.classify_exit(snapshot, self._ready_by, is_stalled=is_stalled)
         events = self.roster.take(snapshot, now)
         self._recording.add(events)
         self._changed = True
         entry = self.roster.entries.get(snapshot.rank)
-        if entry is None or entry.snapshot is not snapshot:
+        if entry is None or entry.snapshot is not snapshot or self.over:
             return
         if snapshot.process:
             self._thread_witnessed.add(snapshot.rank)
@@ -141,18 +179,22 @@ class World:
 
     def _note_quiet(self, snapshot: Snapshot, now: float) -> None:
         if 0 < snapshot.period <= snapshot.quiet_sec:
-            self._lapsed = True
+            self.judge.has_lapsed = True
             # This rank has a much shorter period than the others, which may not have been sampled yet.
-            if 2 * snapshot.period < self.period and now >= self._next_broadcast:
-                self.must_broadcast, self._next_broadcast = True, now + look_interval(self.period)
+            if 2 * snapshot.period < self.period:
+                self._order_looks(now)
             self._note_suspect(snapshot)
         if snapshot.threads:
             self._sample_ready_until = now + 3 * look_interval(self.period)
 
+    def _order_looks(self, now: float, most_sec: float = float("inf")) -> None:
+        if now >= self._next_broadcast:
+            self.must_broadcast, self._next_broadcast = True, now + min(look_interval(self.period), most_sec)
+
     def _note_timeout(self, snapshot: Snapshot) -> None:
         """Has all ranks looked at before the launcher ends them, to see whom this one was waiting for."""
         may_be_one = endings.has_timed_out(snapshot) or timeouts.was_aborted_in_a_wait(snapshot)
-        may_be_one |= bool(self._last_stall.findings) and endings.has_gone_wrong(snapshot)
+        may_be_one |= bool(self.judge.last_stall.findings) and endings.has_gone_wrong(snapshot)
         if may_be_one and not self._has_looked_after_timeout:
             self.must_broadcast = self._has_looked_after_timeout = True
 
@@ -163,119 +205,38 @@ class World:
         if all(progress.age >= snapshot.period for progress in snapshot.progress):
             self._has_new_suspect = may_be_a_cause(snapshot)
 
-    @property
-    def is_serving(self) -> bool:
-        return self._serving is not None
-
-    @property
-    def is_starting(self) -> bool:
-        return not self.over and self._serving is None
-
-    @property
-    def is_watched(self) -> bool:
-        """False once a stall would go unnoticed: no rank can be heard, or the watching has ended at readiness."""
-        return not (self._is_deaf or (self.over and self.report.state == "ready"))
-
-    @property
-    def is_repeated(self) -> bool:
-        """Whether another world of the job tells of the same stall."""
-        return False
-
-    @property
-    def is_final(self) -> bool:
-        return self.over and not self.is_undecided
-
-    @property
-    def is_ending(self) -> bool:
-        """A failure or the host has decided the outcome, though a grace may still be running."""
-        return self._failed_at is not None or self._host_error is not None or self._host_is_ready
-
-    @property
-    def is_at_rest(self) -> bool:
-        """Nothing will be due in the next fraction of a second, so the poller may tick less often."""
-        return self.over or not (self._changed or self._candidate or self.is_ending or 0 < self.period < 5)
-
-    @property
-    def pace(self) -> float:
-        return max(0.1, self.roster.size / _PHASE_MESSAGES_A_SECOND)
-
     def receipt(self, serial: int, now: float) -> Receipt:
         """The answer to a witness's message. The first few name the folder, in case it must amend that."""
-        folder = self._recording.path if serial < 4 else ""
-        sample_ready_ranks = now < self._sample_ready_until or self.is_serving
-        may_ask_ras = now < self._ask_ras_until and not self._is_keeping_its_verdict(now)
         return Receipt(
             serial,
             self.period,
             self.pace,
-            folder,
-            sample_ready_ranks=sample_ready_ranks,
-            over=self.over,
-            ask_ras=self._ask_ras if may_ask_ras else None,
+            self._recording.path if serial < 4 else "",
+            sample_ready_ranks=now < self._sample_ready_until or self.is_serving,
+            over=self.over and self.state != "down",
+            ask_ras=None if self.over or self._is_keeping_its_verdict(now) else self._ras.rank(now),
             keep_watching=self.is_serving,
         )
 
-    @property
-    def label(self) -> str:
-        """Tells its records from those of a job's other worlds."""
-        return ""
-
-    def _has_other_worlds(self) -> bool:
-        return False
-
-    def _unsearched_sec(self, now: float) -> float:
-        """For how long a rank that cannot arm may have run unnoticed, where such ranks are searched for."""
-        return 0.0
-
-    def _other_processes(self, now: float) -> list[Snapshot]:
-        """Those of its job that are not ranks, where they are watched."""
-        return []
-
-    def _first_process_to_raise(self, now: float) -> Snapshot | None:
-        return None
-
-    def _findings(self, report: Report, now: float, provisional_after: float | None = None) -> list[Finding]:
-        if self._serving is not None:
-            return self._serving.stalls(report, now, provisional_after)
-        others = [each for each in report.processes if each.rank < 0]
-        expects_ranks = (
-            self.roster.entries or self.roster.given_size or not others
-        ) and not self.is_undecided
-        return diagnose(
-            [*(report.snapshots if expects_ranks else ()), *others],
-            self.roster.given_size if provisional_after else self.roster.size,
-            provisional_after=provisional_after,
-            owed=Owed(readiness=self._ready_by == "host"),
-        )
-
-    @staticmethod
-    def _set_findings(report: Report, findings: list[Finding]) -> None:
-        """Gives `report` its findings, and the helpers that they may name."""
-        others = [each for each in report.processes if each.rank < 0]
-        report.findings, report.processes = findings, watched_processes(others, report.snapshots, findings)
-
-    def _say(self, record: str, fields: dict[str, object] | None = None) -> None:
-        self._log.say(record, fields)
-
-    def go_blind(self, why: str) -> None:
-        """Stops looking for stalls. From now on only the host's checks can end a wait."""
+    def disable_stall_detection(self, why: str) -> None:
+        """From now on only the host's checks can end a wait."""
         note = f"{why}, so the monitor relies on the host's checks alone."
-        self.is_blind = self._is_deaf = True
+        self.judge.is_blind = self._is_deaf = True
         self._add_note(note)
-        self._say(text.with_world(clean(f"initwatch: {note}"), self.label))
+        self._log.say(text.with_world(clean(f"initwatch: {note}"), self.label), None)
 
     def _add_note(self, note: str) -> None:
-        self._notes.append(note)
-        self.report = structs.replace(self.report, notes=list(self._notes))
+        self.judge.notes.append(note)
+        self.report = structs.replace(self.report, notes=[*self.report.notes, note])
 
     def host_says_ready(self, now: float) -> None:
-        self._host_is_ready = self._serving is None
+        self.judge.host_is_ready = not self.is_serving
         self._evaluate_now(now)
 
     def host_says_failed(self, finding: Finding, now: float) -> None:
         """`finding` becomes the verdict, unless a rank is seen to have died or raised."""
-        self._host_error = self._host_error or finding
-        self.over = self.report.state == "failed" and self.over  # This reopens a world that was ready.
+        self.judge.host_error = self.judge.host_error or finding
+        self.move("host_fails")
         self._evaluate_now(now)
 
     def _evaluate_now(self, now: float) -> None:
@@ -285,7 +246,7 @@ class World:
     def tick(self, now: float) -> None:
         due = now - self.roster.began >= self._announcer.due
         stale = now - self._evaluated_at >= min(look_interval(self.period), 0.25)
-        is_needed = self._changed or due or stale or self._failed_at or self._candidate
+        is_needed = self._changed or due or stale or self.state == "failing" or self._candidate
         is_early = self._has_new_suspect and now >= self._next_early_evaluation
         if self._is_keeping_its_verdict(now) or (self.over and self._stopped_at and not self.is_ending):
             return
@@ -294,124 +255,44 @@ class World:
         began = time.thread_time()
         for snapshot in self._thread_witnessed.news(now, of_ready_ranks_too=self.is_serving):
             self.take(snapshot, now)
-        self._adopt(self._evaluate(now), now)
+        if self.state == "down":
+            self._follow_the_command(now)
+        else:
+            self._adopt(self._evaluate(now), now)
         self._changed, self._has_new_suspect, self._evaluated_at = False, False, now
         spacing = max(0.02, (time.thread_time() - began) / _CPU_SHARE)
         self._next_evaluation = max(self._next_evaluation, now) + spacing
         self._next_early_evaluation = self._next_evaluation - _EARLY_EVALUATIONS * spacing
-        if self._failed_at is not None:
+        if self.state == "failing":
             self._next_evaluation = min(self._next_evaluation, now + 0.05)
 
     def ask(self, now: float) -> Report:
         """The report for somebody who asks now. Before the period has passed, its findings are provisional."""
-        if self.over and self.report.state == "ready" and not self._keep_watching:
+        if self.state == "passed" and not self._keep_watching:
             return structs.replace(self.report, notes=[*self.report.notes, UNWATCHED])
-        if self.over or self._failed_at is not None:
+        if self.state not in ("starting", "serving"):
             return self.report
         report = self._evaluate(now)
-        if report.state == "starting" and not self.roster.all_done:
-            self._set_findings(report, self._findings(report, now, _PROVISIONAL_SEC))
+        if report.state == "failed" or (report.state == "stalled" and not self.report.is_alarm):
+            return self.report  # No output tells of an alarm before the log does.
+        is_early = report.state == "starting" or (report.summary and not self.judge.has_lapsed)
+        if is_early and not self.roster.all_done:
+            self.judge.look_early(report, now)
         return report
-
-    def _is_ready(self) -> bool:
-        said_so = self._host_is_ready or (self.roster.all_ready and self._ready_by != "host")
-        return said_so and self._serving is None and self._failed_at is None and self._host_error is None
 
     def _evaluate(self, now: float) -> Report:
-        roster = self.roster
-        if is_ready := self._is_ready():
-            self._last_stall = LastStall(self.period)
-            self._recording.add(roster.declare_ready(now, exited_too=self._ready_by != "host"))
-        elapsed, snapshots = now - roster.began, roster.snapshots(now, self._unsearched_sec(now))
-        others = adopt_workers(snapshots, self._other_processes(now))
-        report = Report("starting", elapsed, roster.size, [], snapshots, list(self._notes), others)
-        self._lapsed |= 0 < self.period <= elapsed
-        unfinished = snapshots if self._serving is None else self._serving.unfinished(snapshots, now)
-        has_failed = any(map(endings.has_gone_wrong, unfinished[: roster.size]))
-        if not is_ready and (has_failed or self._host_error is not None):
-            report.state, report.findings = "failed", self._failures(unfinished, has_failed)
-            if not report.findings[0].culprits and (process := self._first_process_to_raise(now)):
-                report.findings = [failure_of_process(process, report.findings[0])]
-                report.processes = [process, *(each for each in others if each.pid != process.pid)]
-            self._last_stall.explain(report)
-        elif is_ready or self._serving is not None:
-            self._make_ready(report, now)
-        elif roster.all_done:
-            report.notes.append(outcome.still_awaited(self._ready_by, len(roster.ready), len(roster.exited)))
-            self._look_past_the_ranks(report, now)
-        elif others or not self.is_blind:
-            self._look_for_stalls(report, now)
-        report.stage, report.unix_time = self._stage(report), time.time()
-        report.ready_sec = None if self._serving is None else self._serving.ready_sec
-        self._consider_ras(report, now)
-        return report
-
-    def _consider_ras(self, report: Report, now: float) -> None:
-        """Renews or withdraws the permission to ask NCCL's RAS. A witness asks as part of its next look."""
+        judge = self.judge
+        if is_ready := self.report.state != "failed" and judge.is_ready():
+            judge.last_stall = LastStall(self.period)
+            self._recording.add(self.roster.declare_ready(now, exited_too=self._ready_by != "host"))
+        report = judge.verdict(now, is_ready=is_ready)
+        report.unix_time = time.time()
         is_size_known = self.roster.given_size or any(rank.world_size for rank in report.snapshots)
-        decision = ras.decide(report, may_have_other_ranks=not is_size_known or self._has_other_worlds())
-        note_if_withheld(report, decision)
-        before, self._ask_ras = self._ask_ras, None
-        if decision and decision.obstacle is None:
-            self._ask_ras, self._ask_ras_until = decision.rank, now + _RAS_PERMIT_SEC
-            self.must_broadcast |= before is None
-        elif decision and decision.obstacle == "old_sample" and now >= self._next_ras_look:
-            self.must_broadcast, self._next_ras_look = True, now + _RAS_LOOK_SEC
-
-    def _make_ready(self, report: Report, now: float) -> None:
-        report.state = "ready"
-        for snapshot in report.snapshots:
-            # A rank that was never heard is ready too, unless nothing says that there is any rank.
-            if snapshot.liveness == "unseen" and (self.roster.entries or self.roster.given_size):
-                snapshot.stage = "ready"
-        if self._serving is not None and self.period and not self._have_all_exited(report):
-            self._look_for_stalls(report, now)
-
-    def _look_for_stalls(self, report: Report, now: float) -> None:
-        if self._lapsed or self._serving is not None:
-            self._set_findings(report, self._findings(report, now))
-            report.state = state_of(report.findings) if report.findings or not self._serving else "ready"
-        if report.state != "stalled" and (
-            found := overdue.findings(report, self.period, lambda after: self._findings(report, now, after))
-        ):
-            self._set_findings(report, found)
-        self._last_stall.uphold(report, now)
-
-    def _stage(self, report: Report) -> str:
-        ranks = report.snapshots[: report.world_size]
-        if self._serving is not None or report.state == "ready":
-            self._is_running = True
-        elif self._ready_by == "host" or not all(each.automatic or each.stage == "ready" for each in ranks):
-            return "startup"  # It has a way to say ready, and has not.
-        self._is_running = self._is_running or stage.is_running(ranks, report.processes)
-        if report.state != "failed" and stage.is_exiting(ranks):
-            return "exiting"
-        return "running" if self._is_running else "startup"
-
-    def _have_all_exited(self, report: Report) -> bool:
-        return self.roster.all_done and all(snapshot.exit is not None for snapshot in report.snapshots)
-
-    def _look_past_the_ranks(self, report: Report, now: float) -> None:
-        """Once all ranks have exited, the command's next step may stick, unless that is another world."""
-        if self.is_undecided and report.processes and not any(each.is_shared for each in report.processes):
-            self._set_findings(report, self._findings(report, now))
-            if state_of(report.findings) == "stalled" and report.findings[0].processes:
-                report.state = "stalled"
-            else:
-                report.findings = []
-
-    def _failures(self, snapshots: list[Snapshot], a_rank_failed: bool) -> list[Finding]:
-        """A rank's failure explains the host's error, which then becomes a line of its evidence."""
-        findings = []
-        if a_rank_failed:
-            for snapshot in snapshots:
-                snapshot.kill_unreported = self.kill_unreported
-            findings = diagnose(snapshots, self.roster.size)
-        if self._host_error is None:
-            return findings
-        if findings:
-            findings[0].evidence += self._host_error.evidence[:1]
-        return findings or [structs.replace(self._host_error)]
+        may_have_other_ranks = not is_size_known or self.has_other_worlds()
+        self.must_broadcast |= self._ras.renew(report, now, may_have_other_ranks=may_have_other_ranks)
+        if judge.scripts.pending:  # Only a fresh look shows whether the script goes on.
+            self._order_looks(now, 2.0)
+        return report
 
     def _has_settled(self, verdict: object, now: float) -> bool:
         """Whether a new stall has held for one round of snapshots."""
@@ -421,77 +302,132 @@ class World:
         return is_large or now - self._candidate[1] >= min(look_interval(self.period), _SETTLE_SEC)
 
     def _adopt(self, report: Report, now: float) -> None:
-        """Makes `report` the current one, logs it if that is due, and saves it."""
-        verdict, may_log = verdict_of(report), True
-        is_new = verdict != verdict_of(self.report)
-        all_exited = self._have_all_exited(report)
-        self.is_undecided = report.state in ("starting", "stalled") and all_exited
-        if report.state == "failed":
-            self._failed_at = self._failed_at or now
-            grace, is_certain = outcome.grace(report, self._ready_by, self._host_error)
-            self.over = now - self._failed_at >= grace
-            may_log = self.over or is_certain
-        elif report.state == "stalled" and is_new and not self._has_settled(verdict, now):
+        """Moves to the state that `report` stands for, and publishes it."""
+        verdict, may_log, have_ranks_gone = verdict_of(report), True, self.judge.have_ranks_gone
+        if (
+            report.state == "stalled"
+            and verdict != verdict_of(self.report)
+            and not self._has_settled(verdict, now)
+        ):
             return
-        elif self.is_undecided:
-            self.over = True
-            may_log = self._ready_by == "host" or "stalled" in (report.state, self.report.state)
-        self._candidate, self.report = None, report
-        self._last_stall.note(report)
-        if report.state == "ready" and self._keep_watching and not all_exited:
-            self._begin_serving(now)
+        if report.state == "failed":
+            may_log = self._fail(report, now)
+        elif report.state == "ready" and (have_ranks_gone or not self._keep_watching):
+            self.move("is_ready")
+        elif report.state == "ready" or self.is_serving:
+            self._serve(report, now)
+        elif have_ranks_gone:
+            self.move("ranks_exit")
+            may_log = (
+                self._ready_by == "host" or report.is_alarm or self.report.state in ("stalled", "failed")
+            )
         else:
-            self.over |= report.state == "ready"
-        self.must_broadcast |= self.is_final
-        if is_new:
+            self.move("goes_on")
+        self._candidate = None
+        self.judge.last_stall.note(report)
+        self._set_report(report)
+        self._publish(now, self._announcer.consider if may_log else None)
+
+    def _serve(self, ready: Report, now: float) -> None:
+        self.move("serves")
+        if not self.is_serving:
+            self.judge.serving, self.judge.host_is_ready, self.must_broadcast = (
+                Serving(ready, now),
+                False,
+                True,
+            )
+
+    def _fail(self, failure: Report, now: float) -> bool:
+        """Returns whether the failure's cause is certain enough to be logged."""
+        if self.report.state != "failed":
+            self._failed_at = now
+        self.move("fails")
+        failure.may_be_handled = self._may_be_handled(failure)
+        grace, is_certain = outcome.grace(failure, self._ready_by, self.judge.host_error)
+        if now - self._failed_at >= grace:
+            self.move("awaits_the_command" if failure.may_be_handled else "grace_ends")
+        return self.over or is_certain
+
+    def _may_be_handled(self, failure: Report) -> bool:
+        """An unproven rank's failure shows only once its script has had its chance."""
+        has_had_its_chance = not self.roster.unproven.isdisjoint(failure.findings[0].culprits)
+        is_under_a_command = self._ready_by != "ranks" and self.judge.host_error is None
+        return is_under_a_command and not (self.is_serving or has_had_its_chance)
+
+    def _follow_the_command(self, now: float) -> None:
+        """For a world that is down."""
+        waited, ranks = now - self._failed_at, self.roster.held()
+        if any(rank.exit is None for rank in ranks):
+            limit = scripts.LINGER_SEC
+        else:
+            limit, others = scripts.patience(self.period), self.other_processes(now)
+            since = self._failed_at - self.roster.began
+            of_each_host = {rank.host: rank for rank in ranks}.values()
+            if any(scripts.worked_after(rank, others, since) is not None for rank in of_each_host):
+                return self._go_on(now)
+            self._order_looks(now, 2.0)
+        if waited >= limit:
+            self.confirm_failure(now)
+
+    def _go_on(self, now: float) -> None:
+        note = f"The command has gone on after a failure: {self.report.findings[0].summary}."
+        self.judge.handled_failure = self.report
+        self.judge.notes.append(note)
+        self.move("command_goes_on")
+        self._log.say(text.with_world(clean(f"initwatch: {note}"), self.label), None)
+        self._adopt(self._evaluate(now), now)
+
+    def confirm_failure(self, now: float) -> None:
+        """The command has not handled it."""
+        if self.state == "down":
+            self.move("is_confirmed")
+            self.report = structs.replace(self.report, may_be_handled=False)
+            self._publish(now)
+
+    def _set_report(self, report: Report) -> None:
+        if verdict_of(report) != verdict_of(self.report):
             self._recording.add([layout.verdict_event(report)])
-        self._announce(self._announcer.consider(report, self.label) if may_log else None)
-        self._save(now)
+        self.report = report
 
-    def _begin_serving(self, now: float) -> None:
-        if self._serving is None:
-            self._serving, self._host_is_ready, self.must_broadcast = Serving(self.report, now), False, True
-
-    def _announce(self, record: str | None) -> None:
-        if record is not None:
-            self._say(record, log_fields(self.report))
-
-    def _save(self, now: float) -> None:
+    def _publish(self, now: float, record_of: Callable[[Report, str], str | None] | None = None) -> None:
+        """The log comes first, so that whatever a hook or a probe acts on has been told."""
+        if record_of is not None and self.is_shown and (record := record_of(self.report, self.label)):
+            self._say(record)
         if self.listener is not None:
             self.listener(self)
         self._recording.save(self.report, now, even_if_unchanged=self.is_final or self._stopped_at == now)
 
+    def _say(self, record: str) -> None:
+        self._log.say(record, log_fields(self.report))
+
     def tell_of_stop(self, now: float) -> None:
         """The job has been told to stop. Its verdict becomes what the evidence at hand shows, and is logged."""
-        if self.is_ending or self._is_keeping_its_verdict(now) or self.report.state == "failed":
+        if self.is_ending or self._is_keeping_its_verdict(now):
             return
-        if self.roster.all_done and self.report.state != "stalled" and (self.over or not self.is_serving):
+        is_past_its_work = self.over or not self.is_serving
+        if (
+            (self.roster.all_done or self.judge.have_ranks_gone)
+            and self.report.state != "stalled"
+            and is_past_its_work
+        ):
             return
         report = self._evaluate(now)
-        if report.state == "failed" or (report.state == "ready" and (self.over or not self.is_serving)):
+        if report.state == "failed" or (report.state == "ready" and is_past_its_work):
             return
-        if not (report.findings and apparent_state(report) == "stalled") and (
-            report.processes or not self.is_blind
-        ):
-            # Under load any rank stands still for a moment. A job that serves must do so for longer.
-            self._set_findings(
-                report, self._findings(report, now, _PROVISIONAL_SEC * (5 if self.is_serving else 1))
-            )
-        if verdict_of(report) != verdict_of(self.report):
-            self._recording.add([layout.verdict_event(report)])
-        self.report, self._stopped_at = report, now
-        self._announce(self._announcer.on_stop(report, self.label))
-        self._save(now)
+        if not (report.findings and apparent_state(report) == "stalled"):
+            self.judge.look_early(report, now, is_stopping=True)
+        self._stopped_at = now
+        self._set_report(report)
+        self._publish(now, self._announcer.on_stop)
 
     def _is_keeping_its_verdict(self, now: float) -> bool:
         """The ranks' shutdown would hide the verdict. A job that ignores the signal is evaluated again later."""
-        is_recent = self._stopped_at is not None and now < self._stopped_at + min(
-            self.period, _KEEP_VERDICT_SEC
-        )
-        return is_recent and not self.is_ending
+        if self._stopped_at is None or self.is_ending:
+            return False
+        return now < self._stopped_at + min(self.period, _KEEP_VERDICT_SEC)
 
     def close(self, now: float) -> None:
         self._evaluate_now(now)
-        if self._failed_at is not None and not self.over:
+        if self.state == "failing":
             self._failed_at = now - 2 * outcome.LONGEST_GRACE_SEC  # End the grace: no more will be heard.
             self._evaluate_now(now)

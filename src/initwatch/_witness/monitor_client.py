@@ -13,7 +13,7 @@ from time import monotonic
 from .._base.settings import DEFAULT_PERIOD, look_interval
 from .._diagnosis.summary import may_be_a_cause, without_background_threads
 from .._model.evidence import Snapshot, Span
-from .._monitor.transport.messages import Goodbye, Receipt, Sighting
+from .._monitor.transport.messages import Goodbye, Receipt, SnapshotMessage
 from .loop import InputWait
 from .monitor_link import MonitorLink
 
@@ -139,7 +139,9 @@ class MonitorClient:
             snapshot = without_background_threads(snapshot)
         snapshot.spans = (*spans, *snapshot.spans)
         self._serial += 1
-        self._link.post(Sighting(snapshot, self._serial), gather=self.is_one_of_many and self.delivered)
+        self._link.post(
+            SnapshotMessage(snapshot, self._serial), gather=self.is_one_of_many and self.delivered
+        )
         self._sent_at, self._send_now, self._changed = now, False, False
         self._spans_sent = self._serial, spans
 

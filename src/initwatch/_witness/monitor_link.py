@@ -15,7 +15,7 @@ import zmq
 from .._base import native
 from .._monitor.transport import messages, packing
 from .._monitor.transport.keys import derive
-from .._monitor.transport.messages import Goodbye, Processes, Receipt, Receipts, Sighting
+from .._monitor.transport.messages import Goodbye, Processes, Receipt, Receipts, SnapshotMessage
 from .._monitor.transport.sockets import Uplink
 
 _NEVER = float("inf")
@@ -33,17 +33,17 @@ class _Member(NamedTuple):
     wake: Callable[[], None]
 
 
-def _encoded(sightings: list[Sighting]) -> list[bytes]:
+def _encoded(batch: list[SnapshotMessage]) -> list[bytes]:
     """One message, or several if that would be too large."""
-    if len(sightings) > 1:
-        data = messages.encode(packing.pack(sightings))
-        return [data] if len(data) <= _MOST_BYTES else [_encoded([each])[0] for each in sightings]
-    if len(data := messages.encode(sightings[0])) <= _MOST_BYTES:
+    if len(batch) > 1:
+        data = messages.encode(packing.pack(batch))
+        return [data] if len(data) <= _MOST_BYTES else [_encoded([each])[0] for each in batch]
+    if len(data := messages.encode(batch[0])) <= _MOST_BYTES:
         return [data]
-    snapshot = sightings[0].snapshot
+    snapshot = batch[0].snapshot
     snapshot.threads = tuple(sorted(snapshot.threads, key=lambda thread: not thread.lead)[:8])
     snapshot.missing += ("most threads are left out: their stacks exceed the message limit",)
-    return [messages.encode(sightings[0])]
+    return [messages.encode(batch[0])]
 
 
 class MonitorLink:
@@ -53,7 +53,7 @@ class MonitorLink:
         self.descriptor = int(self._uplink.socket.getsockopt(zmq.FD))
         self._lock = native.Lock()
         self._members: dict[str, _Member] = {}  # By session.
-        self._outbox: dict[str, Sighting] = {}  # The same.
+        self._outbox: dict[str, SnapshotMessage] = {}  # The same.
         self._can_send = False
         self.flush_at = _NEVER  # When somebody must call `poll`, so that the outbox is sent.
 
@@ -100,10 +100,10 @@ class MonitorLink:
             taken, inbox[:] = inbox[:], []
         return taken
 
-    def post(self, sighting: Sighting, *, gather: bool) -> None:
+    def post(self, message: SnapshotMessage, *, gather: bool) -> None:
         """With `gather`, it waits briefly to share a message with the other ranks. It may be lost."""
         with self._lock:
-            self._outbox[sighting.snapshot.session] = sighting
+            self._outbox[message.snapshot.session] = message
             if gather and len(self._outbox) < min(len(self._members), _MOST_PACKED):
                 self.flush_at = min(self.flush_at, monotonic() + _GATHER_SEC)
             else:
@@ -116,8 +116,8 @@ class MonitorLink:
         return sent
 
     def _flush(self) -> None:
-        sightings, self._outbox, self.flush_at = list(self._outbox.values()), {}, _NEVER
-        for data in _encoded(sightings) if sightings else ():
+        batch, self._outbox, self.flush_at = list(self._outbox.values()), {}, _NEVER
+        for data in _encoded(batch) if batch else ():
             self._uplink.send(data)
         self._read()
 

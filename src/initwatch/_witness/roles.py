@@ -33,7 +33,7 @@ class Candidate(Struct):
     named: bool = False  # The user gave this pid.
     launched: tuple[int, int | None] | None = None  # The rank and world size in the launcher's variables.
     claimed: tuple[int | None, int | None] = (None, None)  # The same, from the arguments on its stack.
-    meeting: str = ""  # Its rendezvous port or address, if known. Tells worlds apart.
+    rendezvous: str = ""  # Its rendezvous port or address, if known. Tells worlds apart.
     waits_for_peers: bool = False
     waits_for_child: bool = False
     is_helper: bool = False  # Its stack shows a launcher or a library's helper.
@@ -213,9 +213,9 @@ def worlds(processes: Sequence[Candidate]) -> list[list[Member]]:
         members = larger
     members = [member for member in members if member.rank < MOST_RANKS]
     if len({member.rank for member in members}) < len(members):
-        by_meeting = _grouped(members, lambda process: process.meeting)
+        by_address = _grouped(members, lambda process: process.rendezvous)
         by_parent = _grouped(members, lambda process: process.ancestors[:1])
-        for parts in (by_meeting, by_parent):
+        for parts in (by_address, by_parent):
             distinct = all(len({member.rank for member in part}) == len(part) for part in parts)
             if distinct and all(_is_complete(part) or len(part) > 1 for part in parts):
                 return parts

@@ -57,6 +57,17 @@ def _starter() -> str:
     return f"{socket.gethostname()} pid {pid}"
 
 
+def _has_inherited_its_rank() -> bool:
+    """Whether its parent is a part of the job that began with the same rank, and so may run other programs too."""
+    try:
+        with open(f"/proc/{os.getppid()}/environ", "rb") as file:
+            environ = dict(os.fsdecode(entry).partition("=")[::2] for entry in file.read().split(b"\0"))
+    except OSError:
+        return False
+    is_of_the_job = environ.get("INITWATCH_AUTO") == os.environ.get("INITWATCH_AUTO")
+    return is_of_the_job and identify.rank_and_size(environ) == identify.rank_and_size(os.environ)
+
+
 def _arm(rank: int, size: int | None, origin: Origin) -> None:
     _, claimant, stage = identify.claim(os.environ)
     origin.parent = claimant if stage == _ARMED and claimant != os.getpid() else 0
@@ -89,11 +100,13 @@ def arm_from_variables(lone: bool = False) -> None:
     if identify.is_launcher(identify.program(sys.orig_argv)):
         _leave_claim(_LAUNCHER)
     else:
-        _arm(rank, size, identify.origin(os.environ, _starter()))
+        origin = identify.origin(os.environ, _starter())
+        origin.is_inherited = _has_inherited_its_rank()
+        _arm(rank, size, origin)
 
 
-def join(rank: int | None, size: int | None, meeting: str | None) -> None:
-    """Called when this process is about to join a group. `meeting` is its rendezvous address, or None for MPI."""
+def join(rank: int | None, size: int | None, rendezvous: str | None) -> None:
+    """Called when this process is about to join a group. `rendezvous` is its address, or None for MPI."""
     _, claimant, stage = identify.claim(os.environ)
     is_armed = _armed.pid == os.getpid()
     ancestor_claimed = stage in (_ARMED, _JOINED) and claimant != os.getpid()
@@ -107,10 +120,12 @@ def join(rank: int | None, size: int | None, meeting: str | None) -> None:
             # Below an ancestor's claim, take over its rank if it never joined, or arm for a different group of
             # more than one. Otherwise this is a helper of that rank.
             should_arm = not ancestor_claimed or (stage == _ARMED if as_launched else size != 1)
-        if should_arm and (meeting is None or (as_launched and (ancestor_claimed or "RANK" in os.environ))):
+        if should_arm and (
+            rendezvous is None or (as_launched and (ancestor_claimed or "RANK" in os.environ))
+        ):
             _arm(rank, size, identify.origin(os.environ, _starter()))
         elif should_arm:
-            _arm(rank, size, Origin("", meeting or _starter()))
+            _arm(rank, size, Origin("", rendezvous or _starter()))
     if _armed.pid == os.getpid():
         _leave_claim(_JOINED)
 

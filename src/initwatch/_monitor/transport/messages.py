@@ -1,6 +1,6 @@
 """What crosses the network: typed MessagePack, checked as it is decoded.
 
-A class's name is its tag on the wire, so renaming a class or a field breaks peers of another version.
+Tags, which are the classes' names by default, and fields are on the wire: renaming one breaks peers of another version.
 """
 
 from __future__ import annotations
@@ -17,25 +17,25 @@ LARGEST = 1 << 22  # A peer that sends more in one message is disconnected.
 _VERY_SLOW_PACE_SEC = 100.0  # That of a world of 40,000 ranks.
 
 
-class Sighting(Struct, tag=True, gc=False):
+class SnapshotMessage(Struct, tag="Sighting", gc=False):
     """From a witness: its rank's latest snapshot."""
 
     snapshot: Snapshot
     serial: int
 
 
-class PackedSighting(Struct, array_like=True, gc=False):
+class PackedSnapshot(Struct, array_like=True, gc=False):
     snapshot: Snapshot  # Without its threads.
     serial: int
-    # For each thread: an index into `Sightings.threads`, and its tid, ident and arrived_sec.
+    # For each thread: an index into `SnapshotBatch.threads`, and its tid, ident and arrived_sec.
     threads: Annotated[list[tuple[int, int, int, float | None]], Meta(max_length=1024)]
 
 
-class Sightings(Struct, tag=True):
+class SnapshotBatch(Struct, tag="Sightings"):
     """From a witness: the latest snapshots of several ranks. See `packing`."""
 
     threads: list[bytes]  # Each is an encoded Thread.
-    ranks: Annotated[list[PackedSighting], Meta(max_length=256)]
+    ranks: Annotated[list[PackedSnapshot], Meta(max_length=256)]
 
 
 class Processes(Struct, tag=True):
@@ -94,5 +94,7 @@ class Answer(Struct, tag=True):
 Malformed = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 encode = msgspec.msgpack.encode
 # Upward is to the monitor, and downward is from it.
-decode_upward = msgspec.msgpack.Decoder(Sighting | Sightings | Processes | Question | Goodbye).decode
+decode_upward = msgspec.msgpack.Decoder(
+    SnapshotMessage | SnapshotBatch | Processes | Question | Goodbye
+).decode
 decode_downward = msgspec.msgpack.Decoder(Receipt | Receipts | Answer).decode

@@ -13,30 +13,28 @@ import msgspec
 from msgspec import structs
 
 from ..._model.evidence import Thread
-from .messages import PackedSighting, Sighting, Sightings, encode
+from .messages import PackedSnapshot, SnapshotBatch, SnapshotMessage, encode
 
 _LARGEST_CACHED = 1 << 15
 _decode = msgspec.msgpack.Decoder(Thread).decode
 _decode_cached = functools.lru_cache(maxsize=2048)(_decode)
 
 
-def pack(sightings: Iterable[Sighting]) -> Sightings:
+def pack(batch: Iterable[SnapshotMessage]) -> SnapshotBatch:
     indexes: dict[bytes, int] = {}
     packed = []
-    for sighting in sightings:
+    for message in batch:
         threads = []
-        for thread in sighting.snapshot.threads:
+        for thread in message.snapshot.threads:
             shared = encode(structs.replace(thread, tid=0, ident=0, arrived_sec=None))
             threads.append(
                 (indexes.setdefault(shared, len(indexes)), thread.tid, thread.ident, thread.arrived_sec)
             )
-        packed.append(
-            PackedSighting(structs.replace(sighting.snapshot, threads=()), sighting.serial, threads)
-        )
-    return Sightings(list(indexes), packed)
+        packed.append(PackedSnapshot(structs.replace(message.snapshot, threads=()), message.serial, threads))
+    return SnapshotBatch(list(indexes), packed)
 
 
-def unpack(message: Sightings) -> list[Sighting]:
+def unpack(message: SnapshotBatch) -> list[SnapshotMessage]:
     """Raises one of `messages.Malformed`."""
     shared = [(_decode_cached if len(data) < _LARGEST_CACHED else _decode)(data) for data in message.threads]
     try:
@@ -49,4 +47,4 @@ def unpack(message: Sightings) -> list[Sighting]:
             )
     except IndexError:
         raise msgspec.ValidationError("a rank has a thread that the message lacks") from None
-    return [Sighting(each.snapshot, each.serial) for each in message.ranks]
+    return [SnapshotMessage(each.snapshot, each.serial) for each in message.ranks]

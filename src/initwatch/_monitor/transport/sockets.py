@@ -12,7 +12,7 @@ from zmq.utils import z85
 
 from . import messages
 from .keys import Keys, derive
-from .messages import Answer, Goodbye, Processes, Question, Receipt, Receipts, Sighting
+from .messages import Answer, Goodbye, Processes, Question, Receipt, Receipts, SnapshotMessage
 from .preflight import check_resources
 from .token_bucket import TokenBucket
 
@@ -44,7 +44,7 @@ class Uplink:
             link.tcp_maxrt = int(timeout * 1000)
         link.connect(address)
 
-    def send(self, message: Sighting | Processes | Question | Goodbye | bytes) -> bool:
+    def send(self, message: SnapshotMessage | Processes | Question | Goodbye | bytes) -> bool:
         """False if there is no connection, or no room."""
         try:
             self.socket.send(message if isinstance(message, bytes) else messages.encode(message), zmq.NOBLOCK)

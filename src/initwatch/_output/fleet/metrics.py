@@ -51,8 +51,8 @@ class _Collector:
     def collect(self) -> Iterator[GaugeMetricFamily]:
         reports = self._reports or [Report("starting", 0.0, 0, [], [])]
         worst = reports[0]
-        first = next(iter(worst.findings), None)
-        yield _gauge("state", "1 for the job's state.", "state", _one_of(get_args(State), worst.state))
+        first = None if worst.may_be_handled else next(iter(worst.findings), None)
+        yield _gauge("state", "1 for the job's state.", "state", _one_of(get_args(State), worst.job_state))
         yield _gauge("stage", "1 for the job's stage.", "stage", _one_of(get_args(JobStage), worst.stage))
         cause = first.cause if first else ""
         yield _gauge("cause", "1 for the cause of the first finding.", "cause", _one_of(CAUSES, cause))

@@ -12,7 +12,7 @@ from .termination_log import TerminationLog
 
 def _trouble(report: Report) -> object:
     """A key that differs for a new stall or failure. None if there is neither."""
-    if report.state not in ("stalled", "failed"):
+    if not report.is_alarm:
         return None
     first = report.findings[0]
     return "failed" if report.state == "failed" else (first.cause, first.culprits, first.processes)
@@ -23,33 +23,31 @@ class Outputs:
         self._log = log
         self._hook = StallHook(on_stall, log) if on_stall else None
         self._termination_log = TerminationLog(termination_log, log) if termination_log else None
-        # The current worlds, each with the trouble that it was last in. It is replaced, never changed.
-        self._worlds: dict[World, object] = {}
+        # The current worlds, and whether each is shown. Other threads read it, so it is replaced and never changed.
+        self._shown: dict[World, bool] = {}
+        self._troubles: dict[World, object] = {}  # What the hook was last run for.
 
     @property
     def is_watching(self) -> bool:
-        current = [world for world in self._worlds if not world.superseded]
+        current = [world for world in self._shown if world.is_current]
         return not current or any(world.is_watched for world in current)
 
     def reports(self) -> list[Report]:
         """The gravest first. Any thread may call it."""
-        reports = [world.report for world in self._worlds if not world.superseded]
-        return sorted(
-            reports, key=lambda report: (report.state not in ("stalled", "failed"), severity(report))
-        )
+        reports = [world.report for world, is_shown in self._shown.items() if world.is_current and is_shown]
+        return sorted(reports, key=lambda report: (not report.is_alarm, severity(report)))
 
     def take(self, world: World) -> None:
         """Called under the monitor's lock."""
-        report, known = world.report, self._worlds.get(world)
-        # A failure's cause may still change until its world is over.
-        is_open = (report.state == "failed" and not world.over) or world.is_repeated
-        trouble = known if is_open else _trouble(report)
-        if world not in self._worlds or trouble != known:
-            self._worlds = {each: its for each, its in self._worlds.items() if not each.superseded} | {
-                world: trouble
+        if self._shown.get(world) != (is_shown := world.is_shown):
+            self._shown = {other: its for other, its in self._shown.items() if other.is_current} | {
+                world: is_shown
             }
-        if self._hook is not None and trouble not in (None, known):
-            self._hook.run(report)
+            self._troubles = {other: its for other, its in self._troubles.items() if other in self._shown}
+        if is_shown and world.state != "failing":  # A failure's cause may still change.
+            known, self._troubles[world] = self._troubles.get(world), _trouble(world.report)
+            if self._hook is not None and self._troubles[world] not in (None, known):
+                self._hook.run(world.report)
         if self._termination_log is not None and (reports := self.reports()):
             self._termination_log.keep(reports[0])
 

@@ -81,7 +81,7 @@ class MetricsServer(socketserver.ThreadingTCPServer):
         """The job's state, and why nothing is watched if that is so."""
         if (outputs := self.outputs) is None:
             return "unwatched", self.why_unwatched
-        state = next((report.state for report in outputs.reports()), "starting")
+        state = next((report.job_state for report in outputs.reports()), "starting")
         if outputs.is_watching:
             return state, ""
         return state, "the watching has ended at readiness" if state == "ready" else "no rank can be heard"

@@ -113,11 +113,8 @@ def conclude(scene: Scene) -> Report:
         report.state, report.unix_time = state_of(report.findings), time.time()
         if stage.is_training(present):
             report.stage = "exiting" if stage.is_exiting(present) else "running"
-        if stage.only_works(report):
-            stage.tell_as_work(report)
-        report.watched_sec, note = (
-            watched,
-            "it was watched from outside; a longer pause in the work looks like a stall",
-        )
+        stage.tell_ordinary_work(report)
+        report.watched_sec = watched
+        note = "it was watched from outside; a longer pause in the work looks like a stall"
     report.notes = [note, *_limits(scene, unobserved)]
     return report

@@ -93,6 +93,7 @@ JOBS = {
     "step, then a download": Healthy(
         '[ "$PMI_RANK" = 0 ] && python -c pass && sh work.sh 5; python mpi.py 1', _ON_EACH_NODE
     ),
+    "download on one node": Healthy('[ "$PMI_RANK" = 0 ] && sh work.sh 5; python mpi.py 1', _ON_EACH_NODE),
     "sidecar": Healthy("python sidecar.py & mpiexec -n 2 python mpi.py 4; sleep 3; kill $!"),
     "sidecar on each node": Healthy(f"python sidecar.py & {_TORCHRUN}; sleep 3; kill $!", _ON_EACH_NODE),
     "sidecar beside each rank": Healthy("python sidecar.py & python mpi.py 5; kill -9 $!", _ON_EACH_NODE),

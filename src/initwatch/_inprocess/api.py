@@ -19,6 +19,7 @@ from types import TracebackType
 from .._base import native
 from .._base.launchers import group_settings, launcher_identity
 from .._base.masking import conceal
+from .._base.pids import ancestors
 from .._base.safe_log import SafeLog, check_logger
 from .._base.settings import DEFAULT_PERIOD, DISABLED_TICKET, Settings, parse_ticket, whole_number
 from .._base.threads import wait_until
@@ -194,6 +195,7 @@ def arm_as(
             "monitor": monitor,
             "host": socket.gethostname(),
             "pid": os.getpid(),
+            "ancestors": ancestors(os.getpid()),
             "session": os.urandom(8).hex(),
             "armed_at": monotonic(),
             "lead": stacks.note_lead(),

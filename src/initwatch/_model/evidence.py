@@ -305,6 +305,7 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     never_armed: bool = False  # Set by the monitor, for a worker whose exit it saw itself.
     process: str = ""  # Set by a witness that is a thread: lets a monitor on this host find the process.
     role: str = ""  # Set for a process that is not a rank, such as "EngineCore".
+    script_of: int | None = None  # For such a process, the rank whose variables it has.
     is_shared: bool = False  # Set by the monitor: the ranks of other worlds lie below this process too.
     rank_is_guessed: bool = False  # Set by the monitor: it is one of several workers that have no rank yet.
     ancestors: Annotated[tuple[int, ...], _BOUNDED] = ()  # Their pids, the parent first.

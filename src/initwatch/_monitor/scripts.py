@@ -7,11 +7,13 @@ world counts as vacant
 - while it runs beside the real ranks, or in the background, and the script does not wait for it;
 - once it has exited and the script has gone on to other work;
 - for a while after it has failed, since the script may handle that.
+
+A rank that has yet to come is not late while its script works.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec import Struct, structs
 
@@ -43,26 +45,43 @@ def patience(period: float) -> float:
     return min(max(period, 2.0), HANDLED_SEC) if period else HANDLED_SEC
 
 
-def worked_after(rank: Snapshot, others: Iterable[Snapshot], since: float) -> float | None:
-    """When the command around `rank` was last seen at work that it began after `since`. Times are the world's.
+def _work_ages(process: Snapshot) -> list[float]:
+    return [
+        signal.age for signal in process.progress if signal.kind != "unmeasured" and not signal.is_unawaited
+    ]
+
+
+def has_gone_on(rank: Snapshot, others: Iterable[Snapshot], since: float) -> bool:
+    """Whether the command around `rank` is seen at work that it began after `since`, by the world's clock.
 
     A launcher is busy for a moment as it reports a failure, so an ancestor's own work counts only later.
+    A `sleep` may come before a retry, or keep a failed container alive, so it is no work.
     """
-    times = []
-    for process in others:
-        if process.host != rank.host or {process.pid, *process.ancestors}.isdisjoint(rank.ancestors):
-            continue
-        seen_at = process.armed_sec + process.elapsed_sec - process.sample_age
-        signals = (
-            signal for signal in process.progress if signal.kind != "unmeasured" and not signal.is_unawaited
-        )
-        worked = [seen_at - signal.age for signal in signals]
+
+    def shows_it(process: Snapshot) -> bool:
         if process.armed_sec >= since - 0.05:
-            is_python = any(thread.frames for thread in process.threads)
-            times += [*worked, process.armed_sec] if is_python else worked
-        elif process.pid in rank.ancestors:
-            times += (at for at in worked if at > since + LINGER_SEC)
-    return max(times, default=None)
+            return any(thread.frames or thread.blocked != "sleep" for thread in process.threads[:1])
+        seen_at = process.armed_sec + process.elapsed_sec - process.sample_age
+        return process.pid in rank.ancestors and any(
+            seen_at - age > since + LINGER_SEC for age in _work_ages(process)
+        )
+
+    near = (other for other in others if other.host == rank.host)
+    return any(
+        shows_it(other) for other in near if not {other.pid, *other.ancestors}.isdisjoint(rank.ancestors)
+    )
+
+
+def _wait_for_scripts(ranks: list[Snapshot], by_pid: Mapping[Key, Snapshot]) -> None:
+    """Only the first process of a script is asked: it shows the work of its foreground, and not that of a sidecar."""
+    for script in by_pid.values():
+        number = script.script_of
+        if number is None or number >= len(ranks) or ranks[number].liveness != "unseen":
+            continue
+        parents = (by_pid.get((script.host, pid)) for pid in script.ancestors[:1])
+        if not any(parent and parent.script_of == number for parent in parents):
+            ages = (ranks[number].silent_sec, script.looked_sec, *_work_ages(script))
+            ranks[number] = structs.replace(ranks[number], silent_sec=min(ages))
 
 
 class _Place(Struct):
@@ -71,7 +90,7 @@ class _Place(Struct):
     is_beside_ranks: bool = False
     is_aside: bool = False
     aside_at: float | None = None  # When it was last seen to be needed by nobody.
-    vacant_since: float = 0.0  # The script's latest work, which may yet lead to the real rank.
+    vacant_since: float = 0.0
     has_gone_on: bool = False  # The script has, since this process ended.
 
 
@@ -112,10 +131,9 @@ class Scripts:
                     looked_sec = min(rank.looked_sec, elapsed - place.aside_at)
                     ranks[rank.rank] = structs.replace(rank, looked_sec=looked_sec)
             else:
-                ended_at = elapsed - (rank.ending_sec or 0.0)
-                worked_at = None if rank.exit is None else worked_after(rank, others, ended_at)
-                place.has_gone_on |= worked_at is not None
-                place.vacant_since = max(place.vacant_since, ended_at, worked_at or 0.0)
+                ended_at = elapsed - (rank.ending_sec or 0.0) - rank.unwatched_sec
+                place.has_gone_on |= rank.exit is not None and has_gone_on(rank, others, ended_at)
+                place.vacant_since = place.vacant_since if place.is_aside else ended_at
                 if has_gone_wrong(rank) and not place.is_aside:
                     is_vacant = self._may_be_handled(rank, place, real, others)
                     (self.handled if place.has_gone_on else self.pending).extend([rank] * is_vacant)
@@ -127,6 +145,8 @@ class Scripts:
                     rank.rank, liveness="unseen", period=self._period, silent_sec=absent_sec
                 )
         self.are_all_vacant = bool(self._places) and not needed
+        if any(Origin.parse(rank.world).is_inherited for rank in real[:1]) or unproven:
+            _wait_for_scripts(ranks, by_pid)
 
     def _follow_the_living(
         self,
@@ -150,8 +170,6 @@ class Scripts:
         if place.is_aside:
             place.aside_at = elapsed
             place.vacant_since = place.vacant_since if was_aside else elapsed
-            worked_at = worked_after(rank, by_pid.values(), rank.armed_sec)
-            place.vacant_since = max(place.vacant_since, worked_at or 0.0)
 
     def _may_be_handled(
         self, failed: Snapshot, place: _Place, real: Sequence[Snapshot], others: Sequence[Snapshot]

@@ -363,7 +363,7 @@ class World(Surroundings):
             limit, others = scripts.patience(self.period), self.other_processes(now)
             since = self._failed_at - self.roster.began
             of_each_host = {rank.host: rank for rank in ranks}.values()
-            if any(scripts.worked_after(rank, others, since) is not None for rank in of_each_host):
+            if any(scripts.has_gone_on(rank, others, since) for rank in of_each_host):
                 return self._go_on(now)
             self._order_looks(now, 2.0)
         if waited >= limit:

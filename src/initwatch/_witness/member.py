@@ -79,6 +79,7 @@ class TreeMember:
 
     def snapshot(self) -> Snapshot:
         seen, state, born = self.process.snapshot_by_role(), self.process.state, self.process.born
+        seen.script_of = identify.rank_and_size(self.process.known.environ)[0]
         if state is None:
             return seen
         self._serial, finished = state.finished_after(self._serial)

@@ -87,6 +87,7 @@ def watch(member: roles.Member, process: WatchedProcess, address: str, token: st
     config: RankConfig = {
         "rank": member.rank, "world_size": member.world_size, "world": str(origin), "automatic": True,
         "period": process.period, "monitor": (address, token), "host": socket.gethostname(), "pid": process.pid,
+        "ancestors": member.process.ancestors,
         "session": os.urandom(8).hex(), "armed_at": process.born, "lead": (0, 0), "settings": {},
         "first_line_only": True,
     }  # fmt: skip

@@ -9,7 +9,6 @@ from msgspec import structs
 
 from .._base import masking
 from .._base.formatting import clean, printable
-from .._base.pids import ancestors
 from .._diagnosis.endings import REQUESTS_TO_END
 from .._inprocess import shared_state as shared
 from .._inprocess.protocol import RankConfig, RawFailure
@@ -45,7 +44,6 @@ class SnapshotBuilder:
         self._failed_in: tuple[str, ...] = ()
         self._was_interrupted = False  # Its failure is a KeyboardInterrupt or a SystemExit.
         self._fingerprint = ""
-        self._ancestors = ancestors(config["pid"])[:MOST_ANCESTORS]
         self._sender = (0, "")  # The pid of the last ancestor to signal the rank, and its description.
         if inside:  # A witness thread cannot report a death, so let a monitor on this host find the process.
             with contextlib.suppress(OSError):
@@ -175,5 +173,5 @@ class SnapshotBuilder:
             exit=self._reported_exit(),
             left_abruptly=self.exit == Exit(status=0) and not self.exit_began,
             process=self._fingerprint,
-            ancestors=self._ancestors,
+            ancestors=config["ancestors"][:MOST_ANCESTORS],
         )

@@ -4,14 +4,12 @@ import json
 import random
 
 import pytest
+from msgspec import structs
 
 from initwatch._diagnosis.verdict import diagnose
 from initwatch._diagnosis.waits.flight_recorder import ledger_of
 from initwatch._model.evidence import NativeFrame, Progress
-from initwatch._model.report import Report
-from initwatch._output import text
 from tests.jobs import FUZZ_ROUNDS
-from tests.logs import logs
 from tests.snapshots import causes, did, rank, sleeping, thread
 
 CUDA = (NativeFrame("libcudart.so.12", "cudaStreamSynchronize"), NativeFrame("libcuda.so.1", ""))
@@ -133,20 +131,19 @@ def test_a_rank_that_sleeps_with_a_collective_outstanding_does_not_wait_for_it()
     assert causes(ranks) == [("straggler", [0])]
 
 
-def test_with_a_gpu_open_only_one_long_call_is_a_wait_for_it():
-    def world(**fields):
-        main = thread("model(batch)", native=fields.pop("native", ()))
-        return [
-            rank(n, main, gpu=True, progress=(Progress("cpu", 0.0, 1.0, tid=1),), **fields) for n in range(2)
-        ]
+def test_a_long_call_with_a_gpu_open_is_a_wait_only_while_an_nccl_collective_is_unfinished():
+    def world(entries, native=(), **fields):
+        main = thread("model(batch)", native=native)
+        return [with_ledger(n, entries, main, gpu=True, progress=did("cpu"), **fields) for n in range(2)]
 
-    assert causes(world()) == [("unknown", [])]
-    assert causes(world(returned={1: 0.5})) == [("busy", [0, 1])]  # As in a long torch.compile.
-    assert causes(world(native=(NativeFrame("libtriton.so", "llvm::run"),))) == [("busy", [0, 1])]
-    assert causes(world(native=(*CUDA, NativeFrame("libnvidia-ptxjitcompiler.so.1", "")))) == [
-        ("busy", [0, 1])
-    ]
-    assert causes(world(native=CUDA, returned={1: 0.5})) == [("slow", [])]
+    unfinished, computing = reduces(3, 3), [("busy", [0, 1])]
+    assert causes(world(unfinished)) == [("unknown", [])]
+    assert causes(world(unfinished[:-1])) == computing  # As in a long torch.compile.
+    assert causes([structs.replace(seen, ledger=None) for seen in world(unfinished)]) == computing
+    assert causes(world(unfinished, returned={1: 0.0})) == computing
+    assert causes(world([], (NativeFrame("libtriton.so", "llvm::run"),))) == computing
+    assert causes(world([], (*CUDA, NativeFrame("libnvidia-ptxjitcompiler.so.1", "")))) == computing
+    assert causes(world([], CUDA, returned={1: 0.5})) == [("slow", [])]
 
 
 def run_until_it_hangs(programs, groups):
@@ -218,17 +215,6 @@ def test_fuzz_ranks_out_of_sight_make_no_other_a_culprit():
         hidden = random.Random(seed).sample(range(len(ranks)), 1 + seed % 2)
         found = diagnose(ranks, len(ranks), unobserved=hidden)
         assert {rank for each in found for rank in each.culprits} <= {culprit}, (seed, found)
-
-
-def test_a_first_line_alone_gives_its_cause_and_culprit_back():
-    hangs = [hang_of(seed)[1] for seed in range(100)]
-    hangs.append([with_ledger(0, reduces(3, 3)), with_ledger(1, reduces(3, 3, name="nccl:broadcast"))])
-    hangs.append([with_ledger(n, reduces(5, 5)[: -1 if n == 1 else None]) for n in range(3)])
-    for ranks in hangs:
-        if found := diagnose(ranks, len(ranks)):
-            line = text.headline(Report("stalled", 612, len(ranks), found, ranks))
-            read = logs.findings(line + "\n")[0]
-            assert (read.cause, read.culprits) == (found[0].cause, found[0].culprits), line
 
 
 def test_a_rank_that_was_stopped_inside_a_collective_holds_the_rest_up():

@@ -11,7 +11,16 @@ from initwatch._diagnosis.describe import WORDS
 from initwatch._diagnosis.describe.failures import clean_exits
 from initwatch._diagnosis.model import REASONS, Reason
 from initwatch._diagnosis.verdict import diagnose, state_of
-from initwatch._model.evidence import Exit, Failure, Frame, Snapshot
+from initwatch._model.evidence import (
+    Exit,
+    Failure,
+    Frame,
+    GroupRecord,
+    Ledger,
+    Operation,
+    Snapshot,
+    Unfinished,
+)
 from initwatch._model.report import CAUSES, Cause, Report, finding_dict
 from initwatch._output import text
 from tests.snapshots import (
@@ -42,12 +51,18 @@ FAULTS = {
     "slow": lambda n: rank(n, sleeping(), progress=did("read", age=0.9 * PERIOD)),
     "busy": lambda n: rank(n, thread("tune()"), progress=did("cpu")),
 }
+IN_NCCL = Ledger(
+    (GroupRecord("nccl:0", "default_pg", "", 1, (Operation(1, "all_reduce"),)),),
+    (Unfinished(1, Operation(1, "all_reduce"), "nccl:0"),),
+)
 WAITERS = [
     lambda n: rank(n, collective()),
     lambda n: rank(n, thread("self.comm.Barrier()"), progress=did("cpu")),
     lambda n: rank(n, thread("from mpi4py import MPI"), liveness="frozen"),
     lambda n: rank(n, thread("loss = total.item()"), gpu=True, progress=did("cpu")),
-    lambda n: rank(n, thread("graph.replay()"), gpu=True, progress=did("cpu") + did("cpu", tid=9)),
+    lambda n: rank(
+        n, thread("model(batch)"), gpu=True, progress=did("cpu") + did("cpu", tid=9), ledger=IN_NCCL
+    ),
     lambda n: rank(n, thread("worker.join()", JOIN, facts={"thread": "2"}), thread("comm.Bcast(x)", tid=2)),
 ]
 
@@ -346,7 +361,11 @@ def test_a_hooked_rank_that_is_finishing_is_not_blamed_for_anothers_death():
 
 def test_every_reason_has_a_cause_and_words():
     reasons = set(get_args(Reason))
-    assert set(WORDS) == reasons == {"quoted", *(reason for each in REASONS.values() for reason in each)}
+    assert (
+        set(WORDS)
+        == reasons
+        == {"quoted", "faulty", *(reason for each in REASONS.values() for reason in each)}
+    )
     assert list(REASONS) == list(CAUSES) == list(get_args(Cause))
 
 

@@ -76,10 +76,17 @@ def test_memory_that_fills_is_progress_and_a_slow_leak_is_not():
     assert measure({"faults": 5}, anonymous=lambda time: 20_000 * time)[0] == {}
 
 
-def test_logging_is_no_progress_and_writing_a_file_is():
-    growing = {"files": lambda time: {"/out/notes.txt": (6000 * time, "w")}}
-    assert measure({"written": 6000, "writes": 100, "read": 10, "reads": 1}, **growing)[0] == {}
-    assert measure({"written": 6000, "writes": 1}, **growing)[0] == {"written": "/out/notes.txt"}
+@pytest.mark.parametrize("path", ["/out/results.txt", "/out/results.jsonl", "/out/results.log"])
+def test_a_file_that_grows_is_output_whatever_its_name_unless_the_process_logs_to_it(path):
+    lines, growing = {"written": 6000, "writes": 100}, {"files": lambda time: {path: (6000 * time, "w")}}
+    assert measure(lines, **growing)[0] == {"written": path}
+    assert measure(lines, **growing, logs=lambda time: frozenset({path}))[0] == {}
+
+
+def test_lines_on_stdout_and_the_notes_of_a_loop_that_only_waits_are_no_output():
+    lines, growing = {"written": 60, "writes": 1}, {"files": lambda time: {"/out/notes": (60 * time, "w")}}
+    waiting = loop_in("while not ready():\n    notes.write('waiting')\n    time.sleep(1)")
+    assert measure(lines)[0] == measure(lines, role=ThreadContext(loop=waiting), **growing)[0] == {}
 
 
 def test_mapped_pages_are_progress():

@@ -150,16 +150,17 @@ def test_on_its_own_host_the_monitor_sees_what_a_thread_cannot(jobs, log, number
         assert verdict(monitor, cause, [0])
 
 
-def test_a_look_that_meets_a_fault_of_ours_is_missing_evidence_and_no_stall(jobs, log):
+def test_a_source_that_meets_a_fault_of_ours_loses_only_its_own_reading(jobs, log):
     source = """
-        import initwatch, initwatch._sources.system.procfs as procfs
+        import time, initwatch, initwatch._sources.system.procfs as procfs
         procfs.totals = lambda pid: {}["rchar"]
-        with initwatch.arm(0, witness="thread"): input()
+        with initwatch.arm(0, witness="thread"): time.sleep(600)
     """
     with initwatch.Monitor(1, stall_warn_sec=0.5, logger=log) as monitor:
         jobs.python(source, env=monitor.env())
-        log.expect("PROGRESSING: rank 0 may be slow or stuck: the rank could not be looked at", count=3)
-    assert not log.matching("STALLED: rank 0 is")
+        evidence = verdict(monitor, "straggler", [0])["findings"][0]["evidence"]
+    assert "time.sleep(600)" in evidence[0]
+    assert any(line.startswith("missing: ") and "KeyError('rchar')" in line for line in evidence)
 
 
 def test_it_reads_the_source_of_a_program_given_with_dash_c(jobs, log):

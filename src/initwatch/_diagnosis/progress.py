@@ -17,7 +17,9 @@ from .model import ProcessState
 FORMING = ("new_group", "new_subgroups", "split_group")  # These poll a store while they wait.
 _TRICKLE, _NOTES_RATE = 1e6, 8192  # Bytes a second.
 # The kernel would show it if a thread in one of these waited for a child.
-_SHOWS_WHOM_IT_AWAITS: Kinds = NETWORK_KINDS | {"sleep", "thread_lock", "mutex", "child", "pipe", "full_pipe"}
+_SHOWS_WHOM_IT_AWAITS: Kinds = (
+    BINDING | NETWORK_KINDS | {"sleep", "thread_lock", "mutex", "child", "pipe", "full_pipe"}
+)
 _MAY_AWAIT_A_THREAD: Kinds = frozenset({"polling", "join", "future", "event", "event_loop", "unknown"})
 _OUTPUT = ("written", "sent", "ledger", "answered", "turns", "moved", "collective")
 # Which signal is shown. Bytes say the most, and so come before all of these.
@@ -65,6 +67,8 @@ def _computing_counts(progress: Progress, state: ProcessState, waits: list[Wait]
     snapshot, kind = state.snapshot, waits[state.index].kind if waits else "unknown"
     if state.is_done and progress.kind == "cpu":
         return False  # A ready rank's serving loop may well spin.
+    if state.liveness == "stopped" and progress.kind == "child":
+        return False  # No child's work can make it go on.
     if at is not None and waits[at].kind in (*PEER_KINDS, "spin", "openmp"):
         return False  # The victims of an MPI or NCCL hang spin.
     if progress.is_unawaited:

@@ -50,7 +50,7 @@ class Command(Source):
 
 class State(Source):
     subject = "/proc"
-    covers = ("files", "sockets", "mapped")
+    covers = ("files", "sockets", "mapped", "runs")
 
     def look(self, look: Look) -> None:
         counters = look.counters
@@ -60,7 +60,8 @@ class State(Source):
             why = f"/proc could not be read ({error.strerror or error})"
             reason = why if sys.platform == "linux" else "this is not Linux"
             look.missing.append(clean(f"{reason}, so progress, locks, sockets and stops are unseen"))
-            look.unknown.update(self.covers)
+            # Other systems never have these counters. There a stall goes by checkpoints and stacks.
+            look.unknown.update(kind for kind in self.covers if kind != "runs" or sys.platform == "linux")
             return
         look.evidence.liveness = "stopped" if counters.state in "Tt" else look.evidence.liveness
         look.evidence.gpu = any(_GPU.match(target) for target in counters.files.values())
@@ -88,7 +89,7 @@ class Work(Source):
     """The bytes and CPU time that each thread has used since the look before."""
 
     subject = "its counters"
-    covers = ("files", "sockets", "mapped")
+    covers = ("files", "sockets", "mapped", "runs")
 
     def look(self, look: Look) -> None:
         counters = look.counters

@@ -30,8 +30,8 @@ _HOST_READING_SEC = 1.0
 _DETAILS_WHEN_ASKED_SEC = 0.5
 
 # The work that can go unseen: bytes of files, of sockets and of mappings; returns from a call; the turns of a loop;
-# and the work of children or of a lock's holder.
-Signal = Literal["files", "sockets", "mapped", "returns", "loops", "children", "holders"]
+# the work of children or of a lock's holder; and whether a thread runs at all.
+Signal = Literal["files", "sockets", "mapped", "runs", "returns", "loops", "children", "holders"]
 
 
 class Order(Struct, frozen=True):

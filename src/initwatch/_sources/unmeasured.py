@@ -41,6 +41,7 @@ class Unmeasured(Source):
             tid, task = thread.tid, look.counters.tasks.get(thread.tid)
             clock = before.get(tid), self._cpu.get(tid)
             has_run = tid in look.counters.meter.ran or (None not in clock and clock[0] != clock[1])
+            has_run |= "runs" in look.unknown and clock[1] is None  # Nothing says that it has not.
             self._ran_at[tid] = look.now if has_run else ran_at.get(tid, look.now)
             is_coarse = task is not None and not task.sched and not task.sleeps
             may_have_run = has_run or (is_coarse and look.now - self._ran_at[tid] < _COARSE_CLOCK_SEC)
@@ -61,6 +62,8 @@ def _awaited_unseen(look: Look, wait: Wait) -> str:
             "locks", lambda: look.read.directly(locks.are_listed), False
         )
         return "" if is_listed and "holders" not in look.unknown else _HOLDER.format(wait.target)
+    if wait.kind == "child" and not look.counters.tasks:  # Children are found through their parent's threads.
+        return _CHILDREN
     return _CHILDREN if "children" in look.unknown and wait.kind in DELEGATING_KINDS else ""
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from .._model.claims import LOCK_KINDS, Basis
-from . import ledgers, rendezvous
+from . import ledgers, rendezvous, vote
 from .graph import UNSPECIFIED, Collective, Graph, Node
 from .logged import logged_of
 from .model import Diagnosis, Group, JobState, ProcessState, blame, by_rank, ranks_of
@@ -38,9 +38,7 @@ def _is_matched(job: JobState, state: ProcessState) -> bool:
 
 
 def _by_size(graph: Graph, collectives: set[Collective]) -> list[list[ProcessState]]:
-    return sorted(
-        (graph.inside[each] for each in collectives), key=lambda party: (-len(party), party[0].rank)
-    )
+    return vote.largest_first(graph.inside[collective] for collective in collectives)
 
 
 def _is_a_ring(graph: Graph, collectives: set[Collective], group: Group) -> bool:
@@ -70,7 +68,7 @@ def _diverged(graph: Graph, collectives: set[Collective], group: Group) -> Diagn
     if graph.job.unobserved:  # A collective can let some ranks through while the rest wait for an absent one.
         return None
     parties = _by_size(graph, collectives)
-    smaller = parties[1:] if len(parties[1]) < len(parties[0]) else []  # On a tie, nobody is named.
+    smaller = parties[1:] if vote.outvotes(len(parties[0]), len(parties[1])) else []
     # Several ranks in one call may be a whole group of their own, but one is not.
     if assumes_the_world(group):
         in_call = Counter(state.wait.call.lower() for state in graph.job.ranks.values())
@@ -142,7 +140,7 @@ def odd_one_out(job: JobState, group: Group) -> Diagnosis | None:
         parties[positions(state.thread.frames)].append(state)
     if len(parties) != 2 or any(state.wait.members not in ("unknown", "default", "world") for state in group):
         return None
-    odd, most = sorted(parties.values(), key=len)
+    most, odd = vote.largest_first(parties.values())
     if most[0].wait.basis == Basis.NAME and most[0].thread.blocked in ("socket", "connect"):
         return None  # They may just as well wait for a silent server.
     shorter, longer = sorted((party[0].wait.call.lower().replace("_", "") for party in (odd, most)), key=len)

@@ -15,6 +15,7 @@ from collections.abc import Iterable
 from .._model.claims import PEER_KINDS
 from .._model.evidence import Exit, Snapshot
 from .._model.report import CAUSES
+from . import vote
 from .model import Diagnosis, Group, JobState, Reason, blame
 from .waits.errors import error_kind
 from .waits.resolve import wait_of
@@ -95,7 +96,7 @@ def _suspects(ranks: list[Snapshot], gone: list[Snapshot]) -> list[Snapshot]:
     finished, first = [each for each in leaving if each.automatic and not each.ended_by], max(complaints)
     # A rank notes for itself when it begins to exit. Only a death is seen late.
     early = [each for each in finished if ago(each) + (DEATH_SHOWS_SEC if each.exit else 0.0) > first]
-    return suspects + early if 2 * len(early) <= len(ranks) else suspects
+    return suspects if vote.is_most(len(early), len(ranks)) else suspects + early
 
 
 def _left_mpi(ranks: list[Snapshot], gone: list[Snapshot]) -> list[Snapshot]:
@@ -108,7 +109,7 @@ def _left_mpi(ranks: list[Snapshot], gone: list[Snapshot]) -> list[Snapshot]:
         return []
     first = max(map(ago, gone))
     early = [each for each in ranks if each.left_abruptly and abs(ago(each) - first) < DEATH_SHOWS_SEC]
-    return [each for each in early if not each.ended_by] if 2 * len(early) <= len(ranks) else []
+    return [] if vote.is_most(len(early), len(ranks)) else [each for each in early if not each.ended_by]
 
 
 def _origin(snapshot: Snapshot) -> object:

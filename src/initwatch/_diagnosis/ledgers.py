@@ -10,6 +10,7 @@ from collections import defaultdict
 
 from .._base import rank_sets
 from .._model.evidence import NEW_GROUPS, NOT_A_MEMBER, Operation, Step
+from . import vote
 from .graph import Collective, Graph, Node
 from .model import Diagnosis, Group, JobState, ProcessState, blame, by_rank, ranks_of
 
@@ -53,15 +54,14 @@ def _parties(graph: Graph, collective: Collective) -> list[list[ProcessState]]:
         by_operation.clear()
         for state in graph.inside[collective]:
             by_operation[root_of(state)].append(state)
-    return sorted(by_operation.values(), key=lambda party: (-len(party), party[0].rank))
+    return vote.largest_first(by_operation.values())
 
 
 def mismatched(graph: Graph, collective: Collective) -> Diagnosis | None:
     parties = _parties(graph, collective)
     if len(parties) < 2:
         return None
-    # On a tie nobody is named, nor if the ranks out of sight could make one.
-    is_clear = len(parties[0]) - len(parties[1]) > len(graph.job.unobserved)
+    is_clear = vote.outvotes(len(parties[0]), len(parties[1]), len(graph.job.unobserved))
     odd = [state for party in parties[1:] for state in party] if is_clear else []
     subjects = by_rank({*graph.inside[collective], *odd})
     return Diagnosis(
@@ -79,7 +79,7 @@ def _skipped(graph: Graph, collective: Collective, cycle: list[Collective]) -> D
         for state in graph.members(collective)
         if state in later and (ledger := state.snapshot.ledger) and ledger.has_finished(*collective[2:])
     ]
-    if not past or len(waiters) + len(past) <= len(absent) + len(graph.job.unobserved):
+    if not past or not vote.outvotes(len(waiters) + len(past), len(absent), len(graph.job.unobserved)):
         return None
     return Diagnosis("skipped", absent, ranks_of(absent), related=past, awaited=waiters[0].wait)
 
@@ -118,11 +118,10 @@ def _first_to_differ(job: JobState, memberships: list[int]) -> Diagnosis | None:
     position = min((position for position, steps in by_position.items() if len(steps) > 1), default=None)
     if position is None or any(1 < position <= steps[0].position for steps in alike if steps):
         return None
-    most, *others = sorted(map(by_rank, by_position[position].values()), key=lambda party: -len(party))
+    most, *others = vote.largest_first(map(by_rank, by_position[position].values()))
     odd = by_rank(state for party in others for state in party)
-    if len(most) <= len(odd) + len(job.unobserved) or any(
-        _is_a_whole_group(each, position) for each in others
-    ):
+    is_clear = vote.outvotes(len(most), len(odd), len(job.unobserved))
+    if not is_clear or any(_is_a_whole_group(party, position) for party in others):
         return None
     return Diagnosis(
         "other_step", odd, ranks_of(odd), inferred=True, parties=[most, *others], position=position
@@ -164,7 +163,7 @@ def absent(graph: Graph, group: Group) -> Diagnosis | None:
         return None
     # With nothing unfinished in its ledger, a rank's GPU has only its own work to do.
     is_own_gpu = all(state.wait.kind == "gpu" and _has_whole_ledger(state) for state in missed)
-    if not missed or graph.job.unobserved or len(group) >= len(waiters) + is_own_gpu:
+    if not missed or graph.job.unobserved or not vote.outvotes(len(waiters) + is_own_gpu, len(group)):
         return None
     found = blame("absent", missed, inferred=True)
     found.awaited = waiters[0].wait

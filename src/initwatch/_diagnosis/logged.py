@@ -8,10 +8,10 @@ looks the same as all others failing to come. So those who are absent are blamed
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from .._model.logged import NETWORK_SETTING, LoggedRank
-from . import ledgers
+from . import ledgers, vote
 from .graph import UNSPECIFIED, Collective, Graph
 from .model import Diagnosis, Group, JobState, Mismatch, ProcessState, blame, ranks_of
 
@@ -79,7 +79,7 @@ def cut_off_from_store(job: JobState) -> Diagnosis | None:
         return None
     size = len(job.ranks) + len(job.unobserved)
     dial_themselves = all(_LOOPBACK.match(logged_of(state).store) for state in cut_off)
-    return blame("cut_off", cut_off) if dial_themselves or 2 * len(cut_off) <= size else None
+    return blame("cut_off", cut_off) if dial_themselves or not vote.is_most(len(cut_off), size) else None
 
 
 def _odd_network(job: JobState) -> Diagnosis | None:
@@ -88,12 +88,9 @@ def _odd_network(job: JobState) -> Diagnosis | None:
     values = {
         each.rank: each.settings[NETWORK_SETTING] for each in snapshots if NETWORK_SETTING in each.settings
     }
-    counts = Counter(values.values()).most_common()
-    if len(counts) < 2:
-        return None
-    right, most = counts[0]
+    right, most = vote.commonest(values.values())
     odd = [rank for rank, value in values.items() if value != right]
-    if most <= len(odd) + len(snapshots) - len(values):
+    if not odd or not vote.outvotes(most, len(odd), len(snapshots) - len(values)):
         return None
     subjects = [job.ranks[rank] for rank in odd if rank in job.ranks]
     return Diagnosis("mismatch", subjects, odd, mismatch=Mismatch("NCCL network", odd, values, right))
@@ -108,7 +105,8 @@ def _are_few(group: Group, graph: Graph) -> bool:
         logged_of(state).absence == "silent" and graph.callers(state) in ([], [UNSPECIFIED])
         for state in group
     )
-    return len(group) < waiters or (len(group) == waiters and (waiters == 1 or not is_vague))
+    is_a_tie = len(group) == waiters
+    return (waiters == 1 or not is_vague) if is_a_tie else vote.outvotes(waiters, len(group))
 
 
 def _to_blame(absent: Group, graph: Graph) -> tuple[Group, Group]:

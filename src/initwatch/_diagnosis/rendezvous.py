@@ -6,6 +6,7 @@ import re
 from collections import Counter
 
 from .._model.claims import PEER_KINDS
+from . import vote
 from .model import Diagnosis, Group, JobState, Mismatch, ProcessState, ranks_of
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -37,8 +38,7 @@ def is_connected(state: ProcessState) -> bool:
 
 def _odd_ones(found: Mismatch, right: object) -> Mismatch | None:
     """Names those who differ from `right`, or else from most. On a tie the lowest rank's value stands."""
-    most = Counter(found.values.values()).most_common(1)
-    found.right = str(right or (most[0][0] if most else ""))
+    found.right = str(right or vote.commonest(found.values.values())[0])
     found.culprits = [rank for rank, value in found.values.items() if value != found.right]
     return found if found.culprits else None
 
@@ -57,8 +57,8 @@ def _wrong_ranks(job: JobState, forming: Group) -> Mismatch | None:
 def _wrong_address(forming: Group) -> Mismatch | None:
     def agreed(part: int) -> str | None:
         """The host or port at which two ranks have really met, which is right even if most say otherwise."""
-        met = Counter(address_of(state)[part] for state in forming if is_connected(state))
-        return next((value for value, count in met.most_common(1) if count > 1), None)
+        value, count = vote.commonest(address_of(state)[part] for state in forming if is_connected(state))
+        return value if count > 1 else None
 
     ports = {state.rank: port for state in forming if (port := address_of(state)[1])}
     if (found := _odd_ones(Mismatch("master port", [], ports), agreed(1))) or all(map(is_connected, forming)):
@@ -91,8 +91,8 @@ def mismatch(job: JobState) -> Diagnosis | None:
     subjects += absent if job.surplus else []
     # Which port or address is right goes by a vote, which the ranks out of sight could overturn.
     is_a_vote = found.setting in ("master port", "master address")
-    lead = len(found.values) - 2 * len(found.culprits)
-    is_in_doubt = is_a_vote and job.unobserved and lead <= len(job.unobserved)
+    odd, unseen = len(found.culprits), len(job.unobserved)
+    is_in_doubt = is_a_vote and unseen and not vote.outvotes(len(found.values) - odd, odd, unseen)
     return Diagnosis("mismatch", subjects, [] if is_in_doubt else sorted({*found.culprits}), mismatch=found)
 
 

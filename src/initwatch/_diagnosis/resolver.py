@@ -24,7 +24,7 @@ from .._model.claims import (
     Wait,
 )
 from .._model.evidence import Coverage, Snapshot, Thread
-from . import progress
+from . import progress, vote
 from .focus import focus
 from .model import Group, JobState, ProcessState
 from .waits import from_kernel, from_ledger
@@ -224,7 +224,8 @@ def _spinning_for_others(job: JobState) -> Revisions:
     spinners = [state for state in ranks if _only_spins(state) or state.is_in_one_busy_call]
     if not spinners or len(ranks) < 2:
         return
-    are_most, are_half = 2 * len(spinners) > len(ranks), 2 * len(spinners) >= len(ranks)
+    are_most = vote.is_most(len(spinners), len(ranks))
+    are_half = vote.is_at_least_half(len(spinners), len(ranks))
     nobody_waits = not any(state.wait.kind in PEER_KINDS for state in ranks)
     one_is_stuck = any(state.is_stuck and _waits_for_no_rank(state, are_most) for state in ranks)
     for state in spinners:
@@ -244,7 +245,7 @@ def _inside_backward(job: JobState) -> Revisions:
     inside = {state: bool(_BACKWARD.search(file)) for state, file in files.items()
               if _BACKWARD.search(file) or _NEXT_TO_BACKWARD.search(file)}  # fmt: skip
     elsewhere = len(open_waits) - len(inside)
-    if 2 * len(inside) > len(ranks) or 0 < 2 * elsewhere <= len(ranks):
+    if vote.is_most(len(inside), len(ranks)) or (elsewhere and not vote.is_most(elsewhere, len(ranks))):
         for state, is_backward in inside.items():
             call = "backward" if is_backward else state.thread.frames[-1].function
             yield state, Wait("peers", Basis.NAME if is_backward else Basis.SOURCE, call)
@@ -285,7 +286,7 @@ def doubt_names(unexplained: Group, job: JobState) -> bool:
     named = (state for state in unexplained if state.wait.basis == Basis.NAME)
     by_kernel = [(state, wait) for state in named for wait in from_kernel.claims(state.thread)]
     on_network = [(state, wait) for state, wait in by_kernel if wait.kind in NETWORK_KINDS]
-    if job.unobserved or not 0 < 2 * len(on_network) <= len(unexplained):
+    if job.unobserved or not on_network or vote.is_most(len(on_network), len(unexplained)):
         return False
     _apply(on_network)
     return True

@@ -14,6 +14,7 @@ from .._model.claims import (
     Basis,
     Kinds,
 )
+from . import vote
 from .graph import Graph
 from .model import Diagnosis, Group, JobState, ProcessState, blame
 from .resolver import lacks_source
@@ -37,15 +38,19 @@ def _in_one_unrecognised_wait(suspects: Group, job: JobState, has_other_roots: b
     With ranks out of sight, half of those in sight may be part of such a majority. And where another process
     is plainly at fault, two are enough, since they may well be waiting for it.
     """
-    least = (len(job.ranks) + 1) // 2 if job.unobserved else len(job.ranks) // 2 + 1
-    if has_other_roots or any(state.wait.kind == "sleep" for state in suspects):
-        least = min(least, 2)
-    parties = defaultdict(set)
+    are_many = vote.is_at_least_half if job.unobserved else vote.is_most
+    two_will_do = has_other_roots or any(state.wait.kind == "sleep" for state in suspects)
+    parties = defaultdict(list)
     for state in suspects:
         waits_for_nothing = state.wait.kind == "polling" and state.thread.loop == "endless"
         if state.wait.kind in _UNRECOGNISED and not waits_for_nothing:
-            parties[state.wait.where].add(state)
-    return {state for party in parties.values() if len(party) >= least for state in party}
+            parties[state.wait.where].append(state)
+    excused = (
+        party
+        for party in parties.values()
+        if are_many(len(party), len(job.ranks)) or (two_will_do and party[1:])
+    )
+    return {state for party in excused for state in party}
 
 
 def _awaited(suspects: Group, graph: Graph, has_other_roots: bool) -> Group:

@@ -37,7 +37,7 @@ def waits_in(jobs, source, kind):
     def reached():
         seen[0] = found = stack.read(pid, tid)
         thread = found and Thread(
-            "", native=from_native.telling(found.frames), spins=found.spins, blocked="futex"
+            "", native=from_native.significant_frames(found.frames), spins=found.spins, blocked="futex"
         )
         return found and (claim := from_native.claim(thread)) and claim.kind == kind and (found, claim)
 

@@ -44,8 +44,8 @@ def thread_cycle(state: ProcessState) -> list[tuple[Thread, Wait]]:
 def holder_progress(waiter: ProcessState) -> tuple[Holder, Progress] | None:
     """What a lock's holder outside the job has done lately."""
     for holder in waiter.lock.holders if waiter.lock else ():
-        if recent := [each for each in holder.progress if each.age < waiter.stall_after]:
-            return holder, min(recent, key=lambda each: (each.kind == "cpu", each.age))
+        if recent := [signal for signal in holder.progress if signal.age < waiter.stall_after]:
+            return holder, min(recent, key=lambda signal: (signal.kind == "cpu", signal.age))
     return None
 
 

@@ -56,7 +56,10 @@ def _awaited_by_all_messages(graph: Graph, group: Group) -> Diagnosis | None:
         for state in rest
         if state.wait.kind == "collective" and not waiting.isdisjoint(graph.callers(state))
     ]
-    if len(awaited) != 1 or len(callers := [each for each in waiters if awaited[0] in graph.edges[each]]) < 2:
+    if (
+        len(awaited) != 1
+        or len(callers := [waiter for waiter in waiters if awaited[0] in graph.edges[waiter]]) < 2
+    ):
         return None
     return Diagnosis("absent", awaited, ranks_of(awaited), inferred=True, awaited=callers[0].wait)
 
@@ -93,7 +96,7 @@ def name_closed_set(graph: Graph, nodes: set[Node]) -> Diagnosis | None:
     job, group = graph.job, processes_in(graph, nodes)
     collectives = {node for node in nodes if isinstance(node, Collective)}
     found = ledgers.out_of_sequence(graph, nodes)
-    is_on_one_set = len({each.members for each in collectives}) == 1 < len(collectives)
+    is_on_one_set = len({collective.members for collective in collectives}) == 1 < len(collectives)
     if found and not (found.inferred and is_on_one_set):  # Then `_diverged` has the plainer evidence.
         return found
     if len(nodes) == 1 and collectives:
@@ -116,12 +119,14 @@ def name_closed_set(graph: Graph, nodes: set[Node]) -> Diagnosis | None:
 
 
 def _cycle_of_known_waits(graph: Graph, collectives: set[Collective], group: Group) -> Diagnosis | None:
-    if len({each.members for each in collectives}) == 1 and all(map(graph.is_in_collective, group)):
+    if len({collective.members for collective in collectives}) == 1 and all(
+        map(graph.is_in_collective, group)
+    ):
         return _diverged(graph, collectives, group)
     if all(state.wait.group for state in group) and not _is_a_ring(graph, collectives, group):
         # Some rank has skipped a collective, or its partner has issued one too many. Nothing says which.
         return Diagnosis("diverged", group, [], parties=_by_size(graph, collectives))
-    if assumes_the_world(group) and len({each.members for each in collectives}) > 1:
+    if assumes_the_world(group) and len({collective.members for collective in collectives}) > 1:
         return None  # Beside ranks in subgroups, one whose group was not seen may well be in a subgroup too.
     return blame("rank_cycle", group, inferred=_is_a_guess(group))
 

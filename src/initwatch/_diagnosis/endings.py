@@ -58,7 +58,7 @@ def points_at_another_rank(snapshot: Snapshot) -> bool:
     return error_kind(snapshot.failure) in ("lost_rank", "timed_out")
 
 
-def may_be_second_hand(snapshot: Snapshot) -> bool:
+def may_be_caused_by_peer(snapshot: Snapshot) -> bool:
     """Its error is one that the end of a peer could have caused."""
     return error_kind(snapshot.failure) != "own"
 
@@ -74,11 +74,11 @@ def was_killed(snapshot: Snapshot) -> bool:
 
 def is_in_doubt(snapshot: Snapshot) -> bool:
     """News of the other ranks may yet clear this one."""
-    return may_be_second_hand(snapshot) or _was_asked_to_end(snapshot)
+    return may_be_caused_by_peer(snapshot) or _was_asked_to_end(snapshot)
 
 
 def _is_first_hand(snapshot: Snapshot) -> bool:
-    return not snapshot.ended_by and not may_be_second_hand(snapshot)
+    return not snapshot.ended_by and not may_be_caused_by_peer(snapshot)
 
 
 def _suspects(ranks: list[Snapshot], gone: list[Snapshot]) -> list[Snapshot]:
@@ -87,15 +87,26 @@ def _suspects(ranks: list[Snapshot], gone: list[Snapshot]) -> list[Snapshot]:
     One that a hook armed may simply have finished. It is suspected only if all that went wrong is that
     others then missed a rank, and if it was early: when most have finished, the odd ones are those that went on.
     """
-    ending = (each for each in ranks if each.ending_sec is not None and not has_gone_wrong(each))
-    leaving = [each for each in ending if each.stage in ("starting", "exited")]
-    complaints = [ago(each) for each in gone if error_kind(each.failure) in ("lost_rank", "lost_pipe")]
+    ending = (
+        snapshot for snapshot in ranks if snapshot.ending_sec is not None and not has_gone_wrong(snapshot)
+    )
+    leaving = [snapshot for snapshot in ending if snapshot.stage in ("starting", "exited")]
+    complaints = [
+        ago(snapshot) for snapshot in gone if error_kind(snapshot.failure) in ("lost_rank", "lost_pipe")
+    ]
     if not complaints or any(map(_is_first_hand, gone)):
-        return [each for each in leaving if not each.automatic]
-    suspects = [each for each in leaving if not each.automatic or each.ended_by]
-    finished, first = [each for each in leaving if each.automatic and not each.ended_by], max(complaints)
+        return [snapshot for snapshot in leaving if not snapshot.automatic]
+    suspects = [snapshot for snapshot in leaving if not snapshot.automatic or snapshot.ended_by]
+    finished, first = (
+        [snapshot for snapshot in leaving if snapshot.automatic and not snapshot.ended_by],
+        max(complaints),
+    )
     # A rank notes for itself when it begins to exit. Only a death is seen late.
-    early = [each for each in finished if ago(each) + (DEATH_SHOWS_SEC if each.exit else 0.0) > first]
+    early = [
+        snapshot
+        for snapshot in finished
+        if ago(snapshot) + (DEATH_SHOWS_SEC if snapshot.exit else 0.0) > first
+    ]
     return suspects if vote.is_most(len(early), len(ranks)) else suspects + early
 
 
@@ -104,12 +115,20 @@ def _left_mpi(ranks: list[Snapshot], gone: list[Snapshot]) -> list[Snapshot]:
 
     The deaths are milliseconds apart, and may be seen in either order.
     """
-    uses_mpi = any("mpi4py" in each.settings or "MPI_Init" in each.passed for each in ranks)
+    uses_mpi = any("mpi4py" in snapshot.settings or "MPI_Init" in snapshot.passed for snapshot in ranks)
     if not uses_mpi or not all(map(was_killed, gone)):
         return []
     first = max(map(ago, gone))
-    early = [each for each in ranks if each.left_abruptly and abs(ago(each) - first) < DEATH_SHOWS_SEC]
-    return [] if vote.is_most(len(early), len(ranks)) else [each for each in early if not each.ended_by]
+    early = [
+        snapshot
+        for snapshot in ranks
+        if snapshot.left_abruptly and abs(ago(snapshot) - first) < DEATH_SHOWS_SEC
+    ]
+    return (
+        []
+        if vote.is_most(len(early), len(ranks))
+        else [snapshot for snapshot in early if not snapshot.ended_by]
+    )
 
 
 def _origin(snapshot: Snapshot) -> object:
@@ -120,17 +139,21 @@ def _origin(snapshot: Snapshot) -> object:
 def _own_faults(first: Snapshot, first_hand: list[Snapshot]) -> list[tuple[Reason, list[Snapshot]]]:
     # No launcher ends a rank by a crash or for memory, so each such death is a fault of its own.
     faults: list[tuple[Reason, list[Snapshot]]] = [
-        ("died", [each])
-        for each in first_hand[1:_MOST_FINDINGS]
-        if each.failure is None and each.exit and (each.exit.oom or each.exit.signal in CRASHES)
+        ("died", [snapshot])
+        for snapshot in first_hand[1:_MOST_FINDINGS]
+        if snapshot.failure is None
+        and snapshot.exit
+        and (snapshot.exit.oom or snapshot.exit.signal in CRASHES)
     ]
     if first.failure is None and (first.exit is not None or not has_gone_wrong(first)):
         return [("died", [first]), *faults]
     raised = defaultdict(list)
-    for each in first_hand or [first]:
+    for snapshot in first_hand or [first]:
         # Once the first has exited, other errors may come from that, unless they are the same as its own.
-        if each is first or (each.failure and (first.exit is None or _origin(each) == _origin(first))):
-            raised[_origin(each)].append(each)
+        if snapshot is first or (
+            snapshot.failure and (first.exit is None or _origin(snapshot) == _origin(first))
+        ):
+            raised[_origin(snapshot)].append(snapshot)
     faults += [("raised" if origin else "lingers", group) for origin, group in raised.items()]
     return faults[:_MOST_FINDINGS]
 
@@ -139,11 +162,17 @@ def _killed_last(gone: list[Snapshot]) -> list[Snapshot]:
     """From outside only a death shows, and a launcher may kill the rest while the first rank is still dying."""
     if not (gone[0].outside and was_killed(gone[0])):
         return gone
-    others = (each for each in gone if not was_killed(each) and ago(gone[0]) - ago(each) < DEATH_SHOWS_SEC)
-    first = [each for each in others if each.exit and (each.exit.signal in CRASHES or each.kill_unreported)][
-        :1
-    ]
-    return first + [each for each in gone if each not in first]
+    others = (
+        snapshot
+        for snapshot in gone
+        if not was_killed(snapshot) and ago(gone[0]) - ago(snapshot) < DEATH_SHOWS_SEC
+    )
+    first = [
+        snapshot
+        for snapshot in others
+        if snapshot.exit and (snapshot.exit.signal in CRASHES or snapshot.kill_unreported)
+    ][:1]
+    return first + [snapshot for snapshot in gone if snapshot not in first]
 
 
 def _exited_unseen(first_hand: Group) -> Diagnosis:
@@ -159,11 +188,11 @@ def first_to_go(job: JobState) -> list[Diagnosis]:
     """The first rank to go, and those that failed by themselves. Empty if none has gone wrong."""
 
     def states(snapshots: Iterable[Snapshot]) -> Group:
-        return [job.ranks[each.rank] for each in snapshots]
+        return [job.ranks[snapshot.rank] for snapshot in snapshots]
 
     if not job.coverage.kernel:  # A log shows no ending but those that witnesses have logged.
         quoted = (blame("quoted", [state]) for state in job.ranks.values() if state.quote)
-        return [each for each in quoted if CAUSES[each.cause] == "failed"]
+        return [diagnosis for diagnosis in quoted if CAUSES[diagnosis.cause] == "failed"]
     ranks = [state.snapshot for state in job.ranks.values()]
     if not (gone := list(filter(has_gone_wrong, ranks))):
         return []
@@ -172,7 +201,9 @@ def first_to_go(job: JobState) -> list[Diagnosis]:
     first_hand = list(filter(_is_first_hand, gone))
     if first_hand[:1] != gone[:1]:
         first_hand = [
-            each for each in first_hand if ago(gone[0]) - ago(each) < DEATH_SHOWS_SEC + each.unwatched_sec
+            snapshot
+            for snapshot in first_hand
+            if ago(gone[0]) - ago(snapshot) < DEATH_SHOWS_SEC + snapshot.unwatched_sec
         ]
     first = (first_hand or gone)[0]
     if first.ended_by:
@@ -180,12 +211,14 @@ def first_to_go(job: JobState) -> list[Diagnosis]:
     if first.outside and first.exit is not None and first.exit.status:
         return [_exited_unseen(states(first_hand))]
     alike = [
-        each for each in first_hand if each.exit == first.exit and ago(first) - ago(each) < DEATH_SHOWS_SEC
+        snapshot
+        for snapshot in first_hand
+        if snapshot.exit == first.exit and ago(first) - ago(snapshot) < DEATH_SHOWS_SEC
     ]
     # When one rank is killed, the launcher kills the rest and says SIGKILL in its own status. Otherwise it killed all.
     if len(alike) > 1 and (_was_asked_to_end(first) or (was_killed(first) and first.kill_unreported)):
         return [Diagnosis("ended_together", states(alike), [])]
     found = [blame(reason, states(group)) for reason, group in _own_faults(first, first_hand)]
-    blamed = {rank for each in found for rank in each.culprits}
-    found[0].related = states(each for each in gone if each.rank not in blamed)
+    blamed = {rank for diagnosis in found for rank in diagnosis.culprits}
+    found[0].related = states(snapshot for snapshot in gone if snapshot.rank not in blamed)
     return found

@@ -116,7 +116,7 @@ class Graph:
     def _awaited(self, state: ProcessState) -> Sequence[Node]:
         wait = state.wait
         if state.logged and (
-            named := [self.job.ranks[each] for each in state.logged.awaits if each in self.job.ranks]
+            named := [self.job.ranks[rank] for rank in state.logged.awaits if rank in self.job.ranks]
         ):
             return named
         if wait.peer in self.job.ranks:
@@ -266,7 +266,7 @@ class Graph:
                 unvisited.remove(start)
                 path = [(start, iter(self.edges[start]))]
                 while path:
-                    following = next((each for each in path[-1][1] if each in unvisited), None)
+                    following = next((node for node in path[-1][1] if node in unvisited), None)
                     if following is None:
                         finished.append(path.pop()[0])
                     else:
@@ -278,7 +278,7 @@ class Graph:
                 unassigned.remove(start)
                 component, pending = {start}, [start]
                 while pending:
-                    callers = [each for each in self.callers(pending.pop()) if each in unassigned]
+                    callers = [caller for caller in self.callers(pending.pop()) if caller in unassigned]
                     unassigned.difference_update(callers)
                     component.update(callers)
                     pending += callers

@@ -31,13 +31,17 @@ def root_of(state: ProcessState) -> str:
 
 def _place_outsiders(parties: dict[object, list[ProcessState]], number: int) -> None:
     """A rank does not know the members of a group that it is not in. It agrees with any list that leaves it out."""
-    lists = [each for each in parties if isinstance(each, Operation) and each.size not in ("", NOT_A_MEMBER)]
-    lists.sort(key=lambda each: -len(parties[each]))
+    lists = [
+        operation
+        for operation in parties
+        if isinstance(operation, Operation) and operation.size not in ("", NOT_A_MEMBER)
+    ]
+    lists.sort(key=lambda operation: -len(parties[operation]))
     for state in parties.pop(outside := Operation(number, "new_group", NOT_A_MEMBER), []):
         fitting = (
-            each
-            for each in lists
-            if not any(state.rank in run for run in rank_sets.from_text(each.size) or ())
+            operation
+            for operation in lists
+            if not any(state.rank in run for run in rank_sets.from_text(operation.size) or ())
         )
         parties[next(fitting, outside)].append(state)
 
@@ -92,7 +96,7 @@ def step_at(state: ProcessState, position: int) -> Step | None:
 def _memberships(state: ProcessState) -> list[int]:
     """The sizes of the groups that it is in. A rank with other groups has another job, as a coordinator does."""
     made = state.snapshot.ledger.group(NEW_GROUPS) if state.snapshot.ledger else None
-    own = (each.size for each in (made.recent if made else ()) if each.size != NOT_A_MEMBER)
+    own = (operation.size for operation in (made.recent if made else ()) if operation.size != NOT_A_MEMBER)
     return sorted(sum(map(len, rank_sets.from_text(members) or ())) for members in own)
 
 
@@ -132,11 +136,16 @@ def out_of_sequence(graph: Graph, nodes: set[Node]) -> Diagnosis | None:
     """For a set that waits only for itself."""
     cycle = [node for node in nodes if isinstance(node, Collective) and node.group]
     cycle.sort(
-        key=lambda each: (each.group != NEW_GROUPS, each.number, each.group, graph.inside[each][0].rank)
+        key=lambda collective: (
+            collective.group != NEW_GROUPS,
+            collective.number,
+            collective.group,
+            graph.inside[collective][0].rank,
+        )
     )
-    found = next(filter(None, (mismatched(graph, each) for each in cycle)), None)
-    skips = list(filter(None, (_skipped(graph, each, cycle) for each in cycle)))
-    if found is None and len({tuple(each.culprits) for each in skips}) == 1:
+    found = next(filter(None, (mismatched(graph, collective) for collective in cycle)), None)
+    skips = list(filter(None, (_skipped(graph, collective, cycle) for collective in cycle)))
+    if found is None and len({tuple(skip.culprits) for skip in skips}) == 1:
         found = skips[0]
     if found is not None and found.culprits:
         return found
@@ -155,7 +164,7 @@ def absent(graph: Graph, group: Group) -> Diagnosis | None:
     callers = [node for state in group for node in graph.callers(state)]
     collectives = {node for node in callers if isinstance(node, Collective) and node.group}
     missed = [state for state in group if not collectives.isdisjoint(graph.callers(state))]
-    waiters = [state for each in sorted(collectives, key=str) for state in graph.inside[each]]
+    waiters = [state for collective in sorted(collectives, key=str) for state in graph.inside[collective]]
     # A rank that has logged a wait in another group may be waiting there for one that the log does not show.
     if any(
         state.logged and state.logged.wait and state.wait.group != waiters[0].wait.group for state in missed

@@ -38,7 +38,9 @@ def failures(job: JobState) -> list[Diagnosis]:
         if failure := state.snapshot.failure:
             raised[failure.message.partition(":")[0]].append(state)
     ended = [
-        each for each in own if each.snapshot.exit and not (each.snapshot.ended_by or each.snapshot.failure)
+        state
+        for state in own
+        if state.snapshot.exit and not (state.snapshot.ended_by or state.snapshot.failure)
     ]
     died = [state for state in ended if state.snapshot.exit and not state.snapshot.exit.may_be_a_timeout]
     # Only something outside the job ends all ranks at once. torchrun may see that of one, and signal the rest too.
@@ -48,12 +50,14 @@ def failures(job: JobState) -> list[Diagnosis]:
     found = [blame("died", [state]) for state in died[:_MOST_DEATHS]]
     # With no exit in the log, the exception may have been caught.
     found += [blame("raised", group, inferred=not group[0].snapshot.exit) for group in raised.values()]
-    outcomes = {each.outcome for each in all_waits(job)}
+    outcomes = {logged.outcome for logged in all_waits(job)}
     if not found and len(ended) == 1 and outcomes == {"lost_peer"}:
         found = [blame("died", ended, inferred=True)]
     if found:
-        blamed = {state for each in found for state in each.subjects}
-        found[0].related = [each for each in job.ranks.values() if each.snapshot.exit and each not in blamed]
+        blamed = {state for diagnosis in found for state in diagnosis.subjects}
+        found[0].related = [
+            state for state in job.ranks.values() if state.snapshot.exit and state not in blamed
+        ]
     return found[:_MOST_DEATHS]
 
 
@@ -86,7 +90,9 @@ def _odd_network(job: JobState) -> Diagnosis | None:
     """NCCL's ranks must all use one network. A host whose InfiniBand is down falls back to sockets alone."""
     snapshots = [*(state.snapshot for state in job.ranks.values()), *job.unobserved]
     values = {
-        each.rank: each.settings[NETWORK_SETTING] for each in snapshots if NETWORK_SETTING in each.settings
+        snapshot.rank: snapshot.settings[NETWORK_SETTING]
+        for snapshot in snapshots
+        if NETWORK_SETTING in snapshot.settings
     }
     right, most = vote.commonest(values.values())
     odd = [rank for rank, value in values.items() if value != right]
@@ -119,22 +125,24 @@ def _to_blame(absent: Group, graph: Graph) -> tuple[Group, Group]:
         if logged_of(state).absence != "named" and (has_unranked or graph.callers(state))
     ]
     # The store's error names only the first that is missing. Beside any other name, silence adds nothing.
-    if named and not any(each.wait and each.wait.kind == "rendezvous" for each in all_waits(graph.job)):
+    if named and not any(logged.wait and logged.wait.kind == "rendezvous" for logged in all_waits(graph.job)):
         return named, []
     return ([*named, *rest], []) if _are_few([*named, *rest], graph) else (named, rest)
 
 
 def weigh_absences(graph: Graph, found: list[Diagnosis]) -> list[Diagnosis]:
     """Keeps those of the absent ranks that somebody waits for, unless they are the many."""
-    absent = [state for each in found if each.reason == "not_come" for state in each.subjects]
+    absent = [state for diagnosis in found if diagnosis.reason == "not_come" for state in diagnosis.subjects]
     if not absent:
         return found
-    kept = [each for each in found if each.reason != "not_come"]
+    kept = [diagnosis for diagnosis in found if diagnosis.reason != "not_come"]
     missed = dict.fromkeys(
-        node for each in absent for node in graph.callers(each) if isinstance(node, Collective)
+        node for state in absent for node in graph.callers(state) if isinstance(node, Collective)
     )
     # A collective that its members disagree on explains the hang, and the absent may only be cut from the log.
-    if mismatches := [*filter(None, (ledgers.mismatched(graph, each) for each in missed if each.group))]:
+    if mismatches := [
+        *filter(None, (ledgers.mismatched(graph, collective) for collective in missed if collective.group))
+    ]:
         absent = [state for state in absent if state.snapshot.ended_by]
     blamed, spared = _to_blame(absent, graph)
     is_inferred = any(logged_of(state).absence not in ("named", "counted") for state in blamed)
@@ -144,8 +152,8 @@ def weigh_absences(graph: Graph, found: list[Diagnosis]) -> list[Diagnosis]:
 
 def conclude(job: JobState, found: list[Diagnosis]) -> list[Diagnosis]:
     """A log with any sign of a hang gets a finding, if only one that names nobody."""
-    if any(each.culprits for each in found):
-        return [each for each in found if each.reason != "unknown"]
+    if any(diagnosis.culprits for diagnosis in found):
+        return [diagnosis for diagnosis in found if diagnosis.reason != "unknown"]
     if mismatch := _odd_network(job):
         return [mismatch]
     return (

@@ -224,5 +224,5 @@ def by_rank(group: Iterable[ProcessState]) -> list[ProcessState]:
 
 def blame(reason: Reason, group: Group, *, inferred: bool = False) -> Diagnosis:
     return Diagnosis(
-        reason, group, ranks_of(group), inferred or any(each.snapshot.rank_is_guessed for each in group)
+        reason, group, ranks_of(group), inferred or any(state.snapshot.rank_is_guessed for state in group)
     )

@@ -43,9 +43,11 @@ def _native_thread_counts(progress: Progress, state: ProcessState, waits: list[W
         return True
     # The thread may be waiting for another of Python's, which has made such a call.
     callers = (
-        each for each, wait in zip(state.snapshot.threads, waits, strict=True) if wait.kind == "unknown"
+        thread for thread, wait in zip(state.snapshot.threads, waits, strict=True) if wait.kind == "unknown"
     )
-    return kind in THREAD_KINDS - {"thread_lock"} and any(returned.get(each.tid, 1) > 0 for each in callers)
+    return kind in THREAD_KINDS - {"thread_lock"} and any(
+        returned.get(thread.tid, 1) > 0 for thread in callers
+    )
 
 
 def _may_await_a_child_unseen(state: ProcessState, waits: list[Wait], starter: int | None) -> bool:

@@ -77,7 +77,7 @@ class Relatives:
     def parent(self, state: ProcessState) -> ProcessState | None:
         """Its nearest ancestor that is watched."""
         above = (self._by_pid.get((state.snapshot.host, pid)) for pid in state.snapshot.ancestors)
-        return next((each for each in above if each is not None and each is not state), None)
+        return next((ancestor for ancestor in above if ancestor is not None and ancestor is not state), None)
 
     def tops(self) -> list[ProcessState]:
         """The processes that `run` has started: one on each host."""
@@ -86,7 +86,9 @@ class Relatives:
     def awaits_another_world(self, state: ProcessState) -> bool:
         """A server of several replicas, whose children in this world have all done their part."""
         is_waiting = state.snapshot.is_shared and state.wait.kind == "workers"
-        return is_waiting and all(each.wait.kind in IDLE_KINDS | {"parent"} for each in self._children[state])
+        return is_waiting and all(
+            child.wait.kind in IDLE_KINDS | {"parent"} for child in self._children[state]
+        )
 
     def of_engine(self, state: ProcessState) -> list[ProcessState] | None:
         """For a wait in ENGINE_KINDS. None if the other side is not in sight."""
@@ -94,8 +96,10 @@ class Relatives:
         if kind == "requests":
             return []
         if kind == "workers":
-            busy = (each for each in self._children[state] if each.wait.kind not in IDLE_KINDS | {"parent"})
-            return [each for each in busy if not each.is_done] or (
+            busy = (
+                child for child in self._children[state] if child.wait.kind not in IDLE_KINDS | {"parent"}
+            )
+            return [child for child in busy if not child.is_done] or (
                 [] if self.awaits_another_world(state) else None
             )
         parent = self.parent(state)
@@ -114,26 +118,28 @@ class Relatives:
         children = self._children[state]
         is_a_shell = not thread.frames and (is_through_child or kind not in ("pipe", "full_pipe"))
         if not is_rank and (kind == "polling" or is_a_shell):
-            busy = [each for each in children if each.wait.kind not in IDLE_KINDS or kind == "child"]
+            busy = [child for child in children if child.wait.kind not in IDLE_KINDS or kind == "child"]
             return self._likeliest(state, busy)
-        if not is_rank and kind == "child" and {each.wait.kind for each in children} == {"requests"}:
+        if not is_rank and kind == "child" and {child.wait.kind for child in children} == {"requests"}:
             return children  # A server's parent is idle while the server is.
         ends = [self._by_pid.get((state.snapshot.host, pid)) for pid in thread.awaits]
         # Forked processes inherit a pipe, so with several holders only a descendant is taken for the writer.
         found = [
-            each for each in ends if each and each.snapshot.role and (len(ends) == 1 or each in children)
+            other for other in ends if other and other.snapshot.role and (len(ends) == 1 or other in children)
         ]
-        found += [each for each in children if each.snapshot.role and _is_library_worker(each)]
-        return list(dict.fromkeys(each for each in found if may_hold_up(each, state)))
+        found += [child for child in children if child.snapshot.role and _is_library_worker(child)]
+        return list(dict.fromkeys(other for other in found if may_hold_up(other, state)))
 
     def computing_helper(self, state: ProcessState) -> ProcessState | None:
         """The loader or pool worker whose CPU time is all that a rank has shown for a period."""
-        recent = {each.kind for each in state.snapshot.progress if each.age < state.stall_after}
+        recent = {signal.kind for signal in state.snapshot.progress if signal.age < state.stall_after}
         if state.progress is None or state.progress.kind != "child" or not recent <= {"child", "cpu"}:
             return None
         if state.snapshot.role or state.snapshot.looked_sec < state.stall_after:
             return None
-        running = (each for each in self._children[state] if each.thread.wakes and not each.thread.blocked)
+        running = (
+            child for child in self._children[state] if child.thread.wakes and not child.thread.blocked
+        )
         return next(filter(_is_library_worker, running), None)
 
     def _likeliest(self, parent: ProcessState, children: list[ProcessState]) -> list[ProcessState]:

@@ -57,9 +57,9 @@ def _only_a_request_can_wake(wait: Wait, snapshot: Snapshot, thread: Thread) -> 
     """The thread waits for an event, and all the others that could set it are servers that wait for clients."""
     if wait.kind != "event" or thread.request_sec is not None:
         return False
-    others = [(wait_of(each), each) for each in snapshot.threads if each is not thread]
+    others = [(wait_of(other), other) for other in snapshot.threads if other is not thread]
     serve = [
-        is_ready_for_input(its_wait, snapshot, each) for its_wait, each in others if its_wait.kind != "idle"
+        is_ready_for_input(its_wait, snapshot, other) for its_wait, other in others if its_wait.kind != "idle"
     ]
     return bool(serve) and all(serve)
 

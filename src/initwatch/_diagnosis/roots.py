@@ -67,7 +67,7 @@ def _ends(graph: Graph, candidates: Group) -> list[Diagnosis]:
     idle = groups.pop(("idle", None, ""), [])
     for (reason, *_), group in groups.items():
         found.append(blame(reason, group, inferred=rests_on_source(reason, group[0])))
-    if any(each.wait.kind != "work" and not graph.relatives.is_between_steps(each) for each in idle):
+    if any(state.wait.kind != "work" and not graph.relatives.is_between_steps(state) for state in idle):
         found.append(Diagnosis("idle", idle, []))
     return found
 
@@ -78,7 +78,7 @@ def _keeps_up(graph: Graph, state: ProcessState) -> bool:
     return (
         (first := next(waiters, None)) is not None
         and first.is_looping
-        and all(each.is_looping for each in waiters)
+        and all(waiter.is_looping for waiter in waiters)
     )
 
 
@@ -95,7 +95,7 @@ def _has_nothing_to_do(graph: Graph, state: ProcessState) -> bool:
     callers = graph.callers(state)
     is_running = state.liveness == "alive" and (not state.snapshot.phase or state.wait.kind == "work")
     return is_running and all(
-        isinstance(each, ProcessState) and each.wait.kind in ("work", "child") for each in callers
+        isinstance(caller, ProcessState) and caller.wait.kind in ("work", "child") for caller in callers
     )
 
 
@@ -124,29 +124,31 @@ def _lock_waiter(graph: Graph, state: ProcessState, reason: Reason) -> ProcessSt
         return state if state in graph.holders(state) else None
     if reason in ("stuck", "went_on", "elsewhere") or (state.quote and state.quote.cause == "straggler"):
         callers = (node for node in graph.callers(state) if isinstance(node, ProcessState))
-        return next((each for each in callers if each.lock or (each.quote and each.quote.holder_pid)), None)
+        return next(
+            (caller for caller in callers if caller.lock or (caller.quote and caller.quote.holder_pid)), None
+        )
     return None
 
 
 def _only_awaited_workers(graph: Graph, found: list[Diagnosis]) -> list[Diagnosis]:
     """In a job that is stalled, a rank that advances is a cause only if somebody waits for it."""
-    found = [each for each in found if each.reason != "idle"] or found
-    kept = [each for each in found if not each.advances]
-    for each in found if kept else ():
+    found = [diagnosis for diagnosis in found if diagnosis.reason != "idle"] or found
+    kept = [diagnosis for diagnosis in found if not diagnosis.advances]
+    for diagnosis in found if kept else ():
         if (
-            each.advances
-            and each.culprits
-            and (awaited := [state for state in each.subjects if graph.callers(state)])
+            diagnosis.advances
+            and diagnosis.culprits
+            and (awaited := [state for state in diagnosis.subjects if graph.callers(state)])
         ):
-            kept.append(blame(each.reason, awaited))
+            kept.append(blame(diagnosis.reason, awaited))
     return kept or found
 
 
 def _bounded(found: list[Diagnosis]) -> list[Diagnosis]:
     """The gravest first, and not too many of one cause: each costs a walk over all who wait for it."""
     kept = []
-    found = sorted(found, key=lambda each: (_SEVERITY[each.cause], each.culprits[:1]))
-    for _, of_one_cause in groupby(found, key=lambda each: each.cause):
+    found = sorted(found, key=lambda diagnosis: (_SEVERITY[diagnosis.cause], diagnosis.culprits[:1]))
+    for _, of_one_cause in groupby(found, key=lambda diagnosis: diagnosis.cause):
         alike = list(of_one_cause)
         kept += alike[:_MOST_OF_A_CAUSE]
         kept[-1].more = alike[_MOST_OF_A_CAUSE:]
@@ -155,13 +157,13 @@ def _bounded(found: list[Diagnosis]) -> list[Diagnosis]:
 
 def _add_waiters(graph: Graph, diagnosis: Diagnosis, presumed: Group) -> None:
     parts = (diagnosis, *diagnosis.more)
-    culprits = {rank for each in parts for rank in each.culprits}
-    nodes = [state for each in parts for state in each.subjects]
+    culprits = {rank for part in parts for rank in part.culprits}
+    nodes = [state for part in parts for state in part.subjects]
     nodes += [graph.job.ranks[rank] for rank in culprits if rank in graph.job.ranks]
     waiting = [state for state in graph.waiting_for(nodes).union(presumed) if state.rank not in culprits]
     if not graph.job.coverage.progress:  # A stack can show a wait, but never that a rank has stopped working.
         waiting = [state for state in waiting if state.wait.kind in suspects.WAITING]
-    at_fault = {state for each in parts for state in each.processes}
+    at_fault = {state for part in parts for state in part.processes}
     diagnosis.waiting = by_rank(
         state for state in waiting if state.liveness != "unseen" and state not in at_fault
     )
@@ -206,7 +208,8 @@ def find_roots(job: JobState, *, from_the_top: bool = False) -> list[Diagnosis]:
     found, presumed = suspects.clear_presumed_waiters(graph, found)
     found = _bounded(
         _only_awaited_workers(
-            graph, [each for each in found if each.reason != "idle" or not (presumed or advancing)]
+            graph,
+            [diagnosis for diagnosis in found if diagnosis.reason != "idle" or not (presumed or advancing)],
         )
     )
     if not found and advancing and not presumed:

@@ -48,7 +48,9 @@ def is_an_endless_step(busy: Diagnosis) -> bool:
     stuck = [state for state in busy.waiting if state.is_stuck]
     if not all(_follows(state, leader_awaits_clients=True) for state in stuck):
         return True
-    return bool(stuck) and any((each.thread.request_sec or 0.0) >= each.stall_after for each in busy.subjects)
+    return bool(stuck) and any(
+        (state.thread.request_sec or 0.0) >= state.stall_after for state in busy.subjects
+    )
 
 
 def keeps_delivering(found: Diagnosis) -> bool:
@@ -69,7 +71,7 @@ def _doing(state: ProcessState, leader_awaits_clients: bool) -> _Doing:
         return "awaiting input"
     if _follows(state, leader_awaits_clients):
         return "following"
-    if wait.kind == "thread_lock" and any(each.awaits_requests for each in threads):
+    if wait.kind == "thread_lock" and any(thread.awaits_requests for thread in threads):
         return "awaiting input"  # Its main thread is parked while another serves.
     if wait.kind in _NEVER_IDLE or role_of(threads[0].frames):  # An engine's waits for work are all known.
         return "working"
@@ -81,7 +83,7 @@ def is_idle(job: JobState) -> bool:
     if any(has_a_request(state) or state.liveness == "stopped" for state in job.others if state.rank < 0):
         return False
     awaits_clients = any(
-        each.awaits_requests for state in job.ranks.values() for each in state.snapshot.threads
+        thread.awaits_requests for state in job.ranks.values() for thread in state.snapshot.threads
     )
     doing = {_doing(state, awaits_clients) for state in job.ranks.values()}
     if "working" in doing:

@@ -73,7 +73,9 @@ def without_background_threads(snapshot: Snapshot) -> Snapshot:
         return works or thread.lead or thread is chosen or thread.tid in advancing
 
     threads = tuple(filter(matters, snapshot.threads))
-    returned = {each.tid: snapshot.returned[each.tid] for each in threads if each.tid in snapshot.returned}
+    returned = {
+        thread.tid: snapshot.returned[thread.tid] for thread in threads if thread.tid in snapshot.returned
+    }
     return structs.replace(snapshot, threads=threads, returned=returned)
 
 

@@ -105,11 +105,11 @@ def _guilty(suspects: Group, graph: Graph, others: list[Diagnosis]) -> Group:
         return suspects
     if graph.edges or any(state.is_done for state in job.ranks.values()):
         return _awaited(suspects, graph, bool(others))
-    if not job.coverage.progress or not all(each.advances for each in others):
+    if not job.coverage.progress or not all(diagnosis.advances for diagnosis in others):
         return []
-    working = [each for each in others if each.reason in ("slow", "busy", "unmeasured")]
+    working = [diagnosis for diagnosis in others if diagnosis.reason in ("slow", "busy", "unmeasured")]
     if others:
-        return _left_behind(suspects, [state for each in working for state in each.subjects])
+        return _left_behind(suspects, [state for diagnosis in working for state in diagnosis.subjects])
     return _odd_among_themselves(suspects, job)
 
 
@@ -117,24 +117,26 @@ def _is_seen_behind(graph: Graph, state: ProcessState) -> bool:
     """Whether more than names, source text and guesses show that the job waits for this process."""
     ranks = graph.job.ranks.values()
     if not graph.callers(state):
-        return len(ranks) == 1 or bool(state.snapshot.phase) or any(each.is_done for each in ranks)
+        return len(ranks) == 1 or bool(state.snapshot.phase) or any(other.is_done for other in ranks)
     waiters = graph.direct_waiters(state)
     # Where no lock was examined, its holder is only guessed from the stacks.
     return any(
-        each.wait.basis > Basis.SOURCE for each in waiters if each.lock or each.wait.kind not in LOCK_KINDS
+        waiter.wait.basis > Basis.SOURCE
+        for waiter in waiters
+        if waiter.lock or waiter.wait.kind not in LOCK_KINDS
     )
 
 
 def clear_presumed_waiters(graph: Graph, found: list[Diagnosis]) -> tuple[list[Diagnosis], Group]:
     """The diagnoses without the processes that are presumed to be waiting, and those processes."""
-    doubtful = [each for each in found if _is_unexplained(each)]
-    kept = [each for each in found if not _is_unexplained(each)]
-    suspects = [state for each in doubtful for state in each.subjects]
+    doubtful = [diagnosis for diagnosis in found if _is_unexplained(diagnosis)]
+    kept = [diagnosis for diagnosis in found if not _is_unexplained(diagnosis)]
+    suspects = [state for diagnosis in doubtful for state in diagnosis.subjects]
     guilty = set(_guilty(suspects, graph, kept) if suspects else ())
-    for each in doubtful:
-        if group := [state for state in each.subjects if state in guilty]:
-            is_a_guess = each.cause == "straggler" and not _is_seen_behind(graph, group[0])
-            kept.append(blame(each.reason, group, inferred=is_a_guess))
+    for diagnosis in doubtful:
+        if group := [state for state in diagnosis.subjects if state in guilty]:
+            is_a_guess = diagnosis.cause == "straggler" and not _is_seen_behind(graph, group[0])
+            kept.append(blame(diagnosis.reason, group, inferred=is_a_guess))
     return kept, [state for state in suspects if state not in guilty]
 
 
@@ -143,9 +145,11 @@ def clear_lock_waiters(job: JobState, found: list[Diagnosis]) -> None:
     free = (state.wait.kind not in WAITING or state.liveness == "stopped" for state in job.ranks.values())
     could_be_a_rank = bool(job.unobserved) or any(free)
     unobserved = {(snapshot.host, snapshot.pid) for snapshot in job.unobserved}
-    for each in found:
-        if each.reason == "outside_holder" and (lock := each.subjects[0].lock):
-            if any((each.subjects[0].snapshot.host, holder.pid) in unobserved for holder in lock.holders):
-                each.culprits = []
-        elif each.reason in ("lock_unexamined", "no_holder") and could_be_a_rank:
-            each.culprits = []
+    for diagnosis in found:
+        if diagnosis.reason == "outside_holder" and (lock := diagnosis.subjects[0].lock):
+            if any(
+                (diagnosis.subjects[0].snapshot.host, holder.pid) in unobserved for holder in lock.holders
+            ):
+                diagnosis.culprits = []
+        elif diagnosis.reason in ("lock_unexamined", "no_holder") and could_be_a_rank:
+            diagnosis.culprits = []

@@ -73,7 +73,11 @@ def awaited(job: JobState, first: Snapshot) -> list[Diagnosis]:
             before.ranks[rank] = state
         else:
             before.unobserved.append(snapshot)
-    found = [each for each in find_roots(before) if each.culprits and each.waiting]
-    if not were_sampled and sum(len(each.culprits) for each in found) > 1:
-        found = [each for each in found if not each.advances]  # Ranks at work may belong to other groups.
-    return [structs.replace(each, reason="late") if each.advances else each for each in found]
+    found = [diagnosis for diagnosis in find_roots(before) if diagnosis.culprits and diagnosis.waiting]
+    if not were_sampled and sum(len(diagnosis.culprits) for diagnosis in found) > 1:
+        found = [
+            diagnosis for diagnosis in found if not diagnosis.advances
+        ]  # Ranks at work may belong to other groups.
+    return [
+        structs.replace(diagnosis, reason="late") if diagnosis.advances else diagnosis for diagnosis in found
+    ]

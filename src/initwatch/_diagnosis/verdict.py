@@ -50,12 +50,12 @@ def diagnose(
     job = JobState({}, [], [], [], world_size, coverage, alone, log, owed, is_hooked)
     _add_processes(job, snapshots, set(unobserved), quotes or {}, provisional_after)
     if failures := endings.first_to_go(job):
-        return [describe(each, job) for each in _with_survivors(failures, job)]
+        return [describe(failure, job) for failure in _with_survivors(failures, job)]
     if log is not None and (failures := logged.failures(job)):
-        return [describe(each, job) for each in failures]
+        return [describe(failure, job) for failure in failures]
     return [
-        structs.replace(describe(each, job), provisional=provisional_after is not None)
-        for each in _stalls_of_the_whole_job(job)
+        structs.replace(describe(diagnosis, job), provisional=provisional_after is not None)
+        for diagnosis in _stalls_of_the_whole_job(job)
     ]
 
 
@@ -64,7 +64,7 @@ def diagnose_server(
 ) -> list[Finding] | None:
     """The stalls of a job that has said ready, and in which no rank has failed. None if it is idle."""
     job = JobState({}, [], [], [], world_size, LIVE, False)
-    unseen = {each.rank for each in snapshots if each.liveness == "unseen"}
+    unseen = {snapshot.rank for snapshot in snapshots if snapshot.liveness == "unseen"}
     _add_processes(job, snapshots, unseen, {}, provisional_after)
     if serving.is_idle(job):
         return None
@@ -73,13 +73,13 @@ def diagnose_server(
             state.still_sec = min(state.still_sec, state.thread.served_sec)
     job.owed = Owed(readiness=not job.ranks or any(map(serving.has_a_request, job.others)))
     found = _stalls_of_the_whole_job(job)
-    for each in found:  # A startup may compute for an hour. A step that others wait for may not.
-        if each.reason == "busy" and serving.is_an_endless_step(each):
-            each.reason = "endless_step"
+    for diagnosis in found:  # A startup may compute for an hour. A step that others wait for may not.
+        if diagnosis.reason == "busy" and serving.is_an_endless_step(diagnosis):
+            diagnosis.reason = "endless_step"
     return [
-        structs.replace(describe(each, job), provisional=provisional_after is not None)
-        for each in found
-        if not (each.advances or serving.keeps_delivering(each))
+        structs.replace(describe(diagnosis, job), provisional=provisional_after is not None)
+        for diagnosis in found
+        if not (diagnosis.advances or serving.keeps_delivering(diagnosis))
     ]
 
 
@@ -91,7 +91,7 @@ def _add_processes(
     provisional_after: float | None,
 ) -> None:
     coverage, world_size = job.coverage, job.world_size
-    for snapshot in (*sorted(snapshots, key=lambda each: each.rank), *helpers_of(snapshots)):
+    for snapshot in (*sorted(snapshots, key=lambda snapshot: snapshot.rank), *helpers_of(snapshots)):
         stall_after = snapshot.period or math.inf
         if provisional_after is not None and not snapshot.paused:
             stall_after = min(stall_after, provisional_after)
@@ -124,10 +124,14 @@ def _stalls_of_the_whole_job(job: JobState) -> list[Diagnosis]:
     if not job.others or (has_started and not (is_starting and found and found[0].reason == "idle")):
         return found
     above = find_roots(job if has_started else structs.replace(job, ranks={}), from_the_top=True)
-    at_fault = [each for each in above if each.processes]
+    at_fault = [diagnosis for diagnosis in above if diagnosis.processes]
     if found and not has_started:
         # That a program such as `sleep` does nothing says less than that the expected ranks are missing.
-        at_fault = [each for each in at_fault if each.reason != "stuck" or each.subjects[0].thread.frames]
+        at_fault = [
+            diagnosis
+            for diagnosis in at_fault
+            if diagnosis.reason != "stuck" or diagnosis.subjects[0].thread.frames
+        ]
     return at_fault or found or above
 
 
@@ -152,10 +156,12 @@ def _may_all_have_started(job: JobState) -> bool:
     """
     seen = [state for state in job.ranks.values() if state.liveness != "unseen"]
     hooked = [state.snapshot for state in seen if state.snapshot.automatic]
-    if any(each.all_joined or "MPI_Init" in each.passed for each in hooked):
+    if any(snapshot.all_joined or "MPI_Init" in snapshot.passed for snapshot in hooked):
         return True
     all_wait = all(state.is_stuck and state.wait.kind in PEER_KINDS for state in seen)
-    return not all_wait and any(each.rank == 0 and "init_process_group" in each.passed for each in hooked)
+    return not all_wait and any(
+        snapshot.rank == 0 and "init_process_group" in snapshot.passed for snapshot in hooked
+    )
 
 
 def _too_little_seen(job: JobState) -> list[int]:
@@ -194,16 +200,18 @@ def _with_survivors(failures: list[Diagnosis], job: JobState) -> list[Diagnosis]
         return [*timeouts.awaited(job, first), Diagnosis("timed_out", victims, [])]
     if failures[0].reason == "died" and timeouts.was_aborted_in_a_wait(first):
         # It may as well have crashed just after its wait had ended, unless a later sample shows otherwise.
-        stuck = [each for each in timeouts.awaited(job, first) if each.reason != "late"]
+        stuck = [diagnosis for diagnosis in timeouts.awaited(job, first) if diagnosis.reason != "late"]
         if stuck and all(state.snapshot.sample_age <= endings.ago(first) for state in stuck[0].subjects):
             return [*stuck, Diagnosis("timed_out", failures[0].subjects, [])]
     if failures[0].reason == "exited" or (failures[0].culprits and endings.has_lost_a_rank(first)):
         # A connection is lost only to a rank that has run. If one was never heard, its end may have gone unseen.
         is_unheard = endings.has_lost_a_rank(first) and any(
-            each.liveness == "unseen" for each in ranks.values()
+            state.liveness == "unseen" for state in ranks.values()
         )
         # A rank that was not seen to raise may have timed out, so also look for stalls among the survivors.
-        stalls = [each for each in _stalls(survivors) if each.culprits and not each.advances]
+        stalls = [
+            diagnosis for diagnosis in _stalls(survivors) if diagnosis.culprits and not diagnosis.advances
+        ]
         failures[0].culprits = [] if job.unobserved or is_unheard or stalls else failures[0].culprits
         return failures + stalls
     return failures

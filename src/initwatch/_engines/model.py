@@ -34,7 +34,7 @@ class EngineWait:
         self.kind, self.file, self.function, self.callee, self.depth = kind, file, function, callee, depth
 
 
-class Step:
+class HookedStep:
     """Under `initwatch run`, each call of `function` is a phase. It is a name such as `Class.method`, no pattern.
 
     The function must return once its work is done: one that goes on to serve would leave its phase open.
@@ -57,7 +57,7 @@ class Step:
         is_fatal: bool = False,
         is_public: bool = False,
         is_last: bool = False,
-        parts: Mapping[str, tuple[Step, ...]] | None = None,
+        parts: Mapping[str, tuple[HookedStep, ...]] | None = None,
     ) -> None:
         self.function, self.phase, self.joins = function, phase, joins
         self.is_fatal, self.is_public, self.is_last, self.parts = is_fatal, is_public, is_last, parts or {}
@@ -95,7 +95,7 @@ class Engine:
         *,
         roles: tuple[Role, ...] = (),
         waits: tuple[EngineWait, ...] = (),
-        steps: Mapping[str, tuple[Step, ...]] | None = None,
+        steps: Mapping[str, tuple[HookedStep, ...]] | None = None,
         training: tuple[str, ...] = (),
         logged_steps: tuple[LoggedStep, ...] = (),
         still_waiting: tuple[str, ...] = (),

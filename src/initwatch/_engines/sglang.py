@@ -4,7 +4,7 @@ The names are checked against SGLang's wheel, but SGLang has not been run. An id
 loops through `recv_requests` and a broadcast.
 """
 
-from .model import Engine, EngineWait, LoggedStep, Role, Step
+from .model import Engine, EngineWait, HookedStep, LoggedStep, Role
 
 _ENGINE, _SERVER = r"entrypoints/engine\.py", r"entrypoints/http_server\.py"
 _SCHEDULER, _DETOKENIZER = r"managers/scheduler\.py", r"detokenizer_manager\.py"
@@ -30,27 +30,27 @@ ENGINE = Engine(
     ),
     steps={
         # The server.
-        "sglang.srt.server_args": (Step("prepare_server_args", "arguments"),),
+        "sglang.srt.server_args": (HookedStep("prepare_server_args", "arguments"),),
         "sglang.srt.entrypoints.engine": (
             # Not `_launch_subprocesses`, which calls both and on a follower node never returns.
-            Step("Engine._launch_scheduler_processes", "start engine"),
-            Step("_wait_for_scheduler_ready", "start engine"),
-            Step("init_tokenizer_manager", "tokenizer"),
+            HookedStep("Engine._launch_scheduler_processes", "start engine"),
+            HookedStep("_wait_for_scheduler_ready", "start engine"),
+            HookedStep("init_tokenizer_manager", "tokenizer"),
         ),
-        "sglang.srt.entrypoints.http_server": (Step("_wait_and_warmup", "server warm-up"),),
-        "sglang.srt.managers.detokenizer_manager": (Step("DetokenizerManager.__init__", "tokenizer"),),
+        "sglang.srt.entrypoints.http_server": (HookedStep("_wait_and_warmup", "server warm-up"),),
+        "sglang.srt.managers.detokenizer_manager": (HookedStep("DetokenizerManager.__init__", "tokenizer"),),
         # A scheduler. It arms at init_process_group, and `run_scheduler_process` catches its exceptions.
         "sglang.srt.managers.scheduler": (
-            Step("Scheduler.__init__", "start scheduler", is_fatal=True, is_last=True),
-            Step("Scheduler.init_model_config", "config and download"),
-            Step("Scheduler.init_tokenizer", "tokenizer"),
-            Step("Scheduler.init_memory_pools", "KV cache"),
-            Step("Scheduler.init_all_attention_backends", "attention backends"),
-            Step("Scheduler.init_all_cuda_graphs", "graph capture"),
+            HookedStep("Scheduler.__init__", "start scheduler", is_fatal=True, is_last=True),
+            HookedStep("Scheduler.init_model_config", "config and download"),
+            HookedStep("Scheduler.init_tokenizer", "tokenizer"),
+            HookedStep("Scheduler.init_memory_pools", "KV cache"),
+            HookedStep("Scheduler.init_all_attention_backends", "attention backends"),
+            HookedStep("Scheduler.init_all_cuda_graphs", "graph capture"),
         ),
-        "sglang.srt.distributed.bootstrap": (Step("init_parallel_runtime", "device and group"),),
-        "sglang.srt.model_executor.model_runner": (Step("ModelRunner.load_model", "weights"),),
-        "sglang.srt.model_loader.weight_utils": (Step("download_weights_from_hf", "download"),),
+        "sglang.srt.distributed.bootstrap": (HookedStep("init_parallel_runtime", "device and group"),),
+        "sglang.srt.model_executor.model_runner": (HookedStep("ModelRunner.load_model", "weights"),),
+        "sglang.srt.model_loader.weight_utils": (HookedStep("download_weights_from_hf", "download"),),
     },
     logged_steps=(
         LoggedStep("forming the group", ("Init torch distributed begin", "Init parallel begin", "Init nccl begin"),

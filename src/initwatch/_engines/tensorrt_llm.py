@@ -9,13 +9,13 @@ once theirs is built. Ray's workers are actors, and arm at `init_process_group`.
 The names come from reading several versions of its source. It needs a GPU, so only its shapes have been run.
 """
 
-from .model import Engine, EngineWait, LoggedStep, Role, Step
+from .model import Engine, EngineWait, HookedStep, LoggedStep, Role
 
 _WORKER, _SESSION = r"executor/worker\.py", r"llmapi/mpi_session\.py"
 _RPC_WORKER, _RAY_WORKER = r"executor/rpc_worker\.py", r"executor/ray[_/]gpu_worker\.py"
 _RAY_STEPS = (
-    Step("RayGPUWorker.__init__", "create worker", is_fatal=True),
-    Step("RayGPUWorker.setup_engine", "start worker", is_fatal=True, is_last=True),
+    HookedStep("RayGPUWorker.__init__", "create worker", is_fatal=True),
+    HookedStep("RayGPUWorker.setup_engine", "start worker", is_fatal=True, is_last=True),
 )
 _RUNNERS = "tensorrt_llm._torch.pyexecutor.engine.runners"
 
@@ -42,27 +42,27 @@ ENGINE = Engine(
     ),
     steps={
         # The proxy.
-        "tensorrt_llm.llmapi.llm_utils": (Step("CachedModelLoader.__call__", "config and download"),),
-        "tensorrt_llm.executor.proxy": (Step("GenerationExecutorProxy.__init__", "start engine"),),
-        "tensorrt_llm.executor.rpc_proxy": (Step("GenerationExecutorRpcProxy.__init__", "start engine"),),
+        "tensorrt_llm.llmapi.llm_utils": (HookedStep("CachedModelLoader.__call__", "config and download"),),
+        "tensorrt_llm.executor.proxy": (HookedStep("GenerationExecutorProxy.__init__", "start engine"),),
+        "tensorrt_llm.executor.rpc_proxy": (HookedStep("GenerationExecutorRpcProxy.__init__", "start engine"),),
         # A worker. `worker_main` catches the exception, and only the leader tells the proxy of it.
         "tensorrt_llm.executor.worker": (
-            Step("GenerationExecutorWorker.__init__", "start worker", is_fatal=True, is_last=True),
+            HookedStep("GenerationExecutorWorker.__init__", "start worker", is_fatal=True, is_last=True),
         ),
         "tensorrt_llm.executor.rpc_worker": (
-            Step("RpcWorker.setup_engine", "start worker", is_fatal=True, is_last=True),
+            HookedStep("RpcWorker.setup_engine", "start worker", is_fatal=True, is_last=True),
         ),
         "tensorrt_llm.executor.ray_gpu_worker": _RAY_STEPS,
         "tensorrt_llm.executor.ray.gpu_worker": _RAY_STEPS,
         "tensorrt_llm._torch.pyexecutor.model_engine": (
-            Step("PyTorchModelEngine.__init__", "weights"),
-            Step("PyTorchModelEngine.warmup", "warm-up"),
-            Step("PyTorchModelEngine._run_autotuner_warmup", "autotuning"),
-            Step("PyTorchModelEngine._run_cuda_graph_warmup", "graph capture"),
+            HookedStep("PyTorchModelEngine.__init__", "weights"),
+            HookedStep("PyTorchModelEngine.warmup", "warm-up"),
+            HookedStep("PyTorchModelEngine._run_autotuner_warmup", "autotuning"),
+            HookedStep("PyTorchModelEngine._run_cuda_graph_warmup", "graph capture"),
         ),
-        f"{_RUNNERS}.decoder.warmup": (Step("DecoderWarmup._run_autotuner_warmup", "autotuning"),),
-        f"{_RUNNERS}.decoder.graphs": (Step("DecoderCudaGraphs.warmup_and_capture", "graph capture"),),
-        "tensorrt_llm._torch.pyexecutor._util": (Step("KvCacheCreator.configure_kv_cache_capacity", "profiling"),),
+        f"{_RUNNERS}.decoder.warmup": (HookedStep("DecoderWarmup._run_autotuner_warmup", "autotuning"),),
+        f"{_RUNNERS}.decoder.graphs": (HookedStep("DecoderCudaGraphs.warmup_and_capture", "graph capture"),),
+        "tensorrt_llm._torch.pyexecutor._util": (HookedStep("KvCacheCreator.configure_kv_cache_capacity", "profiling"),),
     },
     logged_steps=(
         LoggedStep("loading the model", ("GB for model weights",), ("Model init total",)),

@@ -5,7 +5,7 @@ With one worker there is no worker process, and the core itself is the rank.
 
 from __future__ import annotations
 
-from .model import Engine, EngineWait, LoggedStep, Role, Step
+from .model import Engine, EngineWait, HookedStep, LoggedStep, Role
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -44,25 +44,25 @@ def _world_of_wrapper(arguments: Mapping[str, Any]) -> tuple[int, int, str]:
 # The methods of the class given as --worker-cls. The core calls all but the first through `worker_busy_loop`,
 # which catches their exceptions.
 _WORKER = (
-    Step("load_model", "weights"),
-    Step("get_kv_cache_spec", "KV cache", is_fatal=True),
-    Step("determine_available_memory", "profiling", is_fatal=True),
-    Step("update_max_model_len", "KV cache", is_fatal=True),
-    Step("initialize_from_config", "KV cache", is_fatal=True),
-    Step("compile_or_warm_up_model", "warm-up", is_fatal=True, is_last=True),
+    HookedStep("load_model", "weights"),
+    HookedStep("get_kv_cache_spec", "KV cache", is_fatal=True),
+    HookedStep("determine_available_memory", "profiling", is_fatal=True),
+    HookedStep("update_max_model_len", "KV cache", is_fatal=True),
+    HookedStep("initialize_from_config", "KV cache", is_fatal=True),
+    HookedStep("compile_or_warm_up_model", "warm-up", is_fatal=True, is_last=True),
 )
-_MODEL_RUNNER = (Step("capture_model", "graph capture"),)
-_BUILD_APP, _PREPARE_APP = Step("build_app", "build app"), Step("init_app_state", "prepare app")
-_START_SERVER = Step("NoSignalServer.startup", "start HTTP server")
+_MODEL_RUNNER = (HookedStep("capture_model", "graph capture"),)
+_BUILD_APP, _PREPARE_APP = HookedStep("build_app", "build app"), HookedStep("init_app_state", "prepare app")
+_START_SERVER = HookedStep("NoSignalServer.startup", "start HTTP server")
 
 _STEPS = {
     # The API server, or the program that makes an `LLM`.
     "vllm.engine.arg_utils": (
-        Step("AsyncEngineArgs.add_cli_args", "arguments"),
-        Step("EngineArgs.create_engine_config", "config and download", is_fatal=True, is_public=True),
+        HookedStep("AsyncEngineArgs.add_cli_args", "arguments"),
+        HookedStep("EngineArgs.create_engine_config", "config and download", is_fatal=True, is_public=True),
     ),
-    "vllm.v1.engine.async_llm": (Step("AsyncLLM.__init__", "start engine", is_public=True),),
-    "vllm.v1.engine.llm_engine": (Step("LLMEngine.__init__", "start engine", is_public=True),),
+    "vllm.v1.engine.async_llm": (HookedStep("AsyncLLM.__init__", "start engine", is_public=True),),
+    "vllm.v1.engine.llm_engine": (HookedStep("LLMEngine.__init__", "start engine", is_public=True),),
     "vllm.entrypoints.launchers.app": (_BUILD_APP,),
     "vllm.entrypoints.launchers.api_server.app_state": (_PREPARE_APP,),
     "vllm.entrypoints.launchers.launcher": (_START_SERVER,),
@@ -71,26 +71,26 @@ _STEPS = {
     "vllm.entrypoints.launcher": (_START_SERVER,),
     # The engine core.
     "vllm.v1.engine.core": (
-        Step("EngineCoreProc.__init__", "start core", is_fatal=True),
-        Step("EngineCore._initialize_kv_caches", "prepare model", is_fatal=True),
+        HookedStep("EngineCoreProc.__init__", "start core", is_fatal=True),
+        HookedStep("EngineCore._initialize_kv_caches", "prepare model", is_fatal=True),
     ),
     # A worker.
     "vllm.v1.executor.multiproc_executor": (
-        Step("WorkerProc.__init__", "start worker", joins=_world, is_fatal=True),
+        HookedStep("WorkerProc.__init__", "start worker", joins=_world, is_fatal=True),
     ),
     "vllm.v1.worker.worker_base": (
-        Step(
+        HookedStep(
             "WorkerWrapperBase.init_worker",
             "create worker",
             joins=_world_of_wrapper,
             parts={"worker": _WORKER},
         ),
-        Step(
+        HookedStep(
             "WorkerWrapperBase.init_device", "device and group", parts={"worker.model_runner": _MODEL_RUNNER}
         ),
     ),
-    "vllm.model_executor.model_loader.weight_utils": (Step("download_weights_from_hf", "download"),),
-    "vllm.compilation.backends": (Step("VllmBackend.__call__", "compiling"),),
+    "vllm.model_executor.model_loader.weight_utils": (HookedStep("download_weights_from_hf", "download"),),
+    "vllm.compilation.backends": (HookedStep("VllmBackend.__call__", "compiling"),),
 }
 
 ENGINE = Engine(

@@ -147,7 +147,7 @@ class Raised(Struct, omit_defaults=True):
     is_task: bool = False
 
 
-class Task(Struct, omit_defaults=True):
+class AsyncioTask(Struct, omit_defaults=True):
     """The unfinished asyncio tasks that await the same thing. It has the first one's name."""
 
     name: str
@@ -287,7 +287,7 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     # These three are read only once it has shown no progress for a while.
     ledger: Ledger | None = None
     raised: Annotated[tuple[Raised, ...], _BOUNDED] = ()
-    tasks: Annotated[tuple[Task, ...], _BOUNDED] = ()
+    tasks: Annotated[tuple[AsyncioTask, ...], _BOUNDED] = ()
     ras_address: str = ""  # Where it listens for clients of NCCL's RAS. Looked for only in a stall.
     may_init_natively: bool = False  # With that: a busy native thread may be making an NCCL communicator.
     ras: Annotated[tuple[str, ...], _BOUNDED] = ()  # What RAS has said in this stall, if it was asked.

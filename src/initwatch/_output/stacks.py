@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .._base.formatting import clean, frame_line, labelled, plural, rank_list, seconds, thread_title
 from .._base.masking import source_line
-from .._diagnosis.waits.from_native import matching_rule, most_telling
+from .._diagnosis.waits.from_native import matching_rule, most_significant_frame
 from .._diagnosis.waits.places import is_native, is_own, users_index
 from .._diagnosis.waits.rules import is_idle
 from .._model.evidence import Failure, NativeFrame, Snapshot, Stack, Thread
@@ -111,7 +111,7 @@ def _thread_lines(
         who = f"{clean(snapshot.role, 80)} (pid {snapshot.pid}), thread"
     title = f"  {who} {thread_title(thread.name, len(alike))}{age} (most recent call last):"
     is_roomy = most is None or most > _WORKING_FRAMES
-    native = thread.native if most is None else most_telling(thread.native)
+    native = thread.native if most is None else most_significant_frame(thread.native)
     if (
         most and is_roomy and matching_rule(thread.native) is None
     ):  # In code that we do not know, more are needed.

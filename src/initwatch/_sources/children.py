@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from .._diagnosis.summary import may_wait_for_a_helper
 from .._diagnosis.waits.resolve import wait_of
 from .._model.evidence import Thread
-from .counters import Counters
+from .counters import ProcessCounters
 from .look import Look, Source
 from .loops import NO_LOOP
 from .system import links
@@ -23,13 +23,13 @@ _BLOCKS_ITS_PARENT = ("file_system", "pipe_write", "file_lock", "connect", "sock
 _MOST_THREADS = 16
 
 
-def _family(counters: Counters, pids: set[int]) -> list[Counters]:
+def _family(counters: ProcessCounters, pids: set[int]) -> list[ProcessCounters]:
     """These descendants, and all that descend from the same children."""
     heads = {counters.lineage[pid].child for pid in pids if pid in counters.lineage}
     return [process for pid, process in counters.descendants.items() if counters.lineage[pid].child in heads]
 
 
-def _may_depend_on(awaited: list[Counters], worker: Counters, parent: Counters) -> bool:
+def _may_depend_on(awaited: list[ProcessCounters], worker: ProcessCounters, parent: ProcessCounters) -> bool:
     """An awaited process may wait for `worker` in its turn: on a pipe of the two, on a socket, or by polling."""
     pipes = {target for target in worker.files.values() if target.startswith("pipe:")}
     pipes -= {parent.files.get(descriptor, "") for descriptor in (0, 1, 2)}
@@ -67,7 +67,7 @@ class Children(Source):
                 self._take_wait_of_child(look, thread)
 
     @staticmethod
-    def _least_cpu(look: Look, starter: Thread | None, child: Counters) -> float:
+    def _least_cpu(look: Look, starter: Thread | None, child: ProcessCounters) -> float:
         """Starting a command costs some CPU time. If a polling loop or a daemon reruns it, that is no progress."""
         if starter is not None and wait_of(starter).kind == "child":
             if (starter.daemon and not starter.lead) or look.loops.get(starter.tid, NO_LOOP).work == "none":
@@ -75,7 +75,7 @@ class Children(Source):
         return 0.03 if child.is_new else 0.0
 
     @staticmethod
-    def _awaited(look: Look) -> Iterator[tuple[int, list[Counters]]]:
+    def _awaited(look: Look) -> Iterator[tuple[int, list[ProcessCounters]]]:
         """For each thread, the descendants that it may be waiting for."""
         counters, everyone = look.counters, set(look.counters.descendants)
         for thread in sorted(look.threads, key=lambda thread: (not thread.lead, thread.daemon))[
@@ -120,7 +120,7 @@ class Children(Source):
             thread.facts["child"] = f"pid {own[0].pid} {own[0].command()}"
 
 
-class Relatives(Source):
+class AwaitedRelatives(Source):
     """Fills in `awaits` of the threads that may be waiting for a descendant, the parent or a sibling.
 
     The search reads every relative's descriptors, so a rank's is made only once it has stopped advancing, and a

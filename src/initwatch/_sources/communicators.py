@@ -61,10 +61,12 @@ def _localise(file: ast.Module, expression: ast.Module, line: int) -> None:
 
 
 def _passed(function: ast.FunctionDef, calls: list[ast.Call]) -> Iterator[tuple[str, ast.expr]]:
-    names = [each.arg for each in function.args.args if not each.arg.startswith(("self@", "cls@"))]
-    for name in names + [each.arg for each in function.args.kwonlyargs]:
+    names = [
+        parameter.arg for parameter in function.args.args if not parameter.arg.startswith(("self@", "cls@"))
+    ]
+    for name in names + [parameter.arg for parameter in function.args.kwonlyargs]:
         for call in calls or [ast.Call(_UNTRACED, [], [])]:
-            given = {f"{each.arg}@{function.lineno}": each.value for each in call.keywords}
+            given = {f"{keyword.arg}@{function.lineno}": keyword.value for keyword in call.keywords}
             given.update(zip(names, call.args, strict=False))
             yield name, given.get(name, _UNTRACED)
 
@@ -91,7 +93,9 @@ def _bindings(tree: ast.AST) -> Iterator[tuple[str, ast.expr]]:
             yield from map(_imported, node.names)
         elif isinstance(node, ast.FunctionDef):
             yield from _passed(node, calls[node.name])
-            returns = (each.value for each in ast.walk(node) if isinstance(each, ast.Return) and each.value)
+            returns = (
+                inner.value for inner in ast.walk(node) if isinstance(inner, ast.Return) and inner.value
+            )
             yield from ((f"{node.name}()", value) for value in returns)
 
 
@@ -114,7 +118,7 @@ def trace(expression: ast.Module, file: ast.Module, line: int) -> Communicator:
     values = defaultdict(list)
     for key, value in _bindings(file):
         values[key].append(value)
-    pending = [each.value for each in expression.body if isinstance(each, ast.Expr)]
+    pending = [statement.value for statement in expression.body if isinstance(statement, ast.Expr)]
     followed: set[str] = set()
     while pending:
         node = pending.pop()

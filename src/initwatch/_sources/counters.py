@@ -23,7 +23,7 @@ _MOST_DESCENDANTS = 48
 _CATCH_SEC = 0.12
 
 
-class Counters:
+class ProcessCounters:
     def __init__(self, pid: int, read: Reader) -> None:
         self.pid, self.read = pid, read
         self.meter = Meter()
@@ -33,7 +33,7 @@ class Counters:
         self.sockets: dict[str, sockets.Socket] = {}
         self.missing: list[str] = []
         self.uncounted: set[Literal["files", "sockets", "mapped"]] = set()  # Bytes that move unseen.
-        self.descendants: dict[int, Counters] = {}  # The newest first.
+        self.descendants: dict[int, ProcessCounters] = {}  # The newest first.
         self.lineage: dict[int, procfs.Descent] = {}
         self.read_at = 0.0
         self.is_new = True  # It has been read once at most.
@@ -136,7 +136,7 @@ class Counters:
         known, self.descendants = self.descendants, {}
         # The newest first: a build's compilers come after the job's idle helpers.
         for pid in sorted(self.lineage, reverse=True)[:_MOST_DESCENDANTS]:
-            child = known.get(pid) or Counters(pid, self.read)
+            child = known.get(pid) or ProcessCounters(pid, self.read)
             if pid not in known and self._listed_at is not None:  # A new child: all its work is recent.
                 child.meter.advance(
                     Reading(self._listed_at, {}, mapped=1 << 60, anonymous=1 << 60), {}, Lookups()

@@ -10,7 +10,7 @@ from .._base.formatting import clean
 from .._base.settings import details_after
 from .._diagnosis.ras import obstacle_in
 from .._diagnosis.waits.flight_recorder import ledger_of
-from .._model.evidence import Raised, Snapshot, Task
+from .._model.evidence import AsyncioTask, Raised, Snapshot
 from .look import Look, Source
 from .native import may_init_natively
 from .source_lines import with_code
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _RAS_PERMIT_SEC = 2.0  # The monitor's permission to ask RAS lapses after this long.
 
 
-class Details(Source):
+class LedgerAndTasks(Source):
     subject = "its ledger and its tasks"
     restarts = True
 
@@ -59,7 +59,7 @@ class Details(Source):
             Raised(clean(name, 120), failure_of(raw), is_task) for name, raw, is_task in answer.raised
         )
         self._found.tasks = tuple(
-            Task(clean(name, 120), with_code(look, stack_of(raw), raw), count)
+            AsyncioTask(clean(name, 120), with_code(look, stack_of(raw), raw), count)
             for name, raw, count in answer.tasks
         )
 

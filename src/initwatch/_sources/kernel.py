@@ -40,7 +40,7 @@ def read_command(known: Known, pid: int, read: Reader) -> None:
         known.command, known.environ = command, known.environ | environment(pid, read)
 
 
-class Command(Source):
+class CommandLine(Source):
     subject = "its command"
 
     def look(self, look: Look) -> None:

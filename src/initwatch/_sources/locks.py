@@ -12,7 +12,7 @@ from .._base.formatting import clean, printable
 from .._diagnosis.waits.resolve import wait_of
 from .._model.claims import LOCK_KINDS
 from .._model.evidence import Holder, Lock, Thread
-from .counters import Counters
+from .counters import ProcessCounters
 from .look import Look, Source, ThreadSource
 from .loops import NO_LOOP
 from .system import locks, mounts, procfs
@@ -89,7 +89,7 @@ class LockHolders(Source):
     restarts = True
 
     def __init__(self) -> None:
-        self._holders: dict[int, Counters] = {}
+        self._holders: dict[int, ProcessCounters] = {}
         self._ages = _Ages()
         self._known: dict[str, tuple[Lock, list[int]]] = {}
         self._owner: dict[str, tuple[object, float | None]] = {}  # Who had it last, and since when.
@@ -105,7 +105,7 @@ class LockHolders(Source):
         self._ages.seen = {path: age for path in known if (age := self._ages.seen.get(path))}
         self._owner = {path: owner for path, owner in self._owner.items() if path in known}
         pids = {pid for _, holders in known.values() for pid in holders[:_MOST_HOLDERS]}
-        self._holders = {pid: self._holders.get(pid) or Counters(pid, look.read) for pid in pids}
+        self._holders = {pid: self._holders.get(pid) or ProcessCounters(pid, look.read) for pid in pids}
         holders = {pid: holder for pid in pids if (holder := self._follow(look, pid)) is not None}
         look.evidence.locks = tuple(
             self._describe(path, wanted[path][1], holders, look.now) for path in known

@@ -11,7 +11,7 @@ from .._base.formatting import clean
 from .._base.settings import details_after
 from .._diagnosis.summary import stalling
 from .._model.evidence import Snapshot, Thread
-from .counters import Counters
+from .counters import ProcessCounters
 from .history import History
 from .loops import Loop
 from .reader import Reader
@@ -65,7 +65,7 @@ class Known(Struct):
     tasks: list[RawTask] | None = None  # Its asyncio tasks, if the look before has read them.
 
 
-class Call(Struct):
+class NativeCall(Struct):
     """The native call that a thread is in, as far as its returns to Python were seen."""
 
     began: float
@@ -76,7 +76,12 @@ class Look:
     """One look at one process. Each source adds to it, and may use what the sources before it have added."""
 
     def __init__(
-        self, counters: Counters, known: Known, order: Order, watcher: WatcherLink | None, began: float | None
+        self,
+        counters: ProcessCounters,
+        known: Known,
+        order: Order,
+        watcher: WatcherLink | None,
+        began: float | None,
     ) -> None:
         """`began` is the time of the first look since the checkpoint, or None if this is that look."""
         self.pid, self.order, self.watcher = counters.pid, order, watcher
@@ -100,7 +105,7 @@ class Look:
         # By the kernel's thread id:
         self.sockets_read: dict[int, str] = {}  # The `socket:[inode]` that it is blocked on.
         self.loops: dict[int, Loop] = {}
-        self.calls: dict[int, Call] = {}
+        self.calls: dict[int, NativeCall] = {}
         self.returned: set[int] = set()  # Those that have run Python code since the look before.
 
     def raw_of(self, thread: Thread) -> RawThread:

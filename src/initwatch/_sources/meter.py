@@ -38,7 +38,8 @@ class Meter:
     def rereading(self) -> str:
         """A file that a thread which leads the startup reads over and over."""
         return next(
-            (each.path for tid, each in self._rereads.items() if each.path and tid in self._leads), ""
+            (rereads.path for tid, rereads in self._rereads.items() if rereads.path and tid in self._leads),
+            "",
         )
 
     def advance(self, now: Reading, contexts: dict[int, ThreadContext], lookups: Lookups) -> None:
@@ -52,7 +53,7 @@ class Meter:
                 if task != before.tasks.get(tid)
             }
             self.ran = {
-                tid for tid, each in used.items() if each.cpu or each.sleeps or each.reads or each.writes
+                tid for tid, task in used.items() if task.cpu or task.sleeps or task.reads or task.writes
             }
             self.wrote = {tid for tid, task in used.items() if task.written}
             self._add_finished_threads(now, before, used)
@@ -74,7 +75,9 @@ class Meter:
             ):
                 rule(step)
         self._counted = {path: min(self._counted.get(path, at), at) for path, (at, _) in now.files.items()}
-        self._rereads = {tid: each for tid, each in self._rereads.items() if tid in now.tasks or tid == 0}
+        self._rereads = {
+            tid: rereads for tid, rereads in self._rereads.items() if tid in now.tasks or tid == 0
+        }
         self._most_mapped = self._most_mapped or now.mapped
         self.last = now
 
@@ -83,8 +86,8 @@ class Meter:
         """Threads that came and went between readings count as thread 0. Reaped children would too."""
         if now.totals and before.totals and now.reaped_faults == before.reaped_faults:
             rest = delta(now.totals[0], before.totals[1])
-            for each in used.values():
-                rest = delta(rest, each)
+            for task in used.values():
+                rest = delta(rest, task)
             if rest.read >= _BULK or rest.written >= 1 << 20:  # Our own log threads write too.
                 used[0] = rest
 
@@ -107,13 +110,13 @@ class Meter:
 
     def _reading(self, step: Interval) -> None:
         moved, path = self._read_on(step)
-        if path and step.now.files[path][1] == "rw" and sum(each.written for each in step.used.values()) > 0:
+        if path and step.now.files[path][1] == "rw" and sum(task.written for task in step.used.values()) > 0:
             path = ""  # Writing moves the same offset.
         in_doubt: dict[int, Task] = {}
         readers = sorted(step.used.items(), key=lambda item: (not step.context(item[0]).lead, -item[1].read))
         for tid, used in [reader for reader in readers if reader[1].read][:4]:
             context = step.context(tid)
-            if path and used.read >= min(moved, max(each.read for each in step.used.values())) / 2:
+            if path and used.read >= min(moved, max(task.read for task in step.used.values())) / 2:
                 self._count(step, "read", tid, min(used.read, moved), path)
                 path = ""
             elif context.importing:

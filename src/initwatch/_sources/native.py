@@ -25,7 +25,10 @@ def _with(thread: Thread, found: stack.NativeStack | None) -> Thread:
     if found is None:
         return thread
     return structs.replace(
-        thread, native=from_native.telling(found.frames), spins=bool(found.spins), owner=found.owner
+        thread,
+        native=from_native.significant_frames(found.frames),
+        spins=bool(found.spins),
+        owner=found.owner,
     )
 
 

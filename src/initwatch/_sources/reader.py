@@ -20,7 +20,7 @@ class Unanswered(OSError):
     """The probe has not returned."""
 
 
-class _Call:
+class _ProbeCall:
     def __init__(self, probe: Callable[[], Any]) -> None:
         self.probe = probe
         self.done = Event()
@@ -51,7 +51,7 @@ class Limiter:
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self._worker = Worker("probe")
-        self._late: dict[Hashable, _Call] = {}
+        self._late: dict[Hashable, _ProbeCall] = {}
 
     def __call__(self, key: Hashable, probe: Callable[[], _T]) -> _T:
         allowed = self.seconds
@@ -70,12 +70,12 @@ class Limiter:
             raise call.error
         return call.value  # type: ignore[no-any-return]
 
-    def _start(self, probe: Callable[[], Any]) -> _Call:
+    def _start(self, probe: Callable[[], Any]) -> _ProbeCall:
         if len(self._late) >= _MOST_HUNG:
             self._late = {key: call for key, call in self._late.items() if not call.done.is_set()}
         if len(self._late) >= _MOST_HUNG:
             raise Unanswered("too many probes are hung")
-        call = _Call(probe)
+        call = _ProbeCall(probe)
         try:
             self._worker.add(call.run)
         except RuntimeError as error:

@@ -59,15 +59,17 @@ class Clients:
         self._answered_ports: set[str] = set()  # Since the look before.
 
     def look(self, sockets: Mapping[str, Socket]) -> None:
-        before, ports = self.accepted, {_port(each) for each in sockets.values() if each.listening}
+        before, ports = self.accepted, {_port(socket) for socket in sockets.values() if socket.listening}
         self.listens = bool(ports)
         self.accepted = {
-            name: each for name, each in sockets.items() if _port(each) in ports and not each.listening
+            name: socket
+            for name, socket in sockets.items()
+            if _port(socket) in ports and not socket.listening
         }
         self._answered_ports = {
-            _port(each)
-            for name, each in before.items()
-            if name not in self.accepted or self.accepted[name].sent > each.sent
+            _port(socket)
+            for name, socket in before.items()
+            if name not in self.accepted or self.accepted[name].sent > socket.sent
         }
 
     def longest_wait_while_answering(self) -> float | None:
@@ -76,12 +78,12 @@ class Clients:
         Other ports may be a library's, such as gloo's, where the last word is often the peer's.
         """
         answering = (
-            each
-            for each in self.accepted.values()
-            if _port(each) in self._answered_ports and not each.is_tied
+            connection
+            for connection in self.accepted.values()
+            if _port(connection) in self._answered_ports and not connection.is_tied
         )
         return (
-            max((each.unanswered_sec or 0.0 for each in answering), default=0.0)
+            max((connection.unanswered_sec or 0.0 for connection in answering), default=0.0)
             if self._answered_ports
             else None
         )
@@ -92,12 +94,14 @@ class Clients:
 
     def longest_wait_under(self, limit_sec: float) -> float | None:
         waits = (
-            each.unanswered_sec for name, each in self.accepted.items() if name not in self._from_startup
+            connection.unanswered_sec
+            for name, connection in self.accepted.items()
+            if name not in self._from_startup
         )
         return max((wait for wait in waits if wait is not None and wait <= limit_sec), default=None)
 
 
-class _Track:
+class _ServingThread:
     """One thread."""
 
     def __init__(self) -> None:
@@ -123,7 +127,7 @@ class Requests(Source):
 
     def __init__(self) -> None:
         self._clients = Clients()
-        self._tracks: dict[int, _Track] = {}
+        self._tracks: dict[int, _ServingThread] = {}
         self._looked_at: float | None = None  # None until it has been seen to wait for requests.
         self._reading_clients: set[int] = set()
 
@@ -143,7 +147,7 @@ class Requests(Source):
         before, self._tracks = self._tracks, {}
         longest_wait = self._clients.longest_wait_while_answering()
         for thread in snapshot.threads:
-            track = self._tracks[thread.tid] = before.get(thread.tid) or _Track()
+            track = self._tracks[thread.tid] = before.get(thread.tid) or _ServingThread()
             if thread.tid not in before and is_pool_worker(thread.frames):
                 track.awaited_tasks_at = self._looked_at
             if thread.tid in returned or (thread.wakes and thread.blocked):
@@ -158,7 +162,7 @@ class Requests(Source):
         if self._looked_at is not None or any(thread.awaits_requests for thread in snapshot.threads):
             self._looked_at = now
 
-    def _mark_request(self, track: _Track, thread: Thread, snapshot: Snapshot, now: float) -> None:
+    def _mark_request(self, track: _ServingThread, thread: Thread, snapshot: Snapshot, now: float) -> None:
         wait = wait_of(thread)
         calls = _serving_calls(thread, wait, snapshot, thread.tid in self._reading_clients)
         # One accept() outside any loop does not make a server.
@@ -172,7 +176,7 @@ class Requests(Source):
             track.taken_at = None
             thread.request_sec = None if calls is not None else self._handed_request_sec(track, wait, now)
 
-    def _handed_request_sec(self, track: _Track, wait: Wait, now: float) -> float | None:
+    def _handed_request_sec(self, track: _ServingThread, wait: Wait, now: float) -> float | None:
         """A thread that has left its queue has a request if a client has waited since then. Else it has other work."""
         if wait.kind == "idle" or (wait.kind, wait.call) == ("queue", "get"):
             track.awaited_tasks_at = now

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .look import Call, Look, Source
+from .look import Look, NativeCall, Source
 from .system import attributes
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class Returns(Source):
         self._last: dict[
             int, tuple[RawThread, int]
         ] = {}  # By thread, with a hash of its frames' values, or 0.
-        self._calls: dict[int, Call] = {}
+        self._calls: dict[int, NativeCall] = {}
 
     def _values(self, look: Look, stacks: list[RawThread]) -> dict[int, int]:
         """A thread that has not run needs no second reading."""
@@ -49,9 +49,9 @@ class Returns(Source):
         for raw in stacks:
             earlier, old_values = before.get(tid := raw["tid"], (raw, 0))
             self._last[tid] = raw, values.get(tid, old_values)
-            look.calls[tid] = self._calls.get(tid) or Call(look.now)
+            look.calls[tid] = self._calls.get(tid) or NativeCall(look.now)
             pairs = ((earlier["mark"], raw["mark"]), (old_values, values.get(tid, 0)))
             if raw["frames"] != earlier["frames"] or any(old and new and old != new for old, new in pairs):
-                look.calls[tid] = Call(look.now, look.now)
+                look.calls[tid] = NativeCall(look.now, look.now)
                 look.returned.add(tid)
         self._calls = look.calls

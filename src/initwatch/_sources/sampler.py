@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .._model.evidence import Snapshot
 from . import children, details, kernel, locks, motion, native, requests, returns, source_lines, stacks, turns
-from .counters import Counters
+from .counters import ProcessCounters
 from .look import Known, Look, Order, Source
 from .reader import Reader
 from .system.watcher import WatcherLink
@@ -12,7 +12,7 @@ from .unmeasured import Unmeasured
 
 # In the order in which they run. A new source is a line here, before `Unmeasured`.
 SOURCES: list[type[Source]] = [
-    kernel.Command,
+    kernel.CommandLine,
     stacks.WatcherStacks,
     stacks.OutsideStacks,
     kernel.State,
@@ -33,8 +33,8 @@ SOURCES: list[type[Source]] = [
     requests.Requests,
     Unmeasured,
     # These are read only of a process that has stopped advancing, which takes all of the above to know.
-    children.Relatives,
-    details.Details,
+    children.AwaitedRelatives,
+    details.LedgerAndTasks,
     details.Ras,
 ]
 
@@ -45,7 +45,7 @@ class Sampler:
     def __init__(self, pid: int, reader: Reader | None = None) -> None:
         self.pid, self.read = pid, reader or Reader()
         self.known = Known()
-        self._counters = Counters(pid, self.read)
+        self._counters = ProcessCounters(pid, self.read)
         self._sources = [source() for source in SOURCES]
         self._stamp: float | None = None
         self._began: float | None = None  # The first look since that checkpoint.

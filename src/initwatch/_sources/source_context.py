@@ -133,6 +133,8 @@ def _around(source: str, number: int) -> SourceContext:
     )
     is_plain = bool(enclosing) and all(isinstance(node, ast.For | ast.While | ast.With) for node in outer)
     is_plain &= not any(
-        isinstance(node, ast.BoolOp | ast.IfExp) for each in enclosing[:1] for node in ast.walk(each)
+        isinstance(node, ast.BoolOp | ast.IfExp)
+        for statement in enclosing[:1]
+        for node in ast.walk(statement)
     )
     return SourceContext(source_line(code), tuple(map(source_line, holds[:8])), found, communicator, is_plain)

@@ -19,7 +19,7 @@ from .._base.masking import conceal
 from .._base.message_socket import MessageSocket
 from .._base.settings import look_interval
 from .._base.worker import Worker
-from .._diagnosis.endings import may_be_second_hand
+from .._diagnosis.endings import may_be_caused_by_peer
 from .._inprocess.protocol import RankConfig, ToRank, ToWitness
 from .._inprocess.shared_state import SharedState
 from .._model.evidence import Exit, Snapshot, Stage
@@ -366,7 +366,7 @@ class Witness:
     def _follow_delivery(self, now: float, client: MonitorClient) -> bool:
         """Tells a finished rank whether the monitor has its outcome. True if no monitor is left to stay for."""
         if client.delivered:
-            self._send_once(("delivered", may_be_second_hand(Snapshot(0, failure=self._builder.failure))))
+            self._send_once(("delivered", may_be_caused_by_peer(Snapshot(0, failure=self._builder.failure))))
             silence = now - (client.heard or now)
             return client.receipt.closing or silence > max(_MONITOR_GONE_SEC, 4 * client.heartbeat)
         if now - max(self._outcome_at, client.started) > _WARN_UNDELIVERED_SEC:

@@ -65,23 +65,23 @@ _WHY_ABSENT = "this is inferred from lines that the log lacks, and holds only if
 
 def _words(parts: list[Diagnosis], job: JobState) -> Words:
     """Of several faults in one finding, what holds for one, such as its line, is never said of the others."""
-    words = [WORDS[each.reason](each, job) for each in parts[:6]]
+    words = [WORDS[part.reason](part, job) for part in parts[:6]]
     if len(parts) == 1:
         return words[0]
-    subjects = [state for each in parts for state in each.subjects]
+    subjects = [state for part in parts for state in part.subjects]
     summary = (
         f"{who(subjects, 'has', 'have')} {len(parts)} more faults of this kind, each with its own details"
     )
-    return Words(summary, [each.summary for each in words], words[0].next_step)
+    return Words(summary, [said.summary for said in words], words[0].next_step)
 
 
 def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
     parts = [diagnosis, *diagnosis.more]
     summary, evidence, next_step = _words(parts, job)
-    ranks, waiters = sorted({rank for each in parts for rank in each.culprits}), diagnosis.waiting
-    processes = [state for each in parts for state in each.processes][:_MOST_PROCESSES]
+    ranks, waiters = sorted({rank for part in parts for rank in part.culprits}), diagnosis.waiting
+    processes = [state for part in parts for state in part.processes][:_MOST_PROCESSES]
     culprits = [*processes, *(job.ranks[rank] for rank in ranks if rank in job.ranks)]
-    if inferred := any(each.inferred for each in parts):
+    if inferred := any(part.inferred for part in parts):
         summary += INFERRED
         evidence.insert(1, _WHY_ABSENT if diagnosis.reason == "not_come" else _WHY_INFERRED)
     at = 1 + inferred

@@ -21,8 +21,8 @@ def _passed_line(culprit: ProcessState, waiter: ProcessState) -> str:
     if at is None or (ours[at].file, ours[at].function) != (theirs[at].file, theirs[at].function):
         return ""
     # A loop further out than was read, or a library's, may call the function again.
-    outside_loops = (each.thread for each in (culprit, waiter) if not each.thread.is_in_loop)
-    is_run_once = any(users_index(each.frames) <= _CALLERS_READ for each in outside_loops)
+    outside_loops = (state.thread for state in (culprit, waiter) if not state.thread.is_in_loop)
+    is_run_once = any(users_index(thread.frames) <= _CALLERS_READ for thread in outside_loops)
     # In a loop it may be a turn behind, but not in a collective that every rank must come to.
     is_for_all = (
         culprit.wait.kind == "collective" and culprit.thread.is_unconditional and at == users_index(ours)

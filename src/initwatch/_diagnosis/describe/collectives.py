@@ -53,7 +53,7 @@ def _issued(state: ProcessState, wait: Wait, all_issued: list[Operation]) -> str
         return "a group that it is not in" if operation.size == NOT_A_MEMBER else f"a group of {members}"
     if len(set(all_issued)) == 1:
         return f"{operation.name} from root {root_of(state)}"
-    shares_its_name = sum(each.name == operation.name for each in all_issued) > 1
+    shares_its_name = sum(other.name == operation.name for other in all_issued) > 1
     return f"{operation.name} of {operation.size}" if shares_its_name and operation.size else operation.name
 
 
@@ -69,13 +69,17 @@ def mismatched(found: Diagnosis, job: JobState) -> Words:
     told = "; ".join(f"{what} on {names(party)}" for what, party in zip((most, *odd), parties, strict=True))
     evidence = [
         f"{place} is {told}",
-        *(f"{names(each[:1])} is in {line_of(each[0])}" for each in parties[:0:-1] if each[0].thread.frames),
+        *(
+            f"{names(party[:1])} is in {line_of(party[0])}"
+            for party in parties[:0:-1]
+            if party[0].thread.frames
+        ),
     ]
     if wait.group == NEW_GROUPS:
         return Words(
             summary, evidence, "call new_group on every rank, members or not, with the same ranks in order"
         )
-    if len({each.name for each in operations}) == 1:
+    if len({operation.name for operation in operations}) == 1:
         return Words(summary, evidence, "find why the arguments differ, as with a last batch that is shorter")
     return Words(summary, evidence, f"{_FIND_THE_BRANCH}, or check that all ranks have as many batches")
 
@@ -107,10 +111,12 @@ def _step(state: ProcessState, position: int) -> str:
     if not step.shape[0] or step.title:
         return f"{step.operation.name}{size} on {f'group {step.title}' if step.shape[0] else 'all ranks'}"
     lists = (
-        [*islice(chain(*rank_sets.from_text(each.members) or ()), step.shape[0] + 1)]
-        for each in ledger.groups
+        [*islice(chain(*rank_sets.from_text(record.members) or ()), step.shape[0] + 1)]
+        for record in ledger.groups
     )
-    own = (each for each in lists if each[1:] and (len(each), each[1] - each[0]) == step.shape)
+    own = (
+        members for members in lists if members[1:] and (len(members), members[1] - members[0]) == step.shape
+    )
     return f"{step.operation.name}{size} on a group like {rank_list(next(own, [state.rank]))}"
 
 
@@ -145,7 +151,9 @@ def awaited_of(culprit: ProcessState, waiters: Group) -> str:
     """Which collective the others wait in, if the ledgers say so."""
     ledger = culprit.snapshot.ledger
     waiter = min(
-        (each for each in waiters[:64] if each.wait.group), key=lambda each: each.wait.number, default=None
+        (state for state in waiters[:64] if state.wait.group),
+        key=lambda state: state.wait.number,
+        default=None,
     )
     if waiter is None or ledger is None or ledger.issued(waiter.wait.group) >= waiter.wait.number:
         return ""

@@ -23,7 +23,7 @@ def _wait_name(state: ProcessState) -> str:
 
 def _verb(waits: list[LoggedRank]) -> str:
     """A timeout closes the connections of those who wait with it, so it stands for them too."""
-    outcomes = {each.outcome for each in waits}
+    outcomes = {logged.outcome for logged in waits}
     return next(
         (verb for outcome, verb in _VERBS.items() if outcome in outcomes), "wait" if waits[1:] else "waits"
     )
@@ -31,8 +31,8 @@ def _verb(waits: list[LoggedRank]) -> str:
 
 def _unranked(job: JobState) -> list[str]:
     parties = defaultdict(list)
-    for each in job.log.unranked if job.log else ():
-        parties[name_of(each.wait) if each.wait else ""].append(each)
+    for logged in job.log.unranked if job.log else ():
+        parties[name_of(logged.wait) if logged.wait else ""].append(logged)
     return [
         f"{'a process' if len(party) == 1 else f'{len(party)} processes'} of unknown rank {_verb(party)} in {name}"
         for name, party in parties.items()
@@ -101,7 +101,7 @@ def _endings(job: JobState) -> list[str]:
 
 def _phases(job: JobState) -> list[str]:
     parties = defaultdict(list)
-    for snapshot in (each for each in job.unobserved if each.phase):
+    for snapshot in (snapshot for snapshot in job.unobserved if snapshot.phase):
         parties[snapshot.phase[0]].append(snapshot.rank)
     return [f"{says(ranks, 'was', 'were')} last {step}" for step, ranks in parties.items()]
 
@@ -143,7 +143,7 @@ def nobody(found: Diagnosis, job: JobState) -> Words:
 
 def has_more_than_stacks(job: JobState) -> bool:
     has_stacks = any(state.thread.frames or state.thread.call for state in job.ranks.values())
-    has_stacks |= any(each.threads for each in job.unobserved)
+    has_stacks |= any(snapshot.threads for snapshot in job.unobserved)
     return job.log is not None and (bool(all_waits(job)) or not has_stacks)
 
 
@@ -172,10 +172,14 @@ def citations(found: Diagnosis, job: JobState) -> list[str]:
     for states, most in ((culprits, 3 - len(culprits)), (witnesses[:2], 1)):
         for state in states:
             cited.update(dict.fromkeys(_lines_of(state, found)[:most], state.rank))
-    rest = [*(line for each in log.unranked[:1] for line in each.lines[:1]), *log.remarks]
-    unseen = sorted(job.unobserved, key=lambda each: bool(each.ended_by))[: 0 if cited else 2]
+    rest = [*(line for logged in log.unranked[:1] for line in logged.lines[:1]), *log.remarks]
+    unseen = sorted(job.unobserved, key=lambda snapshot: bool(snapshot.ended_by))[: 0 if cited else 2]
     cited.update(
-        {line: each.rank for each in unseen for line in log.ranks.get(each.rank, LoggedRank()).lines[:1]}
+        {
+            line: snapshot.rank
+            for snapshot in unseen
+            for line in log.ranks.get(snapshot.rank, LoggedRank()).lines[:1]
+        }
     )
     cited.update({line: None for line in rest if line not in cited})
     return [_citation(line, rank, log.has_several_files) for line, rank in list(cited.items())[:_MOST_CITED]]

@@ -66,7 +66,11 @@ def _ruled_out(group: Group, job: JobState) -> list[str]:
     places = {(state.wait.group, state.wait.number) for state in group}
     if group[0].wait.group and len(places) == 1 and len(group) == size:
         lines.append(f"every member has issued {numbered(group[0])}, alike")
-    return lines + (differences(snapshots) or agree) if any(each.settings for each in snapshots) else lines
+    return (
+        lines + (differences(snapshots) or agree)
+        if any(snapshot.settings for snapshot in snapshots)
+        else lines
+    )
 
 
 def idle(found: Diagnosis, job: JobState) -> Words:
@@ -83,7 +87,7 @@ def unknown(found: Diagnosis, job: JobState) -> Words:
         return logged.nobody(found, job)
     group = by_rank({*found.subjects, *found.waiting})
     if not group:
-        summary = f"{says([each.rank for each in job.unobserved], 'has', 'have')} not finished initialization"
+        summary = f"{says([snapshot.rank for snapshot in job.unobserved], 'has', 'have')} not finished initialization"
         return Words(summary, [unobserved(job)[0]], unobserved(job)[1])
     if job.alone:
         step = (

@@ -34,7 +34,7 @@ def _is_at_a_prompt(state: ProcessState) -> bool:
     # Under a launcher, the terminal is behind a pipe.
     frames = state.thread.frames
     is_reading = state.thread.blocked in ("pipe_read", "poll", "socket")
-    return is_reading and any(each.function == "cmdloop" or _PROMPTS.search(each.code) for each in frames)
+    return is_reading and any(frame.function == "cmdloop" or _PROMPTS.search(frame.code) for frame in frames)
 
 
 def _shared_place(group: Group) -> str:
@@ -147,7 +147,9 @@ def stuck(found: Diagnosis, job: JobState) -> Words:
             step,
         )
     is_exiting = any(
-        each.frames and each.frames[-1].function == "_shutdown" for each in snapshot.threads if each.lead
+        thread.frames and thread.frames[-1].function == "_shutdown"
+        for thread in snapshot.threads
+        if thread.lead
     )
     if is_exiting and not first.thread.lead and any(state.liveness == "dead" for state in job.ranks.values()):
         summary = f'{names(found.subjects)} cannot exit: its thread "{first.thread.name}" does not end ({wait.where})'
@@ -230,7 +232,7 @@ def _sign_of_life(state: ProcessState) -> str:
 def slow(found: Diagnosis, job: JobState) -> Words:
     # A rank that moves bytes comes first, since a file and a rate say the most.
     group = found.subjects[:64]
-    shown = sorted(group, key=lambda each: not each.progress or each.progress.kind in ("moved", "cpu"))[:3]
+    shown = sorted(group, key=lambda state: not state.progress or state.progress.kind in ("moved", "cpu"))[:3]
     evidence = [f"{who([state], 'is', 'are')} {_sign_of_life(state)}" for state in shown]
     summary = f"{who(found.subjects, 'is', 'are')} slow: {_sign_of_life(shown[0])}"
     return Words(summary, evidence, "wait; if this is too slow, look at what it is doing")

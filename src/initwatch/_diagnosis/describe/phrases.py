@@ -140,16 +140,18 @@ def by_wait(group: Group, most: int = 4) -> list[str]:
 def _spans_hosts(job: JobState) -> bool:
     """Whether ranks report from several hosts, or one is connected to an address that is not its host's."""
     seen = [state.snapshot for state in job.ranks.values() if state.snapshot.pid]
-    here = {end.rpartition(":")[0] for each in seen for end in each.endpoints}
-    peers = {peer.rpartition(":")[0] for each in seen for peer in each.peers} - here
+    here = {end.rpartition(":")[0] for snapshot in seen for end in snapshot.endpoints}
+    peers = {peer.rpartition(":")[0] for snapshot in seen for peer in snapshot.peers} - here
     is_remote = any(not peer.startswith(("127.", "[::1]")) for peer in peers)
-    return is_remote or len({each.host for each in seen}) > 1
+    return is_remote or len({snapshot.host for snapshot in seen}) > 1
 
 
 def unobserved(job: JobState) -> tuple[str, str]:
     """Which ranks were not observed, and how to observe them."""
     ranks = [snapshot.rank for snapshot in job.unobserved]
-    if job.log is not None and (all_waits(job) or not any(each.thread.frames for each in job.ranks.values())):
+    if job.log is not None and (
+        all_waits(job) or not any(state.thread.frames for state in job.ranks.values())
+    ):
         return f"the log does not show where {rank_list(ranks)} stood", "give the whole output of every host"
     if not job.coverage.kernel:
         step = f"look at {rank_list(ranks)} first: dump its stacks, or find whether it still runs"

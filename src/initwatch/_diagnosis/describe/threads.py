@@ -15,8 +15,10 @@ def _line(frames: Stack) -> str:
     return f"{frame.function} ({place(frame)})" + (f": {frame.code}" if frame.code else "")
 
 
-def _raised(each: Raised, limit: int) -> str:
-    return f'its {"task" if each.is_task else "thread"} "{each.name}" raised {each.failure.message[:limit]}'
+def _raised(error: Raised, limit: int) -> str:
+    return (
+        f'its {"task" if error.is_task else "thread"} "{error.name}" raised {error.failure.message[:limit]}'
+    )
 
 
 def lost_feeder(state: ProcessState, waiters: Group) -> str:
@@ -24,17 +26,17 @@ def lost_feeder(state: ProcessState, waiters: Group) -> str:
 
     An error that the ranks which wait for it have had too did not stop those.
     """
-    harmless = {each.failure.message for waiter in waiters[:16] for each in waiter.snapshot.raised}
+    harmless = {error.failure.message for waiter in waiters[:16] for error in waiter.snapshot.raised}
     is_awaited = state.wait.kind in THREAD_KINDS or bool(state.snapshot.tasks)
-    raised = [each for each in state.snapshot.raised if not each.is_task or state.snapshot.tasks]
-    raised = [each for each in raised if each.failure.message not in harmless]
+    raised = [error for error in state.snapshot.raised if not error.is_task or state.snapshot.tasks]
+    raised = [error for error in raised if error.failure.message not in harmless]
     return f", after {_raised(raised[-1], 120)}" if raised and is_awaited else ""
 
 
 def _mutex(state: ProcessState) -> str:
     owner = state.thread.owner
     what = "the dynamic loader's lock" if state.wait.library == "loader" else "the mutex"
-    thread = next((each for each in state.snapshot.threads if each.tid == owner and each.frames), None)
+    thread = next((other for other in state.snapshot.threads if other.tid == owner and other.frames), None)
     if thread is not None:
         return f'{what} is held by thread "{thread.name}", which is in {_line(thread.frames)}'
     if "owner_has_gone" in state.thread.facts:
@@ -46,9 +48,9 @@ def _mutex(state: ProcessState) -> str:
 
 def evidence(state: ProcessState) -> list[str]:
     lines = [_mutex(state)] if state.wait.kind == "mutex" else []
-    for each in state.snapshot.raised[: -_MOST_SHOWN - 1 : -1]:
+    for error in state.snapshot.raised[: -_MOST_SHOWN - 1 : -1]:
         lines.append(
-            _raised(each, 300) + (f", in {_line(each.failure.frames)}" if each.failure.frames else "")
+            _raised(error, 300) + (f", in {_line(error.failure.frames)}" if error.failure.frames else "")
         )
     for task in state.snapshot.tasks[:_MOST_SHOWN]:
         subject = f'task "{task.name}" ' + (

@@ -135,7 +135,7 @@ def _new_groups(raw: RawLedger, threads: Sequence[Thread]) -> tuple[GroupRecord,
 
     recent = tuple(map(operation, range(max(raw["made"] - 16 * _AROUND, 1), raw["made"])))
     unfinished = [
-        Unfinished(each.ident, operation(int(each.facts["new_group"])), NEW_GROUPS) for each in forming
+        Unfinished(thread.ident, operation(int(thread.facts["new_group"])), NEW_GROUPS) for thread in forming
     ]
     return GroupRecord(NEW_GROUPS, "", "", raw["made"] - 1, recent), unfinished
 
@@ -161,14 +161,16 @@ def ledger_of(raw: RawLedger, threads: Sequence[Thread], nccl: Sequence[Entry] =
 def ledger_of_dump(dump: Dump) -> Ledger:
     """For a dump from a file. A subgroup whose members it does not list has `UNKNOWN_MEMBERS`."""
     listed = {
-        name: [*map(int, re.findall("[0-9]{1,9}", each.ranks))] for name, each in dump.pg_config.items()
+        name: [*map(int, re.findall("[0-9]{1,9}", config.ranks))] for name, config in dump.pg_config.items()
     }
     names = dict(entry.process_group for entry in dump.entries)
     ledger = _reduced(dump.entries, {name: listed.get(name, []) for name in names})
     unknown = {name for name, title in names.items() if title != "default_pg" and not listed.get(name)}
     ledger.groups = tuple(
-        structs.replace(each, members=UNKNOWN_MEMBERS) if each.name.partition(":")[2] in unknown else each
-        for each in ledger.groups
+        structs.replace(record, members=UNKNOWN_MEMBERS)
+        if record.name.partition(":")[2] in unknown
+        else record
+        for record in ledger.groups
     )
     ledger.steps = () if unknown else ledger.steps
     return ledger
@@ -181,7 +183,7 @@ def _reduced(entries: list[Entry], members: dict[str, list[int]]) -> Ledger:
     in_order: list[list[Entry]] = []
     seen: set[tuple[str, int]] = set()
     live = (entry for entry in entries if entry.process_group[0] in members)
-    for _, parts in groupby(live, lambda each: (each.group, each.collective_seq_id, each.p2p_seq_id)):
+    for _, parts in groupby(live, lambda entry: (entry.group, entry.collective_seq_id, entry.p2p_seq_id)):
         first = (batch := list(parts))[0]
         if not first.is_p2p:
             collectives[first.group].append(batch)
@@ -189,7 +191,7 @@ def _reduced(entries: list[Entry], members: dict[str, list[int]]) -> Ledger:
         if not batch[-1].is_finished and (first.group, first.ident) not in seen:
             seen.add((first.group, first.ident))
             unfinished += _unfinished(batch, members[first.process_group[0]])
-    records = [_record(each, members[each[0][0].process_group[0]]) for each in collectives.values()]
-    records.sort(key=lambda record: all(each.group != record.name for each in unfinished))
+    records = [_record(issued, members[issued[0][0].process_group[0]]) for issued in collectives.values()]
+    records.sort(key=lambda record: all(entry.group != record.name for entry in unfinished))
     steps = tuple(_steps(in_order, sum(record.issued for record in records), members))
     return Ledger(tuple(records[:_MOST_GROUPS]), tuple(unfinished[:_MOST_UNFINISHED]), steps)

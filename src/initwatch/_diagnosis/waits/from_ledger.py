@@ -31,9 +31,9 @@ def _is_recorded(wait: Wait, thread: Thread) -> bool:
 
 def _messages(wait: Wait, messages: list[Unfinished]) -> Wait:
     """Of several, those that have arrived are known only once they have been waited for."""
-    messages = [each for each in messages if each.operation.name == wait.call] or messages
-    peers = sorted({each.peer for each in messages if each.peer is not None})
-    names = {each.operation.name for each in messages}
+    messages = [message for message in messages if message.operation.name == wait.call] or messages
+    peers = sorted({message.peer for message in messages if message.peer is not None})
+    names = {message.operation.name for message in messages}
     exact = Wait("message", Basis.DECLARED, "sendrecv" if len(names) > 1 else min(names), wait.where)
     if len(peers) > 1:
         return structs.replace(exact, members=tuple(range(peer, peer + 1) for peer in peers))
@@ -69,18 +69,20 @@ def _is_started_by_python(thread: Thread) -> bool:
 def more_exact(wait: Wait, thread: Thread, threads: Sequence[Thread], ledger: Ledger) -> Wait:
     """What another thread of the job's has issued is left out. What autograd's threads have issued is not."""
     others = {
-        each.ident for each in threads if each is not thread and (each.lead or _is_started_by_python(each))
+        other.ident
+        for other in threads
+        if other is not thread and (other.lead or _is_started_by_python(other))
     }
-    own = [each for each in ledger.unfinished if each.ident not in others or wait.kind == "gpu"]
+    own = [entry for entry in ledger.unfinished if entry.ident not in others or wait.kind == "gpu"]
     if wait.kind not in ("message", "peers", "probing"):
         # gloo's messages stay unfinished until they are waited for, even once they have arrived.
-        own = [each for each in own if each.peer is None or each.group != "gloo"]
+        own = [entry for entry in own if entry.peer is None or entry.group != "gloo"]
     if not own or not _is_recorded(wait, thread):
         return wait
-    collectives = [each for each in own if each.peer is None]
+    collectives = [entry for entry in own if entry.peer is None]
     # A GPU runs what was issued in order. A blocking call on the CPU waits for what it has just issued.
     is_in_order = not own[0].group.startswith("gloo")
     if wait.kind == "message" or not collectives or (is_in_order and own[0].peer is not None):
-        messages = [each for each in own if each.peer is not None]
+        messages = [entry for entry in own if entry.peer is not None]
         return _messages(wait, messages) if messages and wait.kind != "collective" else wait
     return _collective(wait, ledger, collectives[-1 if wait.kind == "collective" and not is_in_order else 0])

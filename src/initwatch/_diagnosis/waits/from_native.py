@@ -78,7 +78,7 @@ def _is_glue(frame: NativeFrame) -> bool:
     return is_standard or bool(_GLUE_LIBRARY.match(frame.library) or _GLUE_FUNCTION.match(frame.function))
 
 
-def telling(frames: tuple[NativeFrame, ...]) -> tuple[NativeFrame, ...]:
+def significant_frames(frames: tuple[NativeFrame, ...]) -> tuple[NativeFrame, ...]:
     """The few frames that matter, which give the same claim as all. None for a call within Python and libc.
 
     They are the call that Python made, the one that a rule knows, and the innermost of the library and the system.
@@ -104,7 +104,7 @@ def telling(frames: tuple[NativeFrame, ...]) -> tuple[NativeFrame, ...]:
     return tuple(dict.fromkeys(frames[at] for at in kept))
 
 
-def most_telling(frames: tuple[NativeFrame, ...]) -> tuple[NativeFrame, ...]:
+def most_significant_frame(frames: tuple[NativeFrame, ...]) -> tuple[NativeFrame, ...]:
     """For where there is room for one: the frame that a rule knows, or else the call that Python made."""
     match = matching_rule(frames)
     return (frames[match[1]],) if match else frames[:1]

@@ -117,7 +117,11 @@ def _from_statement(code: str) -> Wait | None:
     if _IMPORTS_MPI.search(" ".join(words)):
         return Wait("mpi_init", Basis.SOURCE, "MPI_Init")
     subjects, is_whole = split_at_commas(words[1:], ":")
-    if words[:1] == ("with",) and is_whole and not any("(" in each or "as" in each for each in subjects):
+    if (
+        words[:1] == ("with",)
+        and is_whole
+        and not any("(" in subject or "as" in subject for subject in subjects)
+    ):
         return Wait("thread_lock", Basis.SOURCE, locks=tuple(map("".join, subjects)))
     return None
 

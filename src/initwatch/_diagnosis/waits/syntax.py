@@ -84,9 +84,9 @@ def calls_in(code: str) -> tuple[Call, ...]:
                 Call(
                     name,
                     _expression_before(words, at - 1) if words[at - 1 : at] == (".",) else "",
-                    tuple("".join(each) for each in arguments if each[1:2] != ["="]),
-                    {each[0]: "".join(each[2:]) for each in arguments if each[1:2] == ["="]},
-                    is_closed and not any(each[0] in ("*", "**") for each in arguments),
+                    tuple("".join(argument) for argument in arguments if argument[1:2] != ["="]),
+                    {argument[0]: "".join(argument[2:]) for argument in arguments if argument[1:2] == ["="]},
+                    is_closed and not any(argument[0] in ("*", "**") for argument in arguments),
                 )
             )
     return tuple(calls)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-    from ..._engines.model import Step
+    from ..._engines.model import HookedStep
 
 _GENERATORS, _COROUTINE = 0x20 | 0x200, 0x80  # Code flags.
 _STEPS = {module: steps for engine in ENGINES for module, steps in engine.steps.items()}
@@ -38,7 +38,7 @@ def hook(name: str, module: ModuleType) -> None:
         _apply(step, module)
 
 
-def _apply(step: Step, owner: Any) -> None:
+def _apply(step: HookedStep, owner: Any) -> None:
     """Replaces the step's function in `owner`, which is a module or a class."""
     with suppress(Exception):
         *classes, name = step.function.split(".")
@@ -55,7 +55,7 @@ def _apply(step: Step, owner: Any) -> None:
             setattr(owner, name, type(found)(wrapper) if is_described else wrapper)
 
 
-def _wrap(step: Step, function: FunctionType) -> Any:
+def _wrap(step: HookedStep, function: FunctionType) -> Any:
     def in_step(*arguments: Any, **keywords: Any) -> Any:
         with _Call(step, function, arguments, keywords):
             return function(*arguments, **keywords)
@@ -81,7 +81,7 @@ class _Call:
     """What happens around one call of a step's function."""
 
     def __init__(
-        self, step: Step, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
+        self, step: HookedStep, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> None:
         self._step, self._function, self._arguments, self._keywords = step, function, arguments, keywords
         self._phase = phase(step.phase)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection
 from itertools import islice, takewhile
 
-from ..._diagnosis.waits.from_native import matching_rule, telling
+from ..._diagnosis.waits.from_native import matching_rule, significant_frames
 from ..._diagnosis.waits.places import is_native, positions
 from ..._diagnosis.waits.resolve import wait_of
 from ..._diagnosis.waits.rules import is_idle
@@ -28,7 +28,7 @@ def main_first(traces: list[Trace]) -> list[Trace]:
 def _frames_of(trace: Trace) -> tuple[Stack, tuple[NativeFrame, ...]]:
     """With the native frames that matter. Of a debugger's, those inside a known wait come and go, and are dropped."""
     if trace.style != DEBUGGER:
-        return trace.stack, telling(tuple(reversed(trace.native))) or tuple(trace.native[:1])
+        return trace.stack, significant_frames(tuple(reversed(trace.native))) or tuple(trace.native[:1])
     inner = [*takewhile(lambda frame: "PyEval_EvalFrame" not in frame.function, trace.frames)]
     native = tuple(NativeFrame(frame.file, frame.function.strip("?")) for frame in reversed(inner))
     if match := matching_rule(native):

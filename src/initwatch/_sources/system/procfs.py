@@ -205,7 +205,7 @@ def tasks(pid: int, before: dict[int, Task]) -> dict[int, Task]:
 def has_run(pid: int, before: dict[int, Task]) -> bool:
     """False only if none of these threads has run since. A new thread needs an old one to start it."""
     try:
-        return not before or any(task(pid, tid, each) is not each for tid, each in before.items())
+        return not before or any(task(pid, tid, earlier) is not earlier for tid, earlier in before.items())
     except OSError:
         return True
 

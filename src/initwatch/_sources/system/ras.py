@@ -26,7 +26,9 @@ _MOST_BYTES, _MOST_LINES = 1 << 18, 12
 def address_among(own: Iterable[sockets.Socket], variable: str) -> str:
     """Which of a rank's sockets is RAS's, or "". `variable` is its NCCL_RAS_ADDR."""
     port = variable.rpartition(":")[2].strip() or _DEFAULT_PORT
-    return next((each.local for each in own if each.listening and each.local.endswith(f":{port}")), "")
+    return next(
+        (socket.local for socket in own if socket.listening and socket.local.endswith(f":{port}")), ""
+    )
 
 
 def _is_accepted(connection: socket.socket, pids: Collection[int]) -> bool:

@@ -91,7 +91,9 @@ class Elf:
     def _tables(self) -> list[tuple[int, int, int]]:
         """Each symbol table's offset and size, and the number of the section with its names."""
         return [
-            each[1:] for each in self._sections if each[0] in _SYMBOL_TABLES and each[3] < len(self._sections)
+            section[1:]
+            for section in self._sections
+            if section[0] in _SYMBOL_TABLES and section[3] < len(self._sections)
         ]
 
     def _names(self, start: int) -> Iterator[bytes]:

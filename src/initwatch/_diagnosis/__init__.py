@@ -3,18 +3,24 @@
 Theory of operation. In a job that hangs, most processes wait for some other, and a few wait for nobody in the
 job. Those few are the culprits. So the diagnosis finds out who waits for whom, and follows that to its ends.
 
-    recognise  `_diagnosis.waits`     Each source of evidence claims what a thread waits for, with a basis.
-    resolve    `_diagnosis.waits`     One table chooses among the claims on a thread.
-    summarise  `summary`    Of each process: the thread that holds it up (`focus`), and whether it advances
-                            (`work`).
-    link       `graph`      The wait-for graph, whose nodes are processes and collectives.
-    find roots `roots`      Its ends, and the sets that wait only for each other (`cycles`, `ledgers`).
-                            Before that: who died first (`endings`), who keeps a group from forming (`rendezvous`).
-                            For a log, `logged` weighs the ranks that have ended or are absent.
-    name       `causes`     A table of causes, each with the coverage that it needs.
-    describe   `describe`   Turns each `Diagnosis` into sentences. No other stage has or reads English.
+    recognise  `waits`      Each source of evidence claims what a thread waits for, and one table chooses.
+    resolve    `resolver`   What a process waits for: the thread that holds it up (`focus`), and the waits that show
+                            only beside the rest of the process or of the job. `summary` starts this for each process.
+    measure    `progress`   For how long the process has shown no progress that counts.
+    link       `graph`      The wait-for graph of processes and collectives. `relatives` adds parents and children.
+    find roots `roots`      From those that owe work to the graph's ends, and to sets that wait only for each other.
+                            `suspects` clears those that may be waiting in a way that is not known.
+    name       `causes`     Each cause's rule and words. Whatever goes by a majority asks `vote`.
+    describe   `describe`   Turns each `Diagnosis` into a `Finding`, with the `phrases` that causes share.
 
-`verdict.diagnose` runs the stages. Two rules hold throughout.
+A job that has failed comes before all that: `endings` finds who went first, and `timeouts` whom that rank was
+waiting for. `stage` and `serving` say whether a job is past its startup and whether it is idle. `ras` decides
+whether NCCL's RAS may be asked.
+
+`verdict.diagnose` runs the stages. Three rules hold throughout.
+
+A job is stalled when work is owed and none is being done. A process that nobody waits for is no culprit, and its
+clock starts when somebody begins to wait for it.
 
 Evidence has a strength. A function's name is a weaker sign than a library's frame, and the kernel's word is
 stronger than both. A finding that rests on names, source text or a majority alone is marked `inferred`.

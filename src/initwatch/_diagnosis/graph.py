@@ -19,8 +19,8 @@ from typing import NamedTuple
 from .._base.rank_sets import RankSet
 from .._model.claims import ENGINE_KINDS, LOCK_KINDS, PEER_KINDS, Basis, Wait
 from .._model.evidence import Ledger, Stack
-from .causes import holder_progress
 from .model import JobState, ProcessState
+from .progress import holder_progress
 from .relatives import Relatives, key_of, may_hold_up
 
 _LOCK_FRAME = re.compile(r"file_baton|filelock|fasteners|portalocker|_fixes\.py|contextlib\.py|:__enter__$")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Literal, cast
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Literal, NamedTuple, cast
 
 from msgspec import Struct
 
@@ -21,7 +21,7 @@ Reason = Literal[
     "rank_cycle", "thread_cycle", "blocked_io", "network", "diverged", "mismatched", "skipped", "other_step",
     "stuck", "elsewhere", "went_on", "odd_one_out", "absent", "late", "not_come", "endless_step", "unknown",
     "arriving", "lock_moving", "in_step", "may_loop", "unmeasured", "slow", "busy", "idle",
-    "quoted", "faulty",
+    "quoted", "faulty",  # These bring their cause with them.
 ]  # fmt: skip
 
 REASONS: dict[Cause, tuple[Reason, ...]] = {
@@ -226,3 +226,30 @@ def blame(reason: Reason, group: Group, *, inferred: bool = False) -> Diagnosis:
     return Diagnosis(
         reason, group, ranks_of(group), inferred or any(state.snapshot.rank_is_guessed for state in group)
     )
+
+
+class Rule(NamedTuple):
+    """When a process that waits for no other in the job has this reason."""
+
+    reason: Reason
+    needs: Literal["kernel", "progress", ""]  # The field of `Coverage`.
+    applies: Callable[[ProcessState], object]
+    # What must be equal to share one finding.
+    shared: Callable[[ProcessState], Hashable] = lambda state: None
+
+
+def at_one_line(state: ProcessState) -> Hashable:
+    return state.wait.where
+
+
+_NOTHING = LoggedRank()
+
+
+def logged_of(state: ProcessState) -> LoggedRank:
+    return state.logged or _NOTHING
+
+
+def all_waits(job: JobState) -> list[LoggedRank]:
+    """Those of ranks, and those of processes with no known rank."""
+    ranked = [state.logged for state in job.ranks.values() if state.logged and state.logged.wait]
+    return ranked + (job.log.unranked if job.log else [])

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 
 from .._model.claims import NATIVE_WORK_KINDS, NETWORK_KINDS, PEER_KINDS, THREAD_KINDS, Basis, Kinds, Wait
-from .._model.evidence import Progress, Thread
+from .._model.evidence import Holder, Progress, Thread
 from .focus import BINDING
 from .model import ProcessState
 
@@ -142,3 +142,11 @@ def measure(state: ProcessState, waits: list[Wait]) -> None:
     recent = [signal for signal in counted if signal.age < limit]
     state.progress = min(recent, key=order, default=None)
     state.only_computes = all(signal.kind == "cpu" for signal in recent)
+
+
+def holder_progress(waiter: ProcessState) -> tuple[Holder, Progress] | None:
+    """What a lock's holder outside the job has done lately."""
+    for holder in waiter.lock.holders if waiter.lock else ():
+        if recent := [signal for signal in holder.progress if signal.age < waiter.stall_after]:
+            return holder, min(recent, key=lambda signal: (signal.kind == "cpu", signal.age))
+    return None

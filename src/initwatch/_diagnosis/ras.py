@@ -14,6 +14,7 @@ from .._base.settings import OVERDUE_SEC
 from .._model.claims import ENGINE_KINDS, IDLE_KINDS, LOCK_KINDS, PEER_KINDS, THREAD_KINDS, Basis
 from .._model.evidence import LIVE, Snapshot, Thread
 from .._model.report import Report
+from .model import JobState
 from .stage import is_leaving
 from .summary import summarise
 from .waits.from_native import matching_rule
@@ -24,10 +25,8 @@ from .waits.syntax import calls_in
 Obstacle = Literal[
     "other_ranks", "too_large", "absent", "moving", "changing", "non_blocking", "unread", "no_ras", "old_sample"
 ]  # fmt: skip
-
 CURRENT_SEC = 5.0  # An older sample does not count.
 _MOST_RANKS = 4000  # The snapshots of a larger world leave out background threads.
-
 # Searched for in the names of Python's frames and of native ones, and in source lines.
 _CHANGES = re.compile(
     r"(init|destroy|abort|new)_process_group|(new|split|shrink)_(sub)?group|[.:](abort|shutdown)\b"
@@ -116,3 +115,32 @@ def _is_in_a_known_wait(thread: Thread, rank: Snapshot) -> bool:
     unfinished = rank.ledger.unfinished if rank.ledger else ()
     backends = {entry.group.partition(":")[0] for entry in unfinished if entry.ident == thread.ident}
     return calls == {"wait"} and backends == {"gloo"}
+
+
+_NOT_ASKED = "missing: NCCL's RAS was not asked, since that could crash the job: "
+_OBSTACLES: dict[Obstacle, str] = {
+    "other_ranks": "NCCL may link these ranks with processes outside this world",
+    "too_large": "not all threads of so large a world are seen",
+    "absent": "{} is not seen to be running, or is exiting",
+    "moving": "{} is not seen to be stuck",
+    "changing": "{} appears to be making or ending a communicator or a group",
+    "non_blocking": "{} may be making a communicator on a native thread",
+    "unread": "a thread of {} is not seen to be outside NCCL's initialization",
+    "no_ras": "{} is not seen to run RAS",
+    "old_sample": f"{{}} has not been looked at in the last {CURRENT_SEC:.0f} s",
+}
+
+
+def quotation(job: JobState) -> list[str]:
+    answer = next((state.snapshot.ras for state in job.ranks.values() if state.snapshot.ras), ())
+    return [f"NCCL's RAS says: {' | '.join(answer)}"] if answer else []
+
+
+def note_if_withheld(report: Report, decision: Decision | None) -> None:
+    if decision is None or decision.obstacle is None:
+        return
+    who = f"rank {decision.rank}" if decision.rank >= 0 else "another process"
+    finding = next(finding for finding in report.findings if finding.cause == "unknown")
+    # The monitor may carry a finding over from an earlier report, with that report's line.
+    kept = [line for line in finding.evidence if not line.startswith(_NOT_ASKED)]
+    finding.evidence = [*kept, _NOT_ASKED + _OBSTACLES[decision.obstacle].format(who)]

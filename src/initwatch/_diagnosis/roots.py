@@ -15,8 +15,9 @@ from msgspec import structs
 
 from .._model.claims import PEER_KINDS
 from .._model.report import CAUSES
-from . import cycles, logged, rendezvous, suspects
-from .causes import own_cause, rests_on_source
+from . import suspects
+from .causes import cycles, locks, logged, rendezvous
+from .causes.table import own_cause, rests_on_source
 from .graph import Graph, Node
 from .model import Diagnosis, Group, JobState, ProcessState, Reason, blame, by_rank
 from .resolver import waits_for_requests
@@ -61,7 +62,7 @@ def _ends(graph: Graph, candidates: Group) -> list[Diagnosis]:
             helper.progress = state.progress and structs.replace(state.progress, kind="cpu")
             groups["busy", None, helper.snapshot.role].append(helper)
         elif waiter := _lock_waiter(graph, state, key[0]):
-            found.append(cycles.holds_lock(state, waiter))
+            found.append(locks.holds_lock(state, waiter))
         else:
             groups[key].append(state)
     idle = groups.pop(("idle", None, ""), [])
@@ -194,7 +195,7 @@ def _closed_sets(graph: Graph, relevant: set[Node]) -> tuple[list[Diagnosis], Gr
 
 def find_roots(job: JobState, *, from_the_top: bool = False) -> list[Diagnosis]:
     """The gravest first. `from_the_top` is as for `Graph`."""
-    mismatch = rendezvous.mismatch(job) or logged.cut_off_from_store(job)
+    mismatch = rendezvous.mismatch(job) or rendezvous.cut_off_from_store(job)
     at_fault = set(mismatch.subjects if mismatch else ())
     graph = Graph(job, at_fault, from_the_top=from_the_top)
     relevant = graph.holding_up_the_job()

@@ -11,7 +11,8 @@ from .._model.claims import FILE_KINDS, LOCK_KINDS, PEER_KINDS
 from .._model.evidence import LIVE, Coverage, Snapshot, helpers_of
 from .._model.logged import LogEvidence
 from .._model.report import CAUSES, Finding, Quote, State
-from . import endings, logged, serving, timeouts
+from . import endings, serving, timeouts
+from .causes import logged
 from .describe import describe
 from .graph import Graph
 from .model import Diagnosis, JobState, Owed, ProcessState

@@ -62,7 +62,9 @@ ENGINE = Engine(
         ),
         f"{_RUNNERS}.decoder.warmup": (HookedStep("DecoderWarmup._run_autotuner_warmup", "autotuning"),),
         f"{_RUNNERS}.decoder.graphs": (HookedStep("DecoderCudaGraphs.warmup_and_capture", "graph capture"),),
-        "tensorrt_llm._torch.pyexecutor._util": (HookedStep("KvCacheCreator.configure_kv_cache_capacity", "profiling"),),
+        "tensorrt_llm._torch.pyexecutor._util": (
+            HookedStep("KvCacheCreator.configure_kv_cache_capacity", "profiling"),
+        ),
     },
     logged_steps=(
         LoggedStep("loading the model", ("GB for model weights",), ("Model init total",)),

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from .._base.origin import Origin
 from .._base.safe_log import SafeLog
-from .._diagnosis.describe.failures import clean_exits, ended
+from .._diagnosis.endings import clean_exits, ended
 from .._model.evidence import Exit, Snapshot
 from .._model.report import Finding, Report
 from .._output.folder.job_folder import JobFolder

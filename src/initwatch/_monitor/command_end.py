@@ -9,8 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._diagnosis.describe.failures import ended
-from .._diagnosis.endings import REQUESTS_TO_END
+from .._diagnosis.endings import REQUESTS_TO_END, ended
 from .._model.evidence import Exit
 from .attempt import Attempt
 

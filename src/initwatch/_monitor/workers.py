@@ -17,7 +17,7 @@ from msgspec import structs
 
 from .._base.formatting import printable, rank_list
 from .._base.settings import whole_number
-from .._diagnosis.describe.failures import ended
+from .._diagnosis.endings import ended
 from .._model.evidence import Exit, Snapshot
 from .._model.report import Finding
 from .._sources.system import procfs

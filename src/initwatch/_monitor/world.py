@@ -22,8 +22,8 @@ from .._base.formatting import clean
 from .._base.safe_log import SafeLog
 from .._base.settings import look_interval
 from .._diagnosis import endings, ras, stage, timeouts
-from .._diagnosis.describe.ras import note_if_withheld
 from .._diagnosis.model import Owed
+from .._diagnosis.ras import note_if_withheld
 from .._diagnosis.summary import may_be_a_cause
 from .._diagnosis.verdict import diagnose, failure_of_process, state_of
 from .._model.evidence import Snapshot

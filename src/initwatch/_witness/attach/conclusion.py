@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 
 from ..._base.settings import MOST_RANKS
 from ..._diagnosis import stage
-from ..._diagnosis.describe.phrases import says
+from ..._diagnosis.phrases import says
 from ..._diagnosis.verdict import diagnose, state_of
 from ..._model.evidence import ATTACHED, Exit, Snapshot
 from ..._model.report import Report

@@ -19,8 +19,7 @@ from ..._base.launchers import local_size
 from ..._base.pids import ancestors
 from ..._base.threads import accept_signals
 from ..._base.worker import Worker
-from ..._diagnosis.describe.ras import note_if_withheld
-from ..._diagnosis.ras import decide
+from ..._diagnosis.ras import decide, note_if_withheld
 from ..._diagnosis.waits.resolve import wait_of
 from ..._model.evidence import Exit, Snapshot
 from ..._model.report import Report

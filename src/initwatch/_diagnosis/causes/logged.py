@@ -1,20 +1,164 @@
-"""Words for what only a log shows, and the log's lines that a finding rests on."""
+"""Weighs what only a log shows: ranks that have ended, and ranks that are missing from a wait.
+
+A rank that times out is a victim, and stands in the graph as if it were still waiting. A rank that is absent
+is an end of the graph. But a log shows the two sides unequally: one rank that has issued a collective too many
+looks the same as all others failing to come. So those who are absent are blamed only if they are not the many.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 
 from ..._model.claims import PEER_KINDS
-from ..._model.logged import LoggedRank, LogLine
-from ..logged import all_waits, logged_of
-from ..model import Diagnosis, Group, JobState, ProcessState, by_rank, ranks_of
-from .collectives import numbered
-from .failures import ended
-from .phrases import Words, differences, name_of, names, says, unobserved, who
+from ..._model.logged import NETWORK_SETTING, LoggedRank, LogLine
+from .. import vote
+from ..endings import ended
+from ..graph import UNSPECIFIED, Collective, Graph
+from ..model import (
+    Diagnosis,
+    Group,
+    JobState,
+    Mismatch,
+    ProcessState,
+    Rule,
+    all_waits,
+    blame,
+    by_rank,
+    logged_of,
+    ranks_of,
+)
+from ..phrases import Words, differences, name_of, names, says, unobserved, who
+from . import ledgers
+from .ledgers import numbered
 
+_MOST_DEATHS = 20
 _MOST_CITED = 5
 _COLLECT = "next time, use `initwatch run`, or take `py-spy dump` of each rank while the job hangs"
 _VERBS = {"timed_out": "timed out", "lost_peer": "lost a peer"}
+NOT_COME = Rule(
+    "not_come", "", lambda state: state.logged and state.logged.absence and not state.thread.frames
+)
+
+
+def failures(job: JobState) -> list[Diagnosis]:
+    """The ranks that raised or died, and not because of a wait for others or at their launcher's hand."""
+    own = [state for state in job.ranks.values() if not logged_of(state).outcome]
+    raised = defaultdict(list)
+    for state in own:
+        if failure := state.snapshot.failure:
+            raised[failure.message.partition(":")[0]].append(state)
+    ended = [
+        state
+        for state in own
+        if state.snapshot.exit and not (state.snapshot.ended_by or state.snapshot.failure)
+    ]
+    died = [state for state in ended if state.snapshot.exit and not state.snapshot.exit.may_be_a_timeout]
+    # Only something outside the job ends all ranks at once. torchrun may see that of one, and signal the rest too.
+    signals = {state.snapshot.exit and state.snapshot.exit.signal for state in job.ranks.values()}
+    if died and len(job.ranks) > 1 and (len(died) == len(job.ranks) or signals == {"SIGTERM"}):
+        return []
+    found = [blame("died", [state]) for state in died[:_MOST_DEATHS]]
+    # With no exit in the log, the exception may have been caught.
+    found += [blame("raised", group, inferred=not group[0].snapshot.exit) for group in raised.values()]
+    outcomes = {logged.outcome for logged in all_waits(job)}
+    if not found and len(ended) == 1 and outcomes == {"lost_peer"}:
+        found = [blame("died", ended, inferred=True)]
+    if found:
+        blamed = {state for diagnosis in found for state in diagnosis.subjects}
+        found[0].related = [
+            state for state in job.ranks.values() if state.snapshot.exit and state not in blamed
+        ]
+    return found[:_MOST_DEATHS]
+
+
+def unexplained(job: JobState) -> list[int]:
+    """Ranks of which the log has lines, but none that says where they were."""
+    return [
+        state.rank
+        for state in job.ranks.values()
+        if not (
+            state.thread.frames
+            or state.thread.call
+            or state.quote
+            or logged_of(state).wait
+            or logged_of(state).absence
+        )
+    ]
+
+
+def _odd_network(job: JobState) -> Diagnosis | None:
+    """NCCL's ranks must all use one network. A host whose InfiniBand is down falls back to sockets alone."""
+    snapshots = [*(state.snapshot for state in job.ranks.values()), *job.unobserved]
+    values = {
+        snapshot.rank: snapshot.settings[NETWORK_SETTING]
+        for snapshot in snapshots
+        if NETWORK_SETTING in snapshot.settings
+    }
+    right, most = vote.commonest(values.values())
+    odd = [rank for rank, value in values.items() if value != right]
+    if not odd or not vote.outvotes(most, len(odd), len(snapshots) - len(values)):
+        return None
+    subjects = [job.ranks[rank] for rank in odd if rank in job.ranks]
+    return Diagnosis("mismatch", subjects, odd, mismatch=Mismatch("NCCL network", odd, values, right))
+
+
+def _are_few(group: Group, graph: Graph) -> bool:
+    """Half will do, unless they are only silent and the wait's members are not known: that may be a whole group."""
+    waiters = len(graph.waiting_for(group).difference(group)) + (
+        len(graph.job.log.unranked) if graph.job.log else 0
+    )
+    is_vague = all(
+        logged_of(state).absence == "silent" and graph.callers(state) in ([], [UNSPECIFIED])
+        for state in group
+    )
+    is_a_tie = len(group) == waiters
+    return (waiters == 1 or not is_vague) if is_a_tie else vote.outvotes(waiters, len(group))
+
+
+def _to_blame(absent: Group, graph: Graph) -> tuple[Group, Group]:
+    """Those that are blamed, and those that are not although somebody waits for them."""
+    has_unranked = bool(graph.job.log and graph.job.log.unranked)
+    named = [state for state in absent if logged_of(state).absence == "named"]
+    rest = [
+        state
+        for state in absent
+        if logged_of(state).absence != "named" and (has_unranked or graph.callers(state))
+    ]
+    # The store's error names only the first that is missing. Beside any other name, silence adds nothing.
+    if named and not any(logged.wait and logged.wait.kind == "rendezvous" for logged in all_waits(graph.job)):
+        return named, []
+    return ([*named, *rest], []) if _are_few([*named, *rest], graph) else (named, rest)
+
+
+def weigh_absences(graph: Graph, found: list[Diagnosis]) -> list[Diagnosis]:
+    """Keeps those of the absent ranks that somebody waits for, unless they are the many."""
+    absent = [state for diagnosis in found if diagnosis.reason == "not_come" for state in diagnosis.subjects]
+    if not absent:
+        return found
+    kept = [diagnosis for diagnosis in found if diagnosis.reason != "not_come"]
+    missed = dict.fromkeys(
+        node for state in absent for node in graph.callers(state) if isinstance(node, Collective)
+    )
+    # A collective that its members disagree on explains the hang, and the absent may only be cut from the log.
+    if mismatches := [
+        *filter(None, (ledgers.mismatched(graph, collective) for collective in missed if collective.group))
+    ]:
+        absent = [state for state in absent if state.snapshot.ended_by]
+    blamed, spared = _to_blame(absent, graph)
+    is_inferred = any(logged_of(state).absence not in ("named", "counted") for state in blamed)
+    kept += [*mismatches, *([Diagnosis("not_come", blamed, ranks_of(blamed), is_inferred)] if blamed else [])]
+    return kept or [Diagnosis("unknown", [], [], related=spared)]
+
+
+def conclude(job: JobState, found: list[Diagnosis]) -> list[Diagnosis]:
+    """A log with any sign of a hang gets a finding, if only one that names nobody."""
+    if any(diagnosis.culprits for diagnosis in found):
+        return [diagnosis for diagnosis in found if diagnosis.reason != "unknown"]
+    if mismatch := _odd_network(job):
+        return [mismatch]
+    return (
+        [] if job.log and job.log.shows_no_hang and not job.ranks else found or [Diagnosis("unknown", [], [])]
+    )
 
 
 def _wait_name(state: ProcessState) -> str:
@@ -74,7 +218,7 @@ def _behind(found: Diagnosis) -> Words:
     return Words(summary, [fact], f"if it still runs, `initwatch attach PID` shows why; {_COLLECT}")
 
 
-def not_come(found: Diagnosis, job: JobState) -> Words:
+def say_not_come(found: Diagnosis, job: JobState) -> Words:
     first = found.subjects[0]
     if logged_of(first).absence in ("unended", "behind"):
         return _behind(found)
@@ -82,13 +226,6 @@ def not_come(found: Diagnosis, job: JobState) -> Words:
     summary = f"{names(found.subjects)} did not come: {'; '.join(_who_waited(waiters, job)[:2])}"
     step = f"read the last lines of {names(found.subjects)}; {_COLLECT}"
     return Words(summary, [_why_absent(found.subjects)], step)
-
-
-def cut_off(found: Diagnosis, job: JobState) -> Words:
-    store = logged_of(found.subjects[0]).store
-    summary = f"{names(found.subjects)} could not connect to the store at {store}, so the group cannot form"
-    step = "check its MASTER_ADDR and MASTER_PORT: they must lead from its host to rank 0's"
-    return Words(summary, ["the store was there, as the other ranks' lines show"], step)
 
 
 def _endings(job: JobState) -> list[str]:

@@ -1,12 +1,11 @@
-"""Words for a stall with no culprit: what was ruled out, what was not looked at, and where to look next."""
+"""A stall with no culprit, and a job that is idle: what was ruled out, and where to look next."""
+
+from __future__ import annotations
 
 from ..._base.formatting import seconds
 from ..._model.claims import PEER_KINDS
 from ..model import Diagnosis, Group, JobState, ProcessState, by_rank
-from ..waits.places import positions
-from . import logged
-from .collectives import numbered
-from .phrases import (
+from ..phrases import (
     LOOK_AGAIN,
     Words,
     by_wait,
@@ -18,6 +17,9 @@ from .phrases import (
     unobserved,
     who,
 )
+from ..waits.places import positions
+from . import logged
+from .ledgers import numbered
 
 _NOTHING_ELSE = "no rank is missing, stopped, or seen waiting for a lock, a file or a socket"
 
@@ -73,7 +75,7 @@ def _ruled_out(group: Group, job: JobState) -> list[str]:
     )
 
 
-def idle(found: Diagnosis, job: JobState) -> Words:
+def say_idle(found: Diagnosis, job: JobState) -> Words:
     if servers := [state for state in found.subjects if state.wait.kind == "workers"]:
         summary = f"this world has done its part: {who(servers, 'waits', 'wait')} for the job's other worlds"
         return Words(summary, [f"it waits in {line_of(servers[0])}"], "read the other worlds' reports")
@@ -82,7 +84,7 @@ def idle(found: Diagnosis, job: JobState) -> Words:
     return Words(summary, [f"nothing is asked of it, in {line_of(asking[0])}"], "nothing needs doing")
 
 
-def unknown(found: Diagnosis, job: JobState) -> Words:
+def say_unknown(found: Diagnosis, job: JobState) -> Words:
     if logged.has_more_than_stacks(job):
         return logged.nobody(found, job)
     group = by_rank({*found.subjects, *found.waiting})

@@ -1,18 +1,21 @@
-"""Words for findings about file locks."""
+"""A wait for a file lock: its holder works, is stuck, is outside the job, or cannot be found."""
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 from ..._base.formatting import seconds
+from ..._model.claims import LOCK_KINDS
 from ..._model.evidence import Holder, Lock
-from ..causes import holder_progress
-from ..model import Diagnosis, JobState, ProcessState
-from .phrases import LOOK_AGAIN, Words, by_wait, lately, line_of, who
+from ..model import Diagnosis, JobState, ProcessState, Rule, ranks_of
+from ..phrases import LOOK_AGAIN, Words, by_wait, lately, line_of, who
+from ..progress import holder_progress
 
 # What `initwatch.file_lock` declares, beyond what the kernel shows.
 _DECLARED = {"stands_for": "it is the local stand-in for {}", "holder": "its record names {}"}
 
 
-def _parts(found: Diagnosis) -> tuple[ProcessState, Lock, str]:
+def _waiter_and_lock(found: Diagnosis) -> tuple[ProcessState, Lock, str]:
     """The first waiter, its lock, and `ranks 0-1 wait`."""
     first = found.subjects[0]
     assert first.lock is not None
@@ -28,8 +31,25 @@ def _process(holder: Holder) -> str:
     return f"pid {holder.pid} {holder.command}".rstrip()
 
 
-def moving(found: Diagnosis, job: JobState) -> Words:
-    first, lock, waits = _parts(found)
+def _lock_and_host(state: ProcessState) -> Hashable:
+    is_of_one_host = state.lock is not None and (state.lock.local or state.lock.holders)
+    return state.wait.target, state.snapshot.host if is_of_one_host else ""
+
+
+def _is_moving(state: ProcessState) -> bool:
+    lock = state.lock
+    if lock is None or state.is_done or state.liveness == "stopped":
+        return False
+    renewed = lock.age if lock.marker and not lock.holders else None  # A new marker file means a new holder.
+    has_changed = any(age is not None and age < state.stall_after for age in (lock.changed_hands, renewed))
+    return has_changed or holder_progress(state) is not None
+
+
+LOCK_MOVING = Rule("lock_moving", "progress", _is_moving, lambda state: state.wait.target)
+
+
+def say_lock_moving(found: Diagnosis, job: JobState) -> Words:
+    first, lock, waits = _waiter_and_lock(found)
     if (work := holder_progress(first)) is None:
         return Words(
             f"{waits} for a lock that is changing hands", [f"{_named(lock)} has a new holder"], "wait"
@@ -39,7 +59,13 @@ def moving(found: Diagnosis, job: JobState) -> Words:
     return Words(f"{waits} for a lock whose holder, pid {work[0].pid}, is at work", evidence, step)
 
 
-def holds_lock(found: Diagnosis, job: JobState) -> Words:
+def holds_lock(holder: ProcessState, waiter: ProcessState) -> Diagnosis:
+    if waiter.quote is not None:
+        return Diagnosis("quoted", [waiter], ranks_of([holder]))
+    return Diagnosis("holds_lock", [holder], ranks_of([holder]), related=[waiter])
+
+
+def say_holds_lock(found: Diagnosis, job: JobState) -> Words:
     holder, waiter = found.subjects[0], found.related[0]
     name, lock = f"rank {holder.rank}", waiter.lock or Lock(waiter.wait.target)
     evidence = [f"{_named(lock)} is held by {name}, pid {holder.snapshot.pid}, which makes no progress"]
@@ -50,7 +76,12 @@ def holds_lock(found: Diagnosis, job: JobState) -> Words:
     return Words(summary, evidence, f"read {name}'s stack; do not delete the lock")
 
 
-def unexamined(found: Diagnosis, job: JobState) -> Words:
+LOCK_UNEXAMINED = Rule(
+    "lock_unexamined", "", lambda state: state.wait.kind in LOCK_KINDS and not state.lock, _lock_and_host
+)
+
+
+def say_lock_unexamined(found: Diagnosis, job: JobState) -> Words:
     first, waits = found.subjects[0], who(found.subjects, "waits", "wait")
     if job.coverage.kernel:
         summary = f"{waits} for a lock, {first.wait.target or 'whose path could not be read'}"
@@ -67,8 +98,13 @@ def unexamined(found: Diagnosis, job: JobState) -> Words:
     return Words(f"{waits} for a file lock", evidence, step)
 
 
-def outside_holder(found: Diagnosis, job: JobState) -> Words:
-    first, lock, waits = _parts(found)
+OUTSIDE_HOLDER = Rule(
+    "outside_holder", "kernel", lambda state: state.lock and state.lock.holders, _lock_and_host
+)
+
+
+def say_outside_holder(found: Diagnosis, job: JobState) -> Words:
+    first, lock, waits = _waiter_and_lock(found)
     holder, facts = lock.holders[0], first.thread.facts
     if holder.state.startswith("stopped"):
         state, action = holder.state, "resume or end"
@@ -82,15 +118,29 @@ def outside_holder(found: Diagnosis, job: JobState) -> Words:
     return Words(summary, evidence, f"{action} pid {holder.pid} on {first.snapshot.host}")
 
 
-def stale(found: Diagnosis, job: JobState) -> Words:
-    first, lock, waits = _parts(found)
+def _is_stale(state: ProcessState) -> bool:
+    """Only on local storage does a search of this host's processes prove that a marker has no owner."""
+    lock = state.lock
+    if lock is None or lock.claimed_host not in ("", state.snapshot.host):
+        return False
+    return lock.marker and lock.local and lock.searched and lock.age is not None
+
+
+STALE_LOCK = Rule("stale_lock", "kernel", _is_stale, _lock_and_host)
+
+
+def say_stale_lock(found: Diagnosis, job: JobState) -> Words:
+    first, lock, waits = _waiter_and_lock(found)
     evidence = [f"{_named(lock)} has no owner: no process has it open or builds in its folder"]
     step = f"make sure that no build is running on {first.snapshot.host}, then delete {lock.path}"
     return Words(f"{waits} for the stale lock {lock.path}", evidence, step)
 
 
-def no_holder(found: Diagnosis, job: JobState) -> Words:
-    first, lock, waits = _parts(found)
+NO_HOLDER = Rule("no_holder", "kernel", lambda state: state.lock, _lock_and_host)
+
+
+def say_no_holder(found: Diagnosis, job: JobState) -> Words:
+    first, lock, waits = _waiter_and_lock(found)
     evidence = [f"{_named(lock)} has no holder that can be seen from {first.snapshot.host}"]
     if lock.claimed_by:
         evidence[0] += f"; its record names {lock.claimed_by}"

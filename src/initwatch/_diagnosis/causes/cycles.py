@@ -1,17 +1,37 @@
-"""Processes that wait only for each other: a divergence, a deadlock, or a collective that never ends."""
+"""Those that wait only for each other: a divergence, a deadlock of ranks or threads, or a collective that hangs."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 
-from .._model.claims import LOCK_KINDS, Basis
-from . import ledgers, rendezvous, vote
-from .graph import UNSPECIFIED, Collective, Graph, Node
-from .logged import logged_of
-from .model import Diagnosis, Group, JobState, ProcessState, blame, by_rank, ranks_of
-from .waits.places import positions
+from ..._base.formatting import rank_list
+from ..._model.claims import LOCK_KINDS, Basis, Wait
+from ..._model.evidence import Thread
+from .. import vote
+from ..graph import UNSPECIFIED, Collective, Graph, Node
+from ..model import (
+    Diagnosis,
+    Group,
+    JobState,
+    ProcessState,
+    Rule,
+    at_one_line,
+    blame,
+    by_rank,
+    logged_of,
+    ranks_of,
+)
+from ..phrases import Words, by_wait, differences, in_wait, name_of, says, who
+from ..waits.places import positions
+from ..waits.resolve import wait_of
+from . import ledgers, rendezvous
+from .ledgers import numbered
+from .locks import holds_lock
 
 _LEAST_MAJORITY = 3
+_FIND_THE_BRANCH = (
+    "find the branch that sent them different ways, such as a cache that only some ranks found warm"
+)
 
 
 def processes_in(graph: Graph, nodes: set[Node]) -> list[ProcessState]:
@@ -21,12 +41,12 @@ def processes_in(graph: Graph, nodes: set[Node]) -> list[ProcessState]:
     return by_rank(found)
 
 
-def assumes_the_world(group: Group) -> bool:
+def _assumes_the_world(group: Group) -> bool:
     return any(state.wait.kind == "collective" and state.wait.members == "default" for state in group)
 
 
 def _is_a_guess(group: Group) -> bool:
-    return assumes_the_world(group) or any(state.wait.basis <= Basis.SOURCE for state in group)
+    return _assumes_the_world(group) or any(state.wait.basis <= Basis.SOURCE for state in group)
 
 
 def _is_matched(job: JobState, state: ProcessState) -> bool:
@@ -73,7 +93,7 @@ def _diverged(graph: Graph, collectives: set[Collective], group: Group) -> Diagn
     parties = _by_size(graph, collectives)
     smaller = parties[1:] if vote.outvotes(len(parties[0]), len(parties[1])) else []
     # Several ranks in one call may be a whole group of their own, but one is not.
-    if assumes_the_world(group):
+    if _assumes_the_world(group):
         in_call = Counter(state.wait.call.lower() for state in graph.job.ranks.values())
         smaller = [party for party in smaller if in_call[party[0].wait.call.lower()] == 1]
     culprits = ranks_of([state for party in smaller for state in party])
@@ -83,12 +103,6 @@ def _diverged(graph: Graph, collectives: set[Collective], group: Group) -> Diagn
 def _lock_holder(graph: Graph, group: Group) -> Diagnosis | None:
     waiter = next((state for state in group if state.wait.kind in LOCK_KINDS), None)
     return None if waiter is None else holds_lock(graph.holders(waiter)[0], waiter)
-
-
-def holds_lock(holder: ProcessState, waiter: ProcessState) -> Diagnosis:
-    if waiter.quote is not None:
-        return Diagnosis("quoted", [waiter], ranks_of([holder]))
-    return Diagnosis("holds_lock", [holder], ranks_of([holder]), related=[waiter])
 
 
 def name_closed_set(graph: Graph, nodes: set[Node]) -> Diagnosis | None:
@@ -126,7 +140,7 @@ def _cycle_of_known_waits(graph: Graph, collectives: set[Collective], group: Gro
     if all(state.wait.group for state in group) and not _is_a_ring(graph, collectives, group):
         # Some rank has skipped a collective, or its partner has issued one too many. Nothing says which.
         return Diagnosis("diverged", group, [], parties=_by_size(graph, collectives))
-    if assumes_the_world(group) and len({collective.members for collective in collectives}) > 1:
+    if _assumes_the_world(group) and len({collective.members for collective in collectives}) > 1:
         return None  # Beside ranks in subgroups, one whose group was not seen may well be in a subgroup too.
     return blame("rank_cycle", group, inferred=_is_a_guess(group))
 
@@ -153,3 +167,82 @@ def odd_one_out(job: JobState, group: Group) -> Diagnosis | None:
     if len(odd) > 1 or len(most) < _LEAST_MAJORITY or is_same_call:
         return None
     return Diagnosis("odd_one_out", group, ranks_of(odd), inferred=True, parties=[most, odd])
+
+
+def say_rank_cycle(found: Diagnosis, job: JobState) -> Words:
+    evidence = ["a cycle: " + "; ".join(by_wait(found.subjects, most=6))]
+    step = "have the ranks take locks, send and enter collectives in one order; this will not clear by itself"
+    return Words(who(found.subjects, "waits for itself", "wait for each other"), evidence, step)
+
+
+def _parties_in_words(found: Diagnosis) -> list[str]:
+    return [f"{rank_list(ranks_of(party))} {_in(party[0])}" for party in found.parties[:6]]
+
+
+def _in(state: ProcessState) -> str:
+    return f"in {numbered(state)} ({state.wait.where})" if state.wait.group else in_wait(state.wait)
+
+
+def _call(state: ProcessState) -> str:
+    return f"{numbered(state)}," if state.wait.group else name_of(state.wait)
+
+
+def say_diverged(found: Diagnosis, job: JobState) -> Words:
+    told, most = _parties_in_words(found), found.parties[0][0]
+    if found.culprits:
+        odd = [party for party in found.parties if party[0].rank in found.culprits]
+        names = " or ".join(_call(party[0]) for party in odd[:3])
+        summary = f"{says(found.culprits, 'is', 'are')} in {names} while the others are in {_call(most).rstrip(',')}"
+    else:
+        summary = f"the ranks are in different collectives: {told[0]}, but {told[1]}"
+    evidence = ["; ".join(told), *differences([state.snapshot for state in found.subjects])]
+    if _assumes_the_world(found.subjects):
+        evidence.append("stacks do not show process groups: this holds if the calls are on the same one")
+    return Words(summary, evidence, _FIND_THE_BRANCH)
+
+
+def say_odd_one_out(found: Diagnosis, job: JobState) -> Words:
+    most, odd = found.parties
+    others = f"{who(most, 'waits', 'wait')} in {name_of(most[0].wait)}"
+    summary = f"{who(odd, 'is', 'are')} alone {in_wait(odd[0].wait)}, while {others}"
+    evidence = ["; ".join(_parties_in_words(found)), "the members of these collectives could not be seen"]
+    return Words(summary, evidence, _FIND_THE_BRANCH)
+
+
+def thread_cycle(state: ProcessState) -> list[tuple[Thread, Wait]]:
+    """Threads that wait for each other, by joins, by mutexes and by the subjects of nested `with` blocks."""
+    pairs = [(thread, wait_of(thread)) for thread in state.snapshot.threads if not thread.wakes]
+
+    def awaited(thread: Thread, wait: Wait) -> int | None:
+        for at, (other, its_wait) in enumerate(pairs):
+            held = (*other.holds, *its_wait.locks[:-1])
+            is_owner = wait.kind == "mutex" and thread.owner == other.tid
+            if (
+                is_owner
+                or (wait.thread and wait.thread == other.ident)
+                or (wait.locks and wait.locks[-1] in held)
+            ):
+                return at
+        return None
+
+    for start in range(len(pairs)):
+        chain, at = [start], awaited(*pairs[start])
+        while at is not None and at not in chain:
+            chain.append(at)
+            at = awaited(*pairs[at])
+        if at == start:
+            return [pairs[link] for link in chain]
+    return []
+
+
+THREAD_CYCLE = Rule("thread_cycle", "progress", thread_cycle, at_one_line)
+
+
+def say_thread_cycle(found: Diagnosis, job: JobState) -> Words:
+    told = []
+    for thread, wait in thread_cycle(found.subjects[0]):
+        holds = f"holds {thread.holds[0]} and " if thread.holds else ""
+        awaited = ", ".join(wait.locks) or ("a mutex of " if wait.kind == "mutex" else "") + "the next thread"
+        told.append(f'"{thread.name}" {holds}waits for {awaited} ({wait.where})')
+    step = "take the locks in one order everywhere; this will not clear by itself"
+    return Words(f"the threads of {who(found.subjects, 'are', 'are')} deadlocked", ["; ".join(told)], step)

@@ -1,63 +1,15 @@
-"""Puts a diagnosis into words. Each reason has one function, which gives a summary, evidence and a next step."""
+"""Puts a diagnosis into words: those of its reason, and the evidence that any finding may have."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
-from ..._model.claims import PEER_KINDS
-from ..._model.report import INFERRED, Finding, ProcessName
-from ..model import Diagnosis, JobState, Reason, ranks_of
-from . import ahead, collectives, failures, groups, locks, logged, no_culprit, own, ras
+from .._model.claims import PEER_KINDS
+from .._model.report import INFERRED, Finding, ProcessName
+from . import ras
+from .causes import ledgers, logged, straggler
+from .causes.table import WORDS
+from .model import Diagnosis, JobState, ranks_of
 from .phrases import Words, by_wait, unobserved, who
 
-WORDS: dict[Reason, Callable[[Diagnosis, JobState], Words]] = {
-    "died": failures.died,
-    "raised": failures.raised,
-    "timed_out": failures.timed_out,
-    "lingers": failures.lingers,
-    "exited": failures.exited,
-    "ended_by_parent": failures.ended_by_parent,
-    "ended_together": failures.ended_together,
-    "never_started": own.never_started,
-    "unreachable": own.unreachable,
-    "stopped": own.stopped,
-    "gil_held": own.gil_held,
-    "mismatch": groups.mismatch,
-    "no_store": groups.no_store,
-    "cut_off": logged.cut_off,
-    "holds_lock": locks.holds_lock,
-    "outside_holder": locks.outside_holder,
-    "no_holder": locks.no_holder,
-    "lock_unexamined": locks.unexamined,
-    "stale_lock": locks.stale,
-    "rank_cycle": groups.rank_cycle,
-    "thread_cycle": own.thread_deadlock,
-    "blocked_io": own.blocked_io,
-    "network": own.network,
-    "diverged": groups.diverged,
-    "mismatched": collectives.mismatched,
-    "skipped": collectives.skipped,
-    "other_step": collectives.other_step,
-    "absent": collectives.absent,
-    "stuck": own.stuck,
-    "elsewhere": own.elsewhere,
-    "went_on": own.went_on,
-    "late": own.late,
-    "not_come": logged.not_come,
-    "endless_step": own.endless_step,
-    "odd_one_out": groups.odd_one_out,
-    "unknown": no_culprit.unknown,
-    "arriving": own.arriving,
-    "lock_moving": locks.moving,
-    "in_step": groups.in_step,
-    "may_loop": groups.may_loop,
-    "unmeasured": own.unmeasured,
-    "slow": own.slow,
-    "busy": own.busy,
-    "idle": no_culprit.idle,
-    "quoted": own.quoted,
-    "faulty": own.faulty,
-}
 _MOST_PROCESSES = 64
 _WHY_INFERRED = "this is inferred from names, source text or where most ranks stand, and not seen directly"
 _WHY_ABSENT = "this is inferred from lines that the log lacks, and holds only if none were cut from it"
@@ -87,13 +39,13 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
     at = 1 + inferred
     evidence[at:at] = [*logged.citations(diagnosis, job), logged.misleading_root_cause(diagnosis, job)]
     # A log does not show loops, in which a later line may be a turn behind.
-    if job.log is None and (line := ahead.evidence(diagnosis)):
+    if job.log is None and (line := straggler.ahead_of_the_others(diagnosis)):
         evidence.append(line)
-        next_step = ahead.NEXT_STEP
+        next_step = straggler.AHEAD_STEP
     children = (state.thread.facts["child"] for state in culprits[:3] if "child" in state.thread.facts)
     evidence += [f"it is its child, {child}, that waits" for child in children]
     if diagnosis.reason not in ("skipped", "absent", "diverged", "other_step", "not_come"):
-        evidence += (collectives.awaited_of(state, waiters) for state in culprits[:1])
+        evidence += (ledgers.awaited_of(state, waiters) for state in culprits[:1])
     quotation = ras.quotation(job) if diagnosis.reason == "unknown" else []
     evidence[:0] = quotation
     shown = [state.snapshot for state in (culprits or waiters)[:16]] + job.unobserved[:16]
@@ -101,7 +53,7 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
     evidence += [f"missing: {what}" for what in missing][:3]
     errors = (state.snapshot.native_error for state in (*culprits[:16], *waiters[:16]))
     evidence += [f"missing: native frames could not be read: {error}" for error in errors if error][:1]
-    evidence += collectives.missing_ledgers([*culprits[:16], *waiters[:16]])
+    evidence += ledgers.missing_ledgers([*culprits[:16], *waiters[:16]])
     if job.unobserved and diagnosis.reason != "unknown":
         evidence.append(f"missing: {unobserved(job)[0]}")
     still = waiters if diagnosis.reason == "endless_step" else culprits or waiters

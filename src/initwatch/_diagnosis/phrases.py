@@ -8,14 +8,13 @@ from heapq import nlargest
 from itertools import chain
 from typing import NamedTuple
 
-from ..._base.formatting import phase_path, rank_list, rank_runs, seconds, size
-from ..._base.rank_sets import RankSet
-from ..._base.settings import MOST_RANKS
-from ..._model.claims import LOCK_KINDS, Kind, Wait
-from ..._model.evidence import Progress, Snapshot
-from ..logged import all_waits
-from ..model import Group, JobState, ProcessState, ranks_of
-from ..waits.places import is_native, own_caller, place, users_index
+from .._base.formatting import phase_path, rank_list, rank_runs, seconds, size
+from .._base.rank_sets import RankSet
+from .._base.settings import MOST_RANKS
+from .._model.claims import LOCK_KINDS, Kind, Wait
+from .._model.evidence import Progress, Snapshot
+from .model import Group, JobState, ProcessState, all_waits, ranks_of
+from .waits.places import is_native, own_caller, place, users_index
 
 LOOK_AGAIN = "`initwatch attach PID` on its host"
 _MOST_DIFFERENCES = 6
@@ -227,3 +226,10 @@ def differences(snapshots: Sequence[Snapshot]) -> list[str]:
             )
             lines.append(f"{name} differs: {'; '.join(told)}")
     return lines[:_MOST_DIFFERENCES]
+
+
+def shared_place(group: Group) -> str:
+    """Where they are, without putting one rank at another's line."""
+    where = place_of(group[0])
+    is_shared = all(state.wait.where == group[0].wait.where for state in group)
+    return where if is_shared or not where else f"{where} for {names(group[:1])}"

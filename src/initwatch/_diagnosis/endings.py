@@ -10,13 +10,17 @@ a rank stays in `fail()` for longer than that. A death from before the witness h
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from .._base.formatting import phase_path, rank_list, seconds
 from .._model.claims import PEER_KINDS
 from .._model.evidence import Exit, Snapshot
 from .._model.report import CAUSES
-from .model import Diagnosis, Group, JobState, Reason, blame
+from . import vote
+from .model import Diagnosis, Group, JobState, Reason, blame, ranks_of
+from .phrases import Words, names, says, who
 from .waits.errors import error_kind
+from .waits.places import place
 from .waits.resolve import wait_of
 
 DEATH_SHOWS_SEC = 0.6
@@ -24,6 +28,7 @@ CRASHES = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE")
 REQUESTS_TO_END = ("SIGTERM", "SIGINT", "SIGHUP")
 _LINGER_SEC = 5.0  # A teardown that takes longer is stuck.
 _MOST_FINDINGS = 20
+VICTIMS_STEP = "those that time out are the victims: look for the rank that did not, and read its output"
 
 
 def has_gone_wrong(snapshot: Snapshot) -> bool:
@@ -57,7 +62,7 @@ def points_at_another_rank(snapshot: Snapshot) -> bool:
     return error_kind(snapshot.failure) in ("lost_rank", "timed_out")
 
 
-def may_be_second_hand(snapshot: Snapshot) -> bool:
+def may_be_caused_by_peer(snapshot: Snapshot) -> bool:
     """Its error is one that the end of a peer could have caused."""
     return error_kind(snapshot.failure) != "own"
 
@@ -73,11 +78,11 @@ def was_killed(snapshot: Snapshot) -> bool:
 
 def is_in_doubt(snapshot: Snapshot) -> bool:
     """News of the other ranks may yet clear this one."""
-    return may_be_second_hand(snapshot) or _was_asked_to_end(snapshot)
+    return may_be_caused_by_peer(snapshot) or _was_asked_to_end(snapshot)
 
 
 def _is_first_hand(snapshot: Snapshot) -> bool:
-    return not snapshot.ended_by and not may_be_second_hand(snapshot)
+    return not snapshot.ended_by and not may_be_caused_by_peer(snapshot)
 
 
 def _suspects(ranks: list[Snapshot], gone: list[Snapshot]) -> list[Snapshot]:
@@ -86,16 +91,27 @@ def _suspects(ranks: list[Snapshot], gone: list[Snapshot]) -> list[Snapshot]:
     One that a hook armed may simply have finished. It is suspected only if all that went wrong is that
     others then missed a rank, and if it was early: when most have finished, the odd ones are those that went on.
     """
-    ending = (each for each in ranks if each.ending_sec is not None and not has_gone_wrong(each))
-    leaving = [each for each in ending if each.stage in ("starting", "exited")]
-    complaints = [ago(each) for each in gone if error_kind(each.failure) in ("lost_rank", "lost_pipe")]
+    ending = (
+        snapshot for snapshot in ranks if snapshot.ending_sec is not None and not has_gone_wrong(snapshot)
+    )
+    leaving = [snapshot for snapshot in ending if snapshot.stage in ("starting", "exited")]
+    complaints = [
+        ago(snapshot) for snapshot in gone if error_kind(snapshot.failure) in ("lost_rank", "lost_pipe")
+    ]
     if not complaints or any(map(_is_first_hand, gone)):
-        return [each for each in leaving if not each.automatic]
-    suspects = [each for each in leaving if not each.automatic or each.ended_by]
-    finished, first = [each for each in leaving if each.automatic and not each.ended_by], max(complaints)
+        return [snapshot for snapshot in leaving if not snapshot.automatic]
+    suspects = [snapshot for snapshot in leaving if not snapshot.automatic or snapshot.ended_by]
+    finished, first = (
+        [snapshot for snapshot in leaving if snapshot.automatic and not snapshot.ended_by],
+        max(complaints),
+    )
     # A rank notes for itself when it begins to exit. Only a death is seen late.
-    early = [each for each in finished if ago(each) + (DEATH_SHOWS_SEC if each.exit else 0.0) > first]
-    return suspects + early if 2 * len(early) <= len(ranks) else suspects
+    early = [
+        snapshot
+        for snapshot in finished
+        if ago(snapshot) + (DEATH_SHOWS_SEC if snapshot.exit else 0.0) > first
+    ]
+    return suspects if vote.is_most(len(early), len(ranks)) else suspects + early
 
 
 def _left_mpi(ranks: list[Snapshot], gone: list[Snapshot]) -> list[Snapshot]:
@@ -103,12 +119,20 @@ def _left_mpi(ranks: list[Snapshot], gone: list[Snapshot]) -> list[Snapshot]:
 
     The deaths are milliseconds apart, and may be seen in either order.
     """
-    uses_mpi = any("mpi4py" in each.settings or "MPI_Init" in each.passed for each in ranks)
+    uses_mpi = any("mpi4py" in snapshot.settings or "MPI_Init" in snapshot.passed for snapshot in ranks)
     if not uses_mpi or not all(map(was_killed, gone)):
         return []
     first = max(map(ago, gone))
-    early = [each for each in ranks if each.left_abruptly and abs(ago(each) - first) < DEATH_SHOWS_SEC]
-    return [each for each in early if not each.ended_by] if 2 * len(early) <= len(ranks) else []
+    early = [
+        snapshot
+        for snapshot in ranks
+        if snapshot.left_abruptly and abs(ago(snapshot) - first) < DEATH_SHOWS_SEC
+    ]
+    return (
+        []
+        if vote.is_most(len(early), len(ranks))
+        else [snapshot for snapshot in early if not snapshot.ended_by]
+    )
 
 
 def _origin(snapshot: Snapshot) -> object:
@@ -119,17 +143,21 @@ def _origin(snapshot: Snapshot) -> object:
 def _own_faults(first: Snapshot, first_hand: list[Snapshot]) -> list[tuple[Reason, list[Snapshot]]]:
     # No launcher ends a rank by a crash or for memory, so each such death is a fault of its own.
     faults: list[tuple[Reason, list[Snapshot]]] = [
-        ("died", [each])
-        for each in first_hand[1:_MOST_FINDINGS]
-        if each.failure is None and each.exit and (each.exit.oom or each.exit.signal in CRASHES)
+        ("died", [snapshot])
+        for snapshot in first_hand[1:_MOST_FINDINGS]
+        if snapshot.failure is None
+        and snapshot.exit
+        and (snapshot.exit.oom or snapshot.exit.signal in CRASHES)
     ]
     if first.failure is None and (first.exit is not None or not has_gone_wrong(first)):
         return [("died", [first]), *faults]
     raised = defaultdict(list)
-    for each in first_hand or [first]:
+    for snapshot in first_hand or [first]:
         # Once the first has exited, other errors may come from that, unless they are the same as its own.
-        if each is first or (each.failure and (first.exit is None or _origin(each) == _origin(first))):
-            raised[_origin(each)].append(each)
+        if snapshot is first or (
+            snapshot.failure and (first.exit is None or _origin(snapshot) == _origin(first))
+        ):
+            raised[_origin(snapshot)].append(snapshot)
     faults += [("raised" if origin else "lingers", group) for origin, group in raised.items()]
     return faults[:_MOST_FINDINGS]
 
@@ -138,11 +166,17 @@ def _killed_last(gone: list[Snapshot]) -> list[Snapshot]:
     """From outside only a death shows, and a launcher may kill the rest while the first rank is still dying."""
     if not (gone[0].outside and was_killed(gone[0])):
         return gone
-    others = (each for each in gone if not was_killed(each) and ago(gone[0]) - ago(each) < DEATH_SHOWS_SEC)
-    first = [each for each in others if each.exit and (each.exit.signal in CRASHES or each.kill_unreported)][
-        :1
-    ]
-    return first + [each for each in gone if each not in first]
+    others = (
+        snapshot
+        for snapshot in gone
+        if not was_killed(snapshot) and ago(gone[0]) - ago(snapshot) < DEATH_SHOWS_SEC
+    )
+    first = [
+        snapshot
+        for snapshot in others
+        if snapshot.exit and (snapshot.exit.signal in CRASHES or snapshot.kill_unreported)
+    ][:1]
+    return first + [snapshot for snapshot in gone if snapshot not in first]
 
 
 def _exited_unseen(first_hand: Group) -> Diagnosis:
@@ -158,11 +192,11 @@ def first_to_go(job: JobState) -> list[Diagnosis]:
     """The first rank to go, and those that failed by themselves. Empty if none has gone wrong."""
 
     def states(snapshots: Iterable[Snapshot]) -> Group:
-        return [job.ranks[each.rank] for each in snapshots]
+        return [job.ranks[snapshot.rank] for snapshot in snapshots]
 
     if not job.coverage.kernel:  # A log shows no ending but those that witnesses have logged.
         quoted = (blame("quoted", [state]) for state in job.ranks.values() if state.quote)
-        return [each for each in quoted if CAUSES[each.cause] == "failed"]
+        return [diagnosis for diagnosis in quoted if CAUSES[diagnosis.cause] == "failed"]
     ranks = [state.snapshot for state in job.ranks.values()]
     if not (gone := list(filter(has_gone_wrong, ranks))):
         return []
@@ -171,7 +205,9 @@ def first_to_go(job: JobState) -> list[Diagnosis]:
     first_hand = list(filter(_is_first_hand, gone))
     if first_hand[:1] != gone[:1]:
         first_hand = [
-            each for each in first_hand if ago(gone[0]) - ago(each) < DEATH_SHOWS_SEC + each.unwatched_sec
+            snapshot
+            for snapshot in first_hand
+            if ago(gone[0]) - ago(snapshot) < DEATH_SHOWS_SEC + snapshot.unwatched_sec
         ]
     first = (first_hand or gone)[0]
     if first.ended_by:
@@ -179,12 +215,151 @@ def first_to_go(job: JobState) -> list[Diagnosis]:
     if first.outside and first.exit is not None and first.exit.status:
         return [_exited_unseen(states(first_hand))]
     alike = [
-        each for each in first_hand if each.exit == first.exit and ago(first) - ago(each) < DEATH_SHOWS_SEC
+        snapshot
+        for snapshot in first_hand
+        if snapshot.exit == first.exit and ago(first) - ago(snapshot) < DEATH_SHOWS_SEC
     ]
     # When one rank is killed, the launcher kills the rest and says SIGKILL in its own status. Otherwise it killed all.
     if len(alike) > 1 and (_was_asked_to_end(first) or (was_killed(first) and first.kill_unreported)):
         return [Diagnosis("ended_together", states(alike), [])]
     found = [blame(reason, states(group)) for reason, group in _own_faults(first, first_hand)]
-    blamed = {rank for each in found for rank in each.culprits}
-    found[0].related = states(each for each in gone if each.rank not in blamed)
+    blamed = {rank for diagnosis in found for rank in diagnosis.culprits}
+    found[0].related = states(snapshot for snapshot in gone if snapshot.rank not in blamed)
     return found
+
+
+def how(end: Exit | None) -> str:
+    if end is None:
+        return "began to exit"
+    if end.signal:
+        return f"killed by {end.signal}" + (", out of memory (OOM)" if end.oom else "")
+    return "ended, with an unknown status" if end.status is None else f"exited with status {end.status}"
+
+
+def ended(end: Exit | None) -> str:
+    """`was killed by SIGKILL`, `exited with status 1`"""
+    return f"was {how(end)}" if end and end.signal else how(end)
+
+
+def _followers(found: Diagnosis) -> str:
+    return (
+        f"{rank_list(ranks_of(found.related))} ended or raised afterwards, as a consequence"
+        if found.related
+        else ""
+    )
+
+
+def _after_death(snapshot: Snapshot) -> str:
+    end = snapshot.exit or Exit()
+    if end.oom:
+        return "give it more memory, or load less at once; `dmesg` has the kernel's OOM report"
+    if end.signal == "SIGKILL":
+        host = snapshot.host or "its host"
+        return f"find who sent SIGKILL on {host}: the OOM killer (`dmesg`), the scheduler, or a person"
+    if end.signal in (*CRASHES, "SIGABRT"):
+        return "read this rank's stderr or core dump: native code crashed"
+    if end.status == 0 and not snapshot.automatic and not snapshot.never_armed:
+        return "find why it left early; if it had finished starting, call initwatch.disarm() first"
+    return "read the last lines of this rank's own output, and the launcher's"
+
+
+def say_died(found: Diagnosis, job: JobState) -> Words:
+    snapshot, end = found.subjects[0].snapshot, found.subjects[0].snapshot.exit
+    summary = f"rank {snapshot.rank} died: {how(end)}"
+    if snapshot.never_armed:
+        when = ", before it had armed"
+        summary += when
+    elif snapshot.stage == "ready":
+        when = ", after it was ready, but before the others were"
+    else:
+        when = ", while it was armed" if job.coverage.arrivals and not snapshot.automatic else ""
+    process = f"pid {snapshot.pid}" if snapshot.pid else "it"
+    evidence = [f"{process}{f' on {snapshot.host}' if snapshot.host else ''} {ended(end)}{when}"]
+    if end is not None and end.oom and job.coverage.kernel:
+        evidence.append("the kernel's count of OOM kills rose at that moment")
+    return Words(summary, [*evidence, _followers(found)], _after_death(snapshot))
+
+
+def say_lingers(found: Diagnosis, job: JobState) -> Words:
+    summary = f"{who(found.subjects, 'is', 'are')} exiting without having finished initialization"
+    if job.coverage.arrivals:
+        fact = "it began to exit while armed, and its process lingers, as in MPI_Finalize"
+    else:
+        fact = "Python has shut down in it, as after an exception, but its process lingers"
+    return Words(
+        summary, [fact, _followers(found)], "read this rank's own output for its traceback, then end the job"
+    )
+
+
+def say_exited(found: Diagnosis, job: JobState) -> Words:
+    first = found.subjects[0].snapshot
+    summary = f"{who(found.subjects, 'has', 'have')} exited with an error that could not be seen"
+    fact = (
+        f"rank {first.rank} was first, and {ended(first.exit)}; it may have timed out, or lost another rank"
+    )
+    return Words(summary, [fact], "read the job's own output, from its first error")
+
+
+def say_raised(found: Diagnosis, job: JobState) -> Words:
+    snapshot, failure = found.subjects[0].snapshot, found.subjects[0].snapshot.failure
+    assert failure is not None
+    calls = [f"{frame.function} ({place(frame)})" for frame in failure.frames[-8:]]
+    evidence = [
+        failure.message[:500] + (f", raised in {calls[-1]}" if calls else ""),
+        *(f"caused by {cause[:300]}" for cause in failure.causes[:2]),
+        f"traceback: {' > '.join(calls)}" if calls else "",
+        _followers(found),
+    ]
+    step = "fix what the traceback shows; the other ranks cannot finish without this one"
+    if snapshot.role:
+        step = "fix what the traceback shows"
+    elif points_at_another_rank(snapshot):
+        step = "this error points at another rank, but none was seen to fail; read the other ranks' output"
+    return Words(f"{names(found.subjects)} raised {failure.message[:200]}", evidence, step)
+
+
+def say_timed_out(found: Diagnosis, job: JobState) -> Words:
+    evidence = (say_raised if found.subjects[0].snapshot.failure else say_died)(found, job).evidence
+    return Words(f"{names(found.subjects)} timed out waiting for other ranks", evidence, VICTIMS_STEP)
+
+
+def clean_exits(snapshots: Sequence[Snapshot]) -> list[str]:
+    """Evidence for a failure that has no culprit."""
+    left = sorted((snapshot for snapshot in snapshots if snapshot.stage == "exited"), key=ago, reverse=True)
+    by_themselves = [snapshot for snapshot in left if not snapshot.ended_by]
+    lines = []
+    if by_themselves:
+        ranks = [snapshot.rank for snapshot in by_themselves]
+        lead = ago(by_themselves[0]) - ago(left[1]) if left[1:] and left[0] is by_themselves[0] else 0.0
+        first = f", rank {ranks[0]} first by {seconds(lead)}" if lead >= DEATH_SHOWS_SEC else ""
+        lines.append(
+            f"{rank_list(ranks)} had exited with no error seen{first}; so does a worker that catches its own"
+        )
+    if lost := [snapshot.rank for snapshot in by_themselves if snapshot.exit == Exit()]:
+        lines.append(f"the exit status of {rank_list(lost)} could not be read, so a kill would look the same")
+    if sent_away := [snapshot for snapshot in left if snapshot.ended_by]:
+        lines.append(f"{says([s.rank for s in sent_away], 'was', 'were')} ended by {sent_away[0].ended_by}")
+    return lines
+
+
+def say_ended_by_parent(found: Diagnosis, job: JobState) -> Words:
+    gone = [state.snapshot for state in found.subjects]
+    signalled = [snapshot for snapshot in gone if snapshot.ended_by]
+    sender = signalled[0].ended_by
+    summary = f"{says([snapshot.rank for snapshot in signalled], 'was', 'were')} ended by the job itself, from {sender}"
+    evidence = [f"{sender}, a parent or launcher, sent the signal before any rank had failed"]
+    for phase in sorted({snapshot.phase for snapshot in signalled if snapshot.phase})[:3]:
+        inside = [snapshot.rank for snapshot in gone if snapshot.phase == phase]
+        evidence.append(f"{says(inside, 'was', 'were')} still in phase {phase_path(phase)}")
+    evidence += clean_exits([state.snapshot for state in job.ranks.values()])
+    return Words(summary, evidence, "read that process's output for why it gave up")
+
+
+def say_ended_together(found: Diagnosis, job: JobState) -> Words:
+    first, last = found.subjects[0].snapshot, found.subjects[-1].snapshot
+    spread_ms = max(round(1000 * (ago(first) - ago(last))), 1)
+    evidence = [f"they got the same signal within {spread_ms} ms, and no rank had failed before"]
+    step = "read the launcher's output, which names a rank that called MPI_Abort; then the scheduler's"
+    return Words(
+        f"{rank_list(ranks_of(found.subjects))} were ended together: {how(first.exit)}", evidence, step
+    )

@@ -19,8 +19,8 @@ from typing import NamedTuple
 from .._base.rank_sets import RankSet
 from .._model.claims import ENGINE_KINDS, LOCK_KINDS, PEER_KINDS, Basis, Wait
 from .._model.evidence import Ledger, Stack
-from .causes import holder_progress
 from .model import JobState, ProcessState
+from .progress import holder_progress
 from .relatives import Relatives, key_of, may_hold_up
 
 _LOCK_FRAME = re.compile(r"file_baton|filelock|fasteners|portalocker|_fixes\.py|contextlib\.py|:__enter__$")
@@ -116,7 +116,7 @@ class Graph:
     def _awaited(self, state: ProcessState) -> Sequence[Node]:
         wait = state.wait
         if state.logged and (
-            named := [self.job.ranks[each] for each in state.logged.awaits if each in self.job.ranks]
+            named := [self.job.ranks[rank] for rank in state.logged.awaits if rank in self.job.ranks]
         ):
             return named
         if wait.peer in self.job.ranks:
@@ -266,7 +266,7 @@ class Graph:
                 unvisited.remove(start)
                 path = [(start, iter(self.edges[start]))]
                 while path:
-                    following = next((each for each in path[-1][1] if each in unvisited), None)
+                    following = next((node for node in path[-1][1] if node in unvisited), None)
                     if following is None:
                         finished.append(path.pop()[0])
                     else:
@@ -278,7 +278,7 @@ class Graph:
                 unassigned.remove(start)
                 component, pending = {start}, [start]
                 while pending:
-                    callers = [each for each in self.callers(pending.pop()) if each in unassigned]
+                    callers = [caller for caller in self.callers(pending.pop()) if caller in unassigned]
                     unassigned.difference_update(callers)
                     component.update(callers)
                     pending += callers

@@ -8,7 +8,7 @@ from typing import Literal
 from .._base.origin import Origin
 from .._base.settings import OVERDUE_SEC
 from .._diagnosis import endings
-from .._diagnosis.describe.failures import ended
+from .._diagnosis.endings import ended
 from .._model.evidence import Snapshot
 from .._model.report import CAUSES, Finding, Report
 from . import lifecycle

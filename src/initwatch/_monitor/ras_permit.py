@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._diagnosis import ras
-from .._diagnosis.describe.ras import note_if_withheld
+from .._diagnosis.ras import note_if_withheld
 from .._model.report import Report
 
 _LASTS_SEC = 2.0

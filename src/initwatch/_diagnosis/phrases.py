@@ -8,14 +8,13 @@ from heapq import nlargest
 from itertools import chain
 from typing import NamedTuple
 
-from ..._base.formatting import phase_path, rank_list, rank_runs, seconds, size
-from ..._base.rank_sets import RankSet
-from ..._base.settings import MOST_RANKS
-from ..._model.claims import LOCK_KINDS, Kind, Wait
-from ..._model.evidence import Progress, Snapshot
-from ..logged import all_waits
-from ..model import Group, JobState, ProcessState, ranks_of
-from ..waits.places import is_native, own_caller, place, users_index
+from .._base.formatting import phase_path, rank_list, rank_runs, seconds, size
+from .._base.rank_sets import RankSet
+from .._base.settings import MOST_RANKS
+from .._model.claims import LOCK_KINDS, Kind, Wait
+from .._model.evidence import Progress, Snapshot
+from .model import Group, JobState, ProcessState, all_waits, ranks_of
+from .waits.places import is_native, own_caller, place, users_index
 
 LOOK_AGAIN = "`initwatch attach PID` on its host"
 _MOST_DIFFERENCES = 6
@@ -140,16 +139,18 @@ def by_wait(group: Group, most: int = 4) -> list[str]:
 def _spans_hosts(job: JobState) -> bool:
     """Whether ranks report from several hosts, or one is connected to an address that is not its host's."""
     seen = [state.snapshot for state in job.ranks.values() if state.snapshot.pid]
-    here = {end.rpartition(":")[0] for each in seen for end in each.endpoints}
-    peers = {peer.rpartition(":")[0] for each in seen for peer in each.peers} - here
+    here = {end.rpartition(":")[0] for snapshot in seen for end in snapshot.endpoints}
+    peers = {peer.rpartition(":")[0] for snapshot in seen for peer in snapshot.peers} - here
     is_remote = any(not peer.startswith(("127.", "[::1]")) for peer in peers)
-    return is_remote or len({each.host for each in seen}) > 1
+    return is_remote or len({snapshot.host for snapshot in seen}) > 1
 
 
 def unobserved(job: JobState) -> tuple[str, str]:
     """Which ranks were not observed, and how to observe them."""
     ranks = [snapshot.rank for snapshot in job.unobserved]
-    if job.log is not None and (all_waits(job) or not any(each.thread.frames for each in job.ranks.values())):
+    if job.log is not None and (
+        all_waits(job) or not any(state.thread.frames for state in job.ranks.values())
+    ):
         return f"the log does not show where {rank_list(ranks)} stood", "give the whole output of every host"
     if not job.coverage.kernel:
         step = f"look at {rank_list(ranks)} first: dump its stacks, or find whether it still runs"
@@ -225,3 +226,10 @@ def differences(snapshots: Sequence[Snapshot]) -> list[str]:
             )
             lines.append(f"{name} differs: {'; '.join(told)}")
     return lines[:_MOST_DIFFERENCES]
+
+
+def shared_place(group: Group) -> str:
+    """Where they are, without putting one rank at another's line."""
+    where = place_of(group[0])
+    is_shared = all(state.wait.where == group[0].wait.where for state in group)
+    return where if is_shared or not where else f"{where} for {names(group[:1])}"

@@ -1,4 +1,4 @@
-"""initwatch beside its peers, in one run. docs/peers.md has the rules.
+"""initwatch beside its peers, in one run. docs/measurements.md has the rules.
 
 python -m benchmarks.peers                                        everything
 python -m benchmarks.peers --rows lock jit --tools faulthandler   a part

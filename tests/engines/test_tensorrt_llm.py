@@ -10,7 +10,7 @@ from tests.integrations.watched import PYTHON, events, free_port, report, run, v
 from tests.jobs import ROOT, until
 
 STAND_IN = ROOT / "tests/engines/tensorrt_llm"
-RECIPES = (ROOT / "docs/recipes.md").read_text()
+RECIPES = (ROOT / "docs/how-to/build-it-in.md").read_text()
 OPEN_MPI = {
     "MPI4PY_LIBMPI": "libmpi.so.40",
     "MPI4PY_MPIABI": "openmpi",

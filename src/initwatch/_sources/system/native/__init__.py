@@ -8,5 +8,5 @@
 `nccl_recorder` uses `elf` too, to find torch's flight recorder in a rank's memory.
 
 The readers that exist pause their target, and leave it stopped if they are killed. The ELF libraries parse whole
-tables, which is too slow and too large for libtorch: docs/design.md has the figures.
+tables, which is too slow and too large for libtorch: docs/contributing.md has the figures.
 """

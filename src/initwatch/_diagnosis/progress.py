@@ -10,14 +10,16 @@ from __future__ import annotations
 import math
 
 from .._model.claims import NATIVE_WORK_KINDS, NETWORK_KINDS, PEER_KINDS, THREAD_KINDS, Basis, Kinds, Wait
-from .._model.evidence import Progress, Thread
+from .._model.evidence import Holder, Progress, Thread
 from .focus import BINDING
 from .model import ProcessState
 
 FORMING = ("new_group", "new_subgroups", "split_group")  # These poll a store while they wait.
 _TRICKLE, _NOTES_RATE = 1e6, 8192  # Bytes a second.
 # The kernel would show it if a thread in one of these waited for a child.
-_SHOWS_WHOM_IT_AWAITS: Kinds = NETWORK_KINDS | {"sleep", "thread_lock", "mutex", "child", "pipe", "full_pipe"}
+_SHOWS_WHOM_IT_AWAITS: Kinds = (
+    BINDING | NETWORK_KINDS | {"sleep", "thread_lock", "mutex", "child", "pipe", "full_pipe"}
+)
 _MAY_AWAIT_A_THREAD: Kinds = frozenset({"polling", "join", "future", "event", "event_loop", "unknown"})
 _OUTPUT = ("written", "sent", "ledger", "answered", "turns", "moved", "collective")
 # Which signal is shown. Bytes say the most, and so come before all of these.
@@ -41,9 +43,11 @@ def _native_thread_counts(progress: Progress, state: ProcessState, waits: list[W
         return True
     # The thread may be waiting for another of Python's, which has made such a call.
     callers = (
-        each for each, wait in zip(state.snapshot.threads, waits, strict=True) if wait.kind == "unknown"
+        thread for thread, wait in zip(state.snapshot.threads, waits, strict=True) if wait.kind == "unknown"
     )
-    return kind in THREAD_KINDS - {"thread_lock"} and any(returned.get(each.tid, 1) > 0 for each in callers)
+    return kind in THREAD_KINDS - {"thread_lock"} and any(
+        returned.get(thread.tid, 1) > 0 for thread in callers
+    )
 
 
 def _may_await_a_child_unseen(state: ProcessState, waits: list[Wait], starter: int | None) -> bool:
@@ -65,6 +69,8 @@ def _computing_counts(progress: Progress, state: ProcessState, waits: list[Wait]
     snapshot, kind = state.snapshot, waits[state.index].kind if waits else "unknown"
     if state.is_done and progress.kind == "cpu":
         return False  # A ready rank's serving loop may well spin.
+    if state.liveness == "stopped" and progress.kind == "child":
+        return False  # No child's work can make it go on.
     if at is not None and waits[at].kind in (*PEER_KINDS, "spin", "openmp"):
         return False  # The victims of an MPI or NCCL hang spin.
     if progress.is_unawaited:
@@ -136,3 +142,11 @@ def measure(state: ProcessState, waits: list[Wait]) -> None:
     recent = [signal for signal in counted if signal.age < limit]
     state.progress = min(recent, key=order, default=None)
     state.only_computes = all(signal.kind == "cpu" for signal in recent)
+
+
+def holder_progress(waiter: ProcessState) -> tuple[Holder, Progress] | None:
+    """What a lock's holder outside the job has done lately."""
+    for holder in waiter.lock.holders if waiter.lock else ():
+        if recent := [signal for signal in holder.progress if signal.age < waiter.stall_after]:
+            return holder, min(recent, key=lambda signal: (signal.kind == "cpu", signal.age))
+    return None

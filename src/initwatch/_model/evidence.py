@@ -147,7 +147,7 @@ class Raised(Struct, omit_defaults=True):
     is_task: bool = False
 
 
-class Task(Struct, omit_defaults=True):
+class AsyncioTask(Struct, omit_defaults=True):
     """The unfinished asyncio tasks that await the same thing. It has the first one's name."""
 
     name: str
@@ -287,7 +287,7 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     # These three are read only once it has shown no progress for a while.
     ledger: Ledger | None = None
     raised: Annotated[tuple[Raised, ...], _BOUNDED] = ()
-    tasks: Annotated[tuple[Task, ...], _BOUNDED] = ()
+    tasks: Annotated[tuple[AsyncioTask, ...], _BOUNDED] = ()
     ras_address: str = ""  # Where it listens for clients of NCCL's RAS. Looked for only in a stall.
     may_init_natively: bool = False  # With that: a busy native thread may be making an NCCL communicator.
     ras: Annotated[tuple[str, ...], _BOUNDED] = ()  # What RAS has said in this stall, if it was asked.
@@ -305,6 +305,7 @@ class Snapshot(Struct, omit_defaults=True, gc=False):
     never_armed: bool = False  # Set by the monitor, for a worker whose exit it saw itself.
     process: str = ""  # Set by a witness that is a thread: lets a monitor on this host find the process.
     role: str = ""  # Set for a process that is not a rank, such as "EngineCore".
+    script_of: int | None = None  # For such a process, the rank whose variables it has.
     is_shared: bool = False  # Set by the monitor: the ranks of other worlds lie below this process too.
     rank_is_guessed: bool = False  # Set by the monitor: it is one of several workers that have no rank yet.
     ancestors: Annotated[tuple[int, ...], _BOUNDED] = ()  # Their pids, the parent first.

@@ -17,7 +17,7 @@ from msgspec import structs
 
 from .._base.formatting import printable, rank_list
 from .._base.settings import whole_number
-from .._diagnosis.describe.failures import ended
+from .._diagnosis.endings import ended
 from .._model.evidence import Exit, Snapshot
 from .._model.report import Finding
 from .._sources.system import procfs
@@ -126,8 +126,8 @@ class Workers:
             was_deaf = deaf_at >= worker.ended_at - _AFTER_A_CLEAN_EXIT_SEC
             if not (may_be_ready and was_deaf and (worker.end or Exit()).is_clean):
                 self._report_exit(worker, snapshot, ranks.get(worker.pid), world, now)
-            elif not world.is_blind:
-                world.go_blind(
+            elif not world.judge.is_blind:
+                world.disable_stall_detection(
                     f"pid {worker.pid} may have been ready, but exited while it could not be heard"
                 )
 

@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 
 from ..._base.settings import MOST_RANKS
 from ..._diagnosis import stage
-from ..._diagnosis.describe.phrases import says
+from ..._diagnosis.phrases import says
 from ..._diagnosis.verdict import diagnose, state_of
 from ..._model.evidence import ATTACHED, Exit, Snapshot
 from ..._model.report import Report
@@ -113,11 +113,8 @@ def conclude(scene: Scene) -> Report:
         report.state, report.unix_time = state_of(report.findings), time.time()
         if stage.is_training(present):
             report.stage = "exiting" if stage.is_exiting(present) else "running"
-        if stage.only_works(report):
-            stage.tell_as_work(report)
-        report.watched_sec, note = (
-            watched,
-            "it was watched from outside; a longer pause in the work looks like a stall",
-        )
+        stage.tell_ordinary_work(report)
+        report.watched_sec = watched
+        note = "it was watched from outside; a longer pause in the work looks like a stall"
     report.notes = [note, *_limits(scene, unobserved)]
     return report

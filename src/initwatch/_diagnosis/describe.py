@@ -1,0 +1,80 @@
+"""Puts a diagnosis into words: those of its reason, and the evidence that any finding may have."""
+
+from __future__ import annotations
+
+from .._model.claims import PEER_KINDS
+from .._model.report import INFERRED, Finding, ProcessName
+from . import ras
+from .causes import ledgers, logged, straggler
+from .causes.table import WORDS
+from .model import Diagnosis, JobState, ranks_of
+from .phrases import Words, by_wait, unobserved, who
+
+_MOST_PROCESSES = 64
+_WHY_INFERRED = "this is inferred from names, source text or where most ranks stand, and not seen directly"
+_WHY_ABSENT = "this is inferred from lines that the log lacks, and holds only if none were cut from it"
+
+
+def _words(parts: list[Diagnosis], job: JobState) -> Words:
+    """Of several faults in one finding, what holds for one, such as its line, is never said of the others."""
+    words = [WORDS[part.reason](part, job) for part in parts[:6]]
+    if len(parts) == 1:
+        return words[0]
+    subjects = [state for part in parts for state in part.subjects]
+    summary = (
+        f"{who(subjects, 'has', 'have')} {len(parts)} more faults of this kind, each with its own details"
+    )
+    return Words(summary, [said.summary for said in words], words[0].next_step)
+
+
+def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
+    parts = [diagnosis, *diagnosis.more]
+    summary, evidence, next_step = _words(parts, job)
+    ranks, waiters = sorted({rank for part in parts for rank in part.culprits}), diagnosis.waiting
+    processes = [state for part in parts for state in part.processes][:_MOST_PROCESSES]
+    culprits = [*processes, *(job.ranks[rank] for rank in ranks if rank in job.ranks)]
+    if inferred := any(part.inferred for part in parts):
+        summary += INFERRED
+        evidence.insert(1, _WHY_ABSENT if diagnosis.reason == "not_come" else _WHY_INFERRED)
+    at = 1 + inferred
+    evidence[at:at] = [*logged.citations(diagnosis, job), logged.misleading_root_cause(diagnosis, job)]
+    # A log does not show loops, in which a later line may be a turn behind.
+    if job.log is None and (line := straggler.ahead_of_the_others(diagnosis)):
+        evidence.append(line)
+        next_step = straggler.AHEAD_STEP
+    children = (state.thread.facts["child"] for state in culprits[:3] if "child" in state.thread.facts)
+    evidence += [f"it is its child, {child}, that waits" for child in children]
+    if diagnosis.reason not in ("skipped", "absent", "diverged", "other_step", "not_come"):
+        evidence += (ledgers.awaited_of(state, waiters) for state in culprits[:1])
+    quotation = ras.quotation(job) if diagnosis.reason == "unknown" else []
+    evidence[:0] = quotation
+    shown = [state.snapshot for state in (culprits or waiters)[:16]] + job.unobserved[:16]
+    missing = dict.fromkeys(what for snapshot in shown for what in snapshot.missing)
+    evidence += [f"missing: {what}" for what in missing][:3]
+    errors = (state.snapshot.native_error for state in (*culprits[:16], *waiters[:16]))
+    evidence += [f"missing: native frames could not be read: {error}" for error in errors if error][:1]
+    evidence += ledgers.missing_ledgers([*culprits[:16], *waiters[:16]])
+    if job.unobserved and diagnosis.reason != "unknown":
+        evidence.append(f"missing: {unobserved(job)[0]}")
+    still = waiters if diagnosis.reason == "endless_step" else culprits or waiters
+    return Finding(
+        diagnosis.cause,
+        ranks,
+        ranks_of(waiters),
+        summary,
+        list(dict.fromkeys(filter(None, evidence))),
+        next_step,
+        inferred=inferred,
+        processes=[ProcessName.of(state.snapshot) for state in processes],
+        process_focus=[state.index for state in processes],
+        waiting_in=by_wait(waiters),
+        idle_sec=min((min(state.still_sec, state.snapshot.quiet_sec) for state in still), default=0.0),
+        is_overdue=any(state.is_stuck and state.wait.kind in PEER_KINDS for state in waiters),
+        in_collective=any(state.wait.kind in PEER_KINDS for state in (*culprits, *waiters)),
+        quotes_ras=bool(quotation),
+        focus={
+            state.rank: state.index
+            for state in (*culprits, *waiters)
+            if state.index and not state.snapshot.role
+        },
+    )

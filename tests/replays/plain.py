@@ -43,7 +43,7 @@ def encode(value):
 
 
 @functools.cache
-def _class_named(name):
+def class_named(name):
     tail, _, attribute = name.partition(".")
     if tail == "builtins":
         return getattr(builtins, attribute)
@@ -68,8 +68,8 @@ def decode(value):
     if tag in _COLLECTIONS:
         return _COLLECTIONS[tag](map(decode, value["items"]))
     if tag == "error":
-        return _class_named(value["class"])(*decode(value["arguments"]))
-    kind = _class_named(tag)
+        return class_named(value["class"])(*decode(value["arguments"]))
+    kind = class_named(tag)
     return kind(**known_fields(kind, value))
 
 

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from initwatch._diagnosis.verdict import diagnose
-from initwatch._model.evidence import LOGGED, Snapshot, Thread
+from initwatch._model.evidence import LOGGED, Frame, Snapshot, Thread
 from initwatch._model.report import CAUSES
 from initwatch._sources import children, details, kernel, locks, native, sampler, source_context
 from initwatch._sources.look import Source
@@ -55,7 +55,7 @@ def test_the_verdict_is_right_and_at_no_tick_is_an_innocent_blamed(name):
         ("jit", children.Children),
         ("stale-lock", locks.LockHolders),
         ("mutexes", native.NativeFrames),
-        ("no-broadcast", details.Details),
+        ("no-broadcast", details.LedgerAndTasks),
     ],
 )
 def test_a_verdict_is_lost_with_the_source_that_it_rests_on(name, source, monkeypatch):
@@ -101,21 +101,23 @@ def test_a_replay_reads_no_file_and_no_clock_of_this_machine(name, monkeypatch):
     assert [report.snapshots for report in second.reports] == [report.snapshots for report in first.reports]
 
 
-def test_the_recordings_name_only_probes_that_exist_and_nothing_of_the_machine_that_made_them():
-    probes, folders = set(), set()
+def test_the_recordings_name_only_code_that_exists_and_nothing_of_the_machine_that_made_them():
+    probes, classes, folders = set(), set(), set()
     for folder, name in [
         (HERE, "last_snapshots"),
         *((at, name) for at in (CORPUS, GPU) for name in recordings.names(at)),
     ]:
         text = recordings.text_of(folder, name)
         probes.update(re.findall(r'\["(\w+\.\w+)", \[', text) if folder == CORPUS else ())
+        classes.update(re.findall(r'"(?:\$|class)": "(\w+\.\w+)"', text))
         folders.update(re.findall(r'[" ]/(\w+)/', text))
         assert "INITWATCH_TOKEN" not in text, name
     assert folders <= {"job", "project", "src", "venv", "usr", "cache", "dev", "proc", "sys", "etc"}
     modules = [module for path, module in sys.modules.items() if path.startswith("initwatch._sources")]
     things = [thing for module in modules for thing in vars(module).values()]
     things += [method for thing in things if isinstance(thing, type) for method in vars(thing).values()]
-    # A probe that is renamed would go unanswered, and a replay might still pass without it.
+    # The reading of a renamed probe or class would be lost, and a replay might still pass without it.
+    assert all(map(plain.class_named, classes))
     assert probes <= {plain.name_of(thing) for thing in things if hasattr(thing, "__code__")}
 
 
@@ -129,11 +131,12 @@ def test_a_reading_comes_back_as_it_was():
 @pytest.mark.xfail(reason="without a ledger or settings, a victim that stands apart is taken for the culprit")
 @pytest.mark.parametrize("name", cases.MISLEADING)
 def test_stacks_alone_name_no_innocent(name):
+    def as_dumped(thread):
+        frames = tuple(Frame(frame.file, frame.line, frame.function) for frame in thread.frames)
+        return Thread(thread.name, frames, lead=thread.lead)
+
     logged = [
-        Snapshot(
-            rank.rank, threads=tuple(Thread(seen.name, seen.frames, lead=seen.lead) for seen in rank.threads)
-        )
-        for rank in cases.snapshots_of(name)
+        Snapshot(rank.rank, threads=tuple(map(as_dumped, rank.threads))) for rank in cases.snapshots_of(name)
     ]
     findings = diagnose(logged, len(logged), coverage=LOGGED)
     planted = recordings.load(CORPUS, name.removeprefix("live: "))["job"]["culprit"]

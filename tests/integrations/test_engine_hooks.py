@@ -25,7 +25,7 @@ WRAPPER = """
 JOB = """
     import sys
     from types import SimpleNamespace as Fields
-    import initwatch._api
+    import initwatch._inprocess.api
     from vllm.v1.executor.multiproc_executor import WorkerProc
 
     class Worker:

@@ -267,8 +267,8 @@ class Job:
         """A sidecar does not succeed a real rank, but the script's next program does."""
         waiting = [other for other in world.aside.values() if other.rank == gone.rank and other.exit is None]
         if waiting and world.is_real(gone):
-            ended_at = gone.armed_at + gone.elapsed_sec - (gone.ending_sec or 0.0)
-            waiting = [other for other in waiting if other.armed_at >= ended_at and exited_cleanly(gone)]
+            since = scripts.ended_at(gone) if exited_cleanly(gone) else float("inf")
+            waiting = [other for other in waiting if other.armed_at > since]
         if not waiting:
             return False
         self._dismiss(gone.session)

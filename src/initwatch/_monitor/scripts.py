@@ -26,6 +26,7 @@ from .processes import Key
 HANDLED_SEC = 60.0  # The longest that a script is given to go on after a failure.
 LINGER_SEC = 5.0  # No script can go on while the ranks of a failed step still run.
 _JOINING = frozenset({"init_process_group", "MPI_Init"})
+_NOTICED_SEC = 1.0  # A busy witness may notice an exit this much later.
 _NEAR = 2  # Ancestors: a script, and the subshell that it may have made.
 
 
@@ -51,25 +52,35 @@ def _work_ages(process: Snapshot) -> list[float]:
     ]
 
 
-def has_gone_on(rank: Snapshot, others: Iterable[Snapshot], since: float) -> bool:
-    """Whether the command around `rank` is seen at work that it began after `since`, by the world's clock.
+def ended_at(gone: Snapshot) -> float:
+    """The earliest that it may have ended, by its host's clock."""
+    return gone.armed_at + max(gone.elapsed_sec - gone.unwatched_sec - _NOTICED_SEC, 0.0)
+
+
+def has_gone_on(gone: Snapshot, others: Iterable[Snapshot]) -> bool | None:
+    """Whether the command is at work that it began after this rank ended. None: a new process is yet to be looked at.
 
     A launcher is busy for a moment as it reports a failure, so an ancestor's own work counts only later.
     A `sleep` may come before a retry, or keep a failed container alive, so it is no work.
     """
-
-    def shows_it(process: Snapshot) -> bool:
-        if process.armed_sec >= since - 0.05:
-            return any(thread.frames or thread.blocked != "sleep" for thread in process.threads[:1])
-        seen_at = process.armed_sec + process.elapsed_sec - process.sample_age
-        return process.pid in rank.ancestors and any(
-            seen_at - age > since + LINGER_SEC for age in _work_ages(process)
-        )
-
-    near = (other for other in others if other.host == rank.host)
-    return any(
-        shows_it(other) for other in near if not {other.pid, *other.ancestors}.isdisjoint(rank.ancestors)
-    )
+    since = ended_at(gone)
+    script = gone.ancestors[0] if gone.ancestors and Origin.parse(gone.world).is_inherited else None
+    answer: bool | None = False
+    for process in others:
+        if process.host != gone.host or {process.pid, *process.ancestors}.isdisjoint(gone.ancestors):
+            continue
+        seen_at = process.armed_at + process.elapsed_sec - process.sample_age
+        # A script that waits for its step starts nothing else meanwhile.
+        is_next_step = script in process.ancestors and process.armed_at > gone.armed_at
+        if process.armed_at < since and not is_next_step:
+            is_ancestor = process.pid in gone.ancestors
+            if is_ancestor and any(seen_at - age > since + LINGER_SEC for age in _work_ages(process)):
+                return True
+        elif not process.threads:
+            answer = None
+        elif process.threads[0].frames or process.threads[0].blocked != "sleep":
+            return True
+    return answer
 
 
 def _wait_for_scripts(ranks: list[Snapshot], by_pid: Mapping[Key, Snapshot]) -> None:
@@ -96,11 +107,8 @@ class _Place(Struct):
 
 class Scripts:
     def __init__(self, period: float, *, owes_readiness: bool, is_under_a_command: bool) -> None:
-        self._period, self._owes_readiness, self._is_under_a_command = (
-            period,
-            owes_readiness,
-            is_under_a_command,
-        )
+        self._period, self._owes_readiness = period, owes_readiness
+        self._is_under_a_command = is_under_a_command
         self._places: dict[str, _Place] = {}  # By session.
         self.bad_end: Exit | None = None  # The command's, once it has failed.
         self.are_all_vacant = False  # No rank that has been heard is both alive and needed.
@@ -131,14 +139,8 @@ class Scripts:
                     looked_sec = min(rank.looked_sec, elapsed - place.aside_at)
                     ranks[rank.rank] = structs.replace(rank, looked_sec=looked_sec)
             else:
-                ended_at = elapsed - (rank.ending_sec or 0.0) - rank.unwatched_sec
-                place.has_gone_on |= rank.exit is not None and has_gone_on(rank, others, ended_at)
-                place.vacant_since = place.vacant_since if place.is_aside else ended_at
-                if has_gone_wrong(rank) and not place.is_aside:
-                    is_vacant = self._may_be_handled(rank, place, real, others)
-                    (self.handled if place.has_gone_on else self.pending).extend([rank] * is_vacant)
-                else:
-                    is_vacant = place.is_aside or (place.has_gone_on and not have_all_exited)
+                is_vacant = self._follow_the_gone(rank, place, real, others, elapsed)
+                is_vacant &= place.is_aside or not have_all_exited
             if is_vacant:
                 absent_sec = elapsed - place.vacant_since
                 ranks[rank.rank] = Snapshot(
@@ -158,18 +160,37 @@ class Scripts:
     ) -> None:
         near = [by_pid[rank.host, pid] for pid in rank.ancestors[:_NEAR] if (rank.host, pid) in by_pid]
         awaited = {pid for script in near[:1] for thread in script.threads[:1] for pid in thread.awaits}
-        is_beside_ranks = any((rank.host, pid) in above_real_ranks for pid in rank.ancestors[:1])
-        place.is_beside_ranks = is_beside_ranks or (place.is_beside_ranks and awaited != {rank.pid})
+        place.is_beside_ranks |= any((rank.host, pid) in above_real_ranks for pid in rank.ancestors[:1])
         # A script may start its server in the background, and then poll it.
         may_be_polled = rank.phase or self._owes_readiness
         is_left = not may_be_polled and any(is_left_in_the_background(script, rank) for script in near)
-        was_aside, place.is_aside = (
-            place.is_aside,
-            is_left or (place.is_beside_ranks and awaited != {rank.pid}),
-        )
+        was_aside = place.is_aside
+        place.is_aside = is_left or (place.is_beside_ranks and awaited != {rank.pid})
         if place.is_aside:
             place.aside_at = elapsed
             place.vacant_since = place.vacant_since if was_aside else elapsed
+
+    def _follow_the_gone(
+        self,
+        rank: Snapshot,
+        place: _Place,
+        real: Sequence[Snapshot],
+        others: Sequence[Snapshot],
+        elapsed: float,
+    ) -> bool:
+        """Returns whether its place is vacant."""
+        if place.is_aside:
+            return True
+        of_its_script = (other for other in others if other.script_of in (None, rank.rank))
+        goes_on = rank.exit is not None and has_gone_on(rank, of_its_script)
+        place.has_gone_on |= bool(goes_on)
+        place.vacant_since = elapsed - (rank.ending_sec or 0.0)
+        is_unknown = goes_on is None and self.bad_end is None
+        if not has_gone_wrong(rank):
+            return place.has_gone_on or is_unknown
+        if is_vacant := is_unknown or self._may_be_handled(rank, place, real, others):
+            (self.handled if place.has_gone_on else self.pending).append(rank)
+        return is_vacant
 
     def _may_be_handled(
         self, failed: Snapshot, place: _Place, real: Sequence[Snapshot], others: Sequence[Snapshot]

@@ -361,10 +361,11 @@ class World(Surroundings):
             limit = scripts.LINGER_SEC
         else:
             limit, others = scripts.patience(self.period), self.other_processes(now)
-            since = self._failed_at - self.roster.began
-            of_each_host = {rank.host: rank for rank in ranks}.values()
-            if any(scripts.has_gone_on(rank, others, since) for rank in of_each_host):
+            of_each_host = {rank.host: rank for rank in sorted(ranks, key=scripts.ended_at)}.values()
+            answers = {scripts.has_gone_on(rank, others) for rank in of_each_host}
+            if True in answers:
                 return self._go_on(now)
+            limit = float("inf") if None in answers else limit
             self._order_looks(now, 2.0)
         if waited >= limit:
             self.confirm_failure(now)

@@ -175,6 +175,7 @@ class WatchedProcess:
             host=printable(socket.gethostname()),
             pid=self.pid,
             ancestors=ancestors(self.pid)[:MOST_ANCESTORS],
+            armed_at=self.born,
             elapsed_sec=now - self.born,
             liveness="dead" if death else seen.liveness,
             ending_sec=death and now - death[0],

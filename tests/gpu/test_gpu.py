@@ -36,11 +36,11 @@ def train(jobs, fault):
     return run(jobs, *command, period=PERIOD, env=environ)
 
 
-def record(jobs, name, is_wanted):
+def record(jobs, name, planted, is_wanted):
     """Returns the report. It is recorded even if it is wrong, since such evidence is the most useful."""
     until(lambda: is_wanted(report(jobs)), lambda: f"a verdict, in {report(jobs)}", patience=200)
     copy = shutil.copytree(jobs.folder / "report", jobs.folder / "recorded")
-    cases.add(f"gpu {name}", copy)
+    cases.add(f"gpu {name}", copy, planted)
     return report(jobs, "recorded")
 
 
@@ -55,12 +55,17 @@ def record(jobs, name, is_wanted):
 )
 def test_a_hang_names_its_rank(jobs, fault, cause, told):
     job = train(jobs, fault)
-    found = record(jobs, fault, lambda now: now["state"] in ("stalled", "failed"))["findings"]
+    found = record(jobs, fault, [[cause, [1], [0, 2]]], lambda now: now["state"] in ("stalled", "failed"))[
+        "findings"
+    ]
     assert [(each["cause"], each["culprits"]) for each in found] == [(cause, [1])], job.output
     job.expect(told)
 
 
 def test_a_loop_that_is_bound_by_its_gpu_is_no_stall(jobs):
     job = train(jobs, "none")
-    record(jobs, "healthy", lambda now: now.get("elapsed_sec", 0) > 3 * PERIOD or now["state"] == "ready")
+    until(
+        lambda: report(jobs).get("elapsed_sec", 0) > 3 * PERIOD or report(jobs)["state"] == "ready",
+        patience=200,
+    )
     assert "STALLED" not in job.finish(patience=200)

@@ -106,7 +106,7 @@ def test_a_rank_that_calls_exec_is_not_called_dead(jobs, log):
         job = jobs.python(
             "import initwatch, os\ninitwatch.arm(0)\nos.execvp('cat', ['cat'])", env=monitor.env()
         )
-        assert "exec()" in str(verdict(monitor, "unreachable", [0])["findings"])
+        assert "exec()" in str(verdict(monitor, "straggler", [0])["findings"])
         job.popen.stdin.close()
         job.finish()
 
@@ -222,7 +222,7 @@ def test_a_death_after_exec_is_still_seen(jobs, log):
         job = jobs.python(
             "import initwatch, os\ninitwatch.arm(0)\nos.execvp('cat', ['cat'])", env=monitor.env()
         )
-        verdict(monitor, "unreachable", [0])
+        verdict(monitor, "straggler", [0])
         job.popen.kill()
         assert "SIGKILL" in verdict(monitor, "died", [0])["findings"][0]["summary"]
 

@@ -93,7 +93,7 @@ def test_under_run_repeats_thin_out_up_to_an_hour():
 
 
 def test_under_run_a_slow_job_is_one_line_and_an_endless_loop_has_its_stack():
-    clock = Clocked(10.0, is_hooked=True)
+    clock = Clocked(10.0, is_hooked=True, ready_by="host")
     clock.run(50, collective(), thread("f.read()"), progress=did("read"))
     assert clock.records and not any("\n" in text for _, text in clock.records)
     clock.run(100, collective(), thread("fit()"), progress=did("cpu"))

@@ -68,7 +68,8 @@ def save():
     (HERE / "verdicts.json").write_text("{\n" + ",\n".join(rows) + "\n}\n")
 
 
-def add(name, path):
+def add(name, path, planted=None):
+    """`planted` is the right verdict. Without it, the present one is printed for a check."""
     if path.is_dir():
         report = msgspec.json.decode((path / "details.json").read_bytes(), type=Details).whole()
         name = f"live: {name}"
@@ -76,7 +77,7 @@ def add(name, path):
     else:
         name = f"logged: {name}"
         EVIDENCE[name] = {"log": path.read_text()}
-    VERDICTS[name] = verdict(findings_of(name))
+    VERDICTS[name] = verdict(findings_of(name)) if planted is None else planted
     CHECKED.append(name)
     save()
     print(f"Check that this is right: {VERDICTS[name]}")

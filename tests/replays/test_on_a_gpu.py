@@ -27,7 +27,7 @@ def test_a_hang_is_an_alarm_and_no_innocent_is_blamed(name):
         assert (first.cause, first.culprits) == (planted.cause, list(planted.culprits))
 
 
-@pytest.mark.xfail(reason="rank 2 gets a finding of its own, with no culprit")
+@pytest.mark.xfail(strict=True, reason="rank 2 gets a finding of its own, with no culprit")
 def test_a_rank_that_waits_for_a_deadlock_is_among_its_victims():
     findings = play(snapshots_of("pipeline-both-receive"))[-1].findings
     assert [(finding.cause, finding.waiting) for finding in findings] == [("deadlock", [2])]

@@ -128,7 +128,7 @@ def test_a_reading_comes_back_as_it_was():
     assert (type(error), error.errno, error.filename) == (FileNotFoundError, 2, "/job/lock")
 
 
-@pytest.mark.xfail(reason="without a ledger or settings, a victim that stands apart is taken for the culprit")
+@pytest.mark.xfail(strict=True, reason="with no ledger, a victim that stands apart is taken for the culprit")
 @pytest.mark.parametrize("name", cases.MISLEADING)
 def test_stacks_alone_name_no_innocent(name):
     def as_dumped(thread):

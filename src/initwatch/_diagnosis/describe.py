@@ -27,6 +27,13 @@ def _words(parts: list[Diagnosis], job: JobState) -> Words:
     return Words(summary, [said.summary for said in words], words[0].next_step)
 
 
+def _is_in_doubt(diagnosis: Diagnosis, is_overdue: bool) -> bool:
+    """One that only computes may be in an endless loop, and a child that nobody awaits may work for nobody."""
+    if diagnosis.reason == "unmeasured" and (first := diagnosis.subjects[0]).progress is not None:
+        return is_overdue or (first.progress.is_unawaited and first.snapshot.looked_sec >= first.stall_after)
+    return diagnosis.reason == "busy" and is_overdue
+
+
 def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
     parts = [diagnosis, *diagnosis.more]
     summary, evidence, next_step = _words(parts, job)
@@ -57,6 +64,7 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
     if job.unobserved and diagnosis.reason != "unknown":
         evidence.append(f"missing: {unobserved(job)[0]}")
     still = waiters if diagnosis.reason == "endless_step" else culprits or waiters
+    is_overdue = any(state.is_stuck and state.wait.kind in PEER_KINDS for state in waiters)
     return Finding(
         diagnosis.cause,
         ranks,
@@ -69,7 +77,8 @@ def describe(diagnosis: Diagnosis, job: JobState) -> Finding:
         process_focus=[state.index for state in processes],
         waiting_in=by_wait(waiters),
         idle_sec=min((min(state.still_sec, state.snapshot.quiet_sec) for state in still), default=0.0),
-        is_overdue=any(state.is_stuck and state.wait.kind in PEER_KINDS for state in waiters),
+        is_overdue=is_overdue,
+        is_in_doubt=_is_in_doubt(diagnosis, is_overdue),
         in_collective=any(state.wait.kind in PEER_KINDS for state in (*culprits, *waiters)),
         quotes_ras=bool(quotation),
         focus={

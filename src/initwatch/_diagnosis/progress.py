@@ -55,13 +55,12 @@ def _may_await_a_child_unseen(state: ProcessState, waits: list[Wait], starter: i
     kind = state.wait.kind
     if kind in _SHOWS_WHOM_IT_AWAITS or (kind == "polling" and state.thread.loop == "endless"):
         return False
-    if kind not in THREAD_KINDS - {"event_loop"}:
+    if kind not in THREAD_KINDS or (kind == "event_loop" and state.thread.wakes):
         return True
     # Only another thread can end this wait, so it takes one that may have to do with the child.
-    others = (at for at, wait in enumerate(waits) if at != state.index and wait.kind != "idle")
-    return any(
-        at == starter or waits[at].kind == "process" or not state.snapshot.threads[at].daemon for at in others
-    )
+    threads = enumerate(zip(state.snapshot.threads, waits, strict=True))
+    others = ((at, thread) for at, (thread, wait) in threads if at != state.index and wait.kind != "idle")
+    return any(at == starter or not (thread.daemon or thread.is_periodic) for at, thread in others)
 
 
 def _computing_counts(progress: Progress, state: ProcessState, waits: list[Wait], at: int | None) -> bool:

@@ -82,7 +82,10 @@ def tell_ordinary_work(report: Report) -> None:
     ranks = report.snapshots[:_MOST_READ]
     if report.is_alarm or not all(rank.pid and rank.exit is None for rank in ranks):
         return
-    if any(finding.cause not in ("slow", "busy") or finding.is_overdue for finding in report.findings):
+    if any(
+        finding.cause not in ("slow", "busy") or finding.is_overdue or finding.is_in_doubt
+        for finding in report.findings
+    ):
         return
     steps = [signal for rank in ranks for signal in rank.progress if signal.kind in _STEPS]
     is_in_step = any(signal.age < _LATELY_SEC for signal in steps) and not any(rank.phase for rank in ranks)

@@ -74,6 +74,7 @@ class Finding(Struct):
     idle_sec: float = 0.0  # How long the culprits have shown no progress.
     in_collective: bool = False  # Some rank in it waits for other ranks.
     is_overdue: bool = False  # Some rank has waited for the culprits for a whole period.
+    is_in_doubt: bool = False  # For a whole period the culprits may as well have been stuck.
     quotes_ras: bool = False
     focus: dict[int, int] = {}  # By rank, the index of the thread that matters, unless it is 0.
     process_focus: list[int] = []  # The same for each of `processes`.
@@ -171,6 +172,7 @@ def finding_dict(finding: Finding) -> dict[str, Any]:
         "idle_sec",
         "in_collective",
         "is_overdue",
+        "is_in_doubt",
         "quotes_ras",
         "focus",
         "process_focus",

@@ -36,7 +36,7 @@ def log_fields(report: Report) -> dict[str, object]:
 def _content(report: Report) -> object:
     """A key that differs when a report is worth logging in full again."""
     by_rank = {snapshot.rank: snapshot for snapshot in report.snapshots}
-    key: list[object] = [report.state, _is_overdue_work(report)]
+    key: list[object] = [report.state, _is_in_doubt(report)]
     for finding in report.findings:
         culprits = [by_rank[rank] for rank in finding.culprits[:8] if rank in by_rank]
         key += (
@@ -56,9 +56,8 @@ def _is_provisional(report: Report) -> bool:
     return bool(report.findings) and report.findings[0].provisional
 
 
-def _is_overdue_work(report: Report) -> bool:
-    """Whether ranks have waited a period for one that only computes. It may be in an endless loop."""
-    return any(finding.cause == "busy" and finding.is_overdue for finding in report.findings)
+def _is_in_doubt(report: Report) -> bool:
+    return any(finding.is_in_doubt for finding in report.findings)
 
 
 def _is_still_starting(snapshot: Snapshot) -> bool:
@@ -81,7 +80,7 @@ def _matters_after_startup(report: Report) -> bool:
     """Whether to log for a job that may never say ready. A long training run is normal."""
     if apparent_state(report) in ("stalled", "failed") or report.ready_sec is not None:
         return True
-    return _is_overdue_work(report) or any(map(_is_still_starting, report.snapshots))
+    return _is_in_doubt(report) or any(map(_is_still_starting, report.snapshots))
 
 
 def _is_worth_a_last_word(report: Report) -> bool:
@@ -173,7 +172,7 @@ class Announcer:
         unchanged, self._content = content == self._content, content
         thins_out = unchanged and self._is_brief
         self._gap = max(min(2 * self._gap, _LONGEST_GAP_SEC), self._period) if thins_out else self._period
-        is_healthy = apparent_state(report) == "progressing" and not _is_overdue_work(report)
+        is_healthy = apparent_state(report) == "progressing" and not _is_in_doubt(report)
         if unchanged or (self._is_brief and is_healthy):
             return text.headline(report, news, world=world)
         return (text.render_briefly if self._is_brief else text.render)(report, news=news, world=world)

@@ -184,6 +184,7 @@ class Attempt(World):
 
     def give_up(self, now: float) -> None:
         """Ends this world, because its launcher has begun another attempt."""
+        self.judge.scripts.is_restarted = True
         self.close(now)
         self.move("ends")
         self.move("is_replaced")

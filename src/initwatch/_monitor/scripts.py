@@ -111,6 +111,9 @@ class Scripts:
         self._is_under_a_command = is_under_a_command
         self._places: dict[str, _Place] = {}  # By session.
         self.bad_end: Exit | None = None  # The command's, once it has failed.
+        self.is_restarted = (
+            False  # The launcher has begun another attempt, so no script has handled anything.
+        )
         self.are_all_vacant = False  # No rank that has been heard is both alive and needed.
         self.handled: list[Snapshot] = []  # Failures after which the script has gone on.
         self.pending: list[Snapshot] = []  # Those after which it still may.
@@ -185,7 +188,7 @@ class Scripts:
         goes_on = rank.exit is not None and has_gone_on(rank, of_its_script)
         place.has_gone_on |= bool(goes_on)
         place.vacant_since = elapsed - (rank.ending_sec or 0.0)
-        is_unknown = goes_on is None and self.bad_end is None
+        is_unknown = goes_on is None and self.bad_end is None and not self.is_restarted
         if not has_gone_wrong(rank):
             return place.has_gone_on or is_unknown
         if is_vacant := is_unknown or self._may_be_handled(rank, place, real, others):
@@ -198,7 +201,7 @@ class Scripts:
         ago = failed.ending_sec or 0.0
         if place.has_gone_on:  # A script may clean up, and then exit with the status of the step that failed.
             return self.bad_end is None or self.bad_end != failed.exit or ago > HANDLED_SEC
-        if self.bad_end is not None or any(map(has_gone_wrong, real)):
+        if self.bad_end is not None or self.is_restarted or any(map(has_gone_wrong, real)):
             return False
         if failed.exit is None:
             return ago < LINGER_SEC

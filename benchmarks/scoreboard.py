@@ -1,7 +1,7 @@
 """Runs the corpus of real hangs and scores the verdicts.
 
 python benchmarks/scoreboard.py                  every row, once
-python benchmarks/scoreboard.py --healthy 11     the healthy rows, 11 times each, with every core kept busy
+python benchmarks/scoreboard.py --healthy 11     the healthy rows and scripts, 11 times each, with every core kept busy
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -23,7 +24,8 @@ from initwatch._output import text
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from tests.corpus.hangs import ROWS
-from tests.jobs import ROOT
+from tests.integrations import healthy
+from tests.jobs import ROOT, Jobs
 
 
 @contextlib.contextmanager
@@ -79,6 +81,17 @@ def is_called_stalled(name: str, seed: int) -> bool:
     return any(each.state == "stalled" for each in outcome.reports)
 
 
+def raises_an_alarm(name: str) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = Jobs(Path(folder))
+        try:
+            found = healthy.alarms(jobs, name)
+        finally:
+            jobs.reap()
+    print(*found[:1], sep="", end="", flush=True)
+    return bool(found)
+
+
 def healthy_rows(seed: int, runs: int) -> int:
     false_alarms = 0
     with busy_cores(), ProcessPoolExecutor(2) as pool:
@@ -87,6 +100,10 @@ def healthy_rows(seed: int, runs: int) -> int:
                 stalled = sum(pool.map(is_called_stalled, [row.name] * runs, range(seed, seed + runs)))
                 print(f"{row.name:<22} called stalled in {stalled} of {runs} runs", flush=True)
                 false_alarms += stalled
+        for name in healthy.JOBS:
+            alarms = sum(pool.map(raises_an_alarm, [name] * runs))
+            print(f"{name:<30} an alarm in {alarms} of {runs} runs", flush=True)
+            false_alarms += alarms
     return false_alarms
 
 

@@ -52,6 +52,16 @@ def test_a_folder_in_format_1_stays_readable(capsys, folder):
     assert phases(capsys, folder, 2) == ["import", "load_weights", "warmup", "jit"]
 
 
+def test_a_folder_that_the_released_run_wrote_opens_whole(capsys, tmp_path):
+    """Written by 05d3fa9 for torchrun, with ledgers, native frames and a launcher. Never write it again."""
+    folder = Path(shutil.copytree(FORMAT_1.with_name("report-of-run"), tmp_path / "report"))
+    assert report_of(capsys, folder) == as_saved(folder)
+    shown = explain(capsys, folder)
+    assert "STALLED: rank 1 is stuck at train.py:5" in shown.splitlines()[0] and "time.sleep(600)" in shown
+    assert "last finished collective was all_reduce, number 20" in shown
+    assert "init_process_group" in phases(capsys, folder, 1)
+
+
 @pytest.mark.parametrize("damage", ["missing", "empty", "half", "zeros"])
 @pytest.mark.parametrize("whole", FILES)
 def test_any_one_whole_file_gives_the_verdict(capsys, folder, whole, damage):

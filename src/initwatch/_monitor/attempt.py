@@ -212,6 +212,7 @@ class Attempt(World):
             self.end_with_note(f"The command {ended(end)}, after {outcome.how_it_failed(pending[0])}.", now)
         elif self.state in ("ranks_gone", "set_aside") or (not self.over and are_done):
             self.host_says_ready(now)
+            self.move("ends")
         elif not self.over and self.number:
             self.end_with_note(f"The command {ended(end)}, but not every rank was heard to end.", now)
 

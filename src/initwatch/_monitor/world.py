@@ -331,6 +331,8 @@ class World(Surroundings):
     def _serve(self, ready: Report, now: float) -> None:
         self.move("serves")
         if not self.is_serving:
+            # A server is a real rank, whether or not it joins a group.
+            self.roster.unproven &= {rank.rank for rank in ready.snapshots if rank.liveness == "unseen"}
             self.judge.serving, self.judge.host_is_ready, self.must_broadcast = (
                 Serving(ready, now),
                 False,

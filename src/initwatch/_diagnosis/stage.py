@@ -26,12 +26,12 @@ _LEAVING = re.compile(
     r"/threading\.py:_shutdown$|/multiprocessing/util\.py:_exit_function$|:destroy_process_group$"
 )
 _LAST_PHASES = {
-    each.phase
+    hooked.phase
     for engine in ENGINES
     for steps in engine.steps.values()
     for step in steps
-    for each in (step, *(part for parts in step.parts.values() for part in parts))
-    if each.is_last
+    for hooked in (step, *(part for parts in step.parts.values() for part in parts))
+    if hooked.is_last
 }
 
 
@@ -54,7 +54,7 @@ def _trains(snapshot: Snapshot) -> bool:
         return True
     steps = snapshot.ledger.steps if snapshot.ledger else ()
     reductions = Counter(
-        (each.operation.name, each.operation.size) for each in steps if "reduce" in each.operation.name
+        (step.operation.name, step.operation.size) for step in steps if "reduce" in step.operation.name
     )
     if max(reductions.values(), default=0) > _REPEATS:
         return True
@@ -72,9 +72,9 @@ def is_training(ranks: Sequence[Snapshot]) -> bool:
 
 
 def is_running(ranks: Sequence[Snapshot], others: Sequence[Snapshot]) -> bool:
-    if not all(each.automatic and each.pid for each in ranks) or any(map(_is_in_a_step, (*ranks, *others))):
+    if not all(rank.automatic and rank.pid for rank in ranks) or any(map(_is_in_a_step, (*ranks, *others))):
         return False
-    return all(not _LAST_PHASES.isdisjoint(each.passed) for each in ranks) or is_training(ranks)
+    return all(not _LAST_PHASES.isdisjoint(rank.passed) for rank in ranks) or is_training(ranks)
 
 
 def tell_ordinary_work(report: Report) -> None:
@@ -98,15 +98,17 @@ def is_leaving(snapshot: Snapshot) -> bool:
     if snapshot.exit is not None:
         return snapshot.exit.is_clean
     has_begun_to_exit = snapshot.ending_sec is not None and snapshot.failure is None
-    return has_begun_to_exit or any(_runs(each.frames, _LEAVING) for each in snapshot.threads if each.lead)
+    return has_begun_to_exit or any(
+        _runs(thread.frames, _LEAVING) for thread in snapshot.threads if thread.lead
+    )
 
 
 def is_exiting(ranks: Sequence[Snapshot]) -> bool:
     """A rank that leaves while another waits for it, or is still starting, has left too early."""
     if not any(map(is_leaving, (*ranks[:_MOST_READ], *ranks[-_MOST_READ:]))):
         return False
-    staying = [each for each in ranks if not is_leaving(each)]
+    staying = [rank for rank in ranks if not is_leaving(rank)]
     return all(
-        each.pid and each.exit is None and not each.phase and _state(each).wait.kind not in PEER_KINDS
-        for each in staying
+        rank.pid and rank.exit is None and not rank.phase and _state(rank).wait.kind not in PEER_KINDS
+        for rank in staying
     )

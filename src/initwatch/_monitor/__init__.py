@@ -4,7 +4,7 @@ One set of ranks is a `world`, and `lifecycle` has its states. It keeps a `roste
 the one verdict, and logs when the `announcer` says so. These take the time as an argument, so tests can use a fake
 clock. `poller` is the thread that feeds worlds from the network, and its lock guards all of them.
 
-The public `Monitor` watches one world. Under `initwatch run` a command may start several: `job` sorts the ranks
-into worlds by their `origin`, each world is an `attempt`, `scripts` tells real ranks from the other programs of
+The public `Monitor` watches one world. Under `initwatch run` a command may start several: `job` keeps them, and
+`placement` sorts the ranks into them. Each is an `attempt`. `scripts` tells real ranks from the other programs of
 their script, and `command_end` settles the worlds when the command exits.
 """

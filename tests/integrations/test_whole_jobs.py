@@ -132,6 +132,11 @@ def test_status_calls_a_training_job_neither_slow_nor_starting(jobs):
 
     told = until(lambda: "running for" in (text := status()) and "STALLED" not in text and text, status)
     assert "PROGRESSING: the ranks are at work" in told and "culprit" not in told and "arm()" not in told
+    until(lambda: "at work" in jobs.start("initwatch", "attach", job.pid).finish(None))
+    jobs.start("initwatch", "explain", "report", "--html", "page.html").finish()
+    assert (
+        ">running<" in (page := (jobs.folder / "page.html").read_text()) and ">starting<" not in page.lower()
+    )
     assert report(jobs)["state"] == "progressing" and "initwatch" not in job.output
 
 

@@ -45,7 +45,7 @@ def _state(snapshot: Snapshot) -> ProcessState:
 
 def _trains(snapshot: Snapshot) -> bool:
     stacks = [thread.frames for thread in snapshot.threads if thread.lead]
-    has_turned = any(signal.kind in _STEPS for signal in snapshot.progress)
+    has_turned = any(signal.kind in (*_STEPS, "turns") for signal in snapshot.progress)
     if has_turned and any(thread.lead and thread.is_in_training_loop for thread in snapshot.threads):
         return True
     if any(

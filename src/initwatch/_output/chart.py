@@ -110,7 +110,8 @@ class Chart:
             return lane.snapshot.liveness
         if rank in self._overview.waiting:
             return "waiting"
-        return "ready" if self._overview.report.state == "ready" else "starting"
+        report = self._overview.report
+        return "ready" if report.state == "ready" else "starting" if report.stage == "startup" else "running"
 
     def _bar(self, bar: Bar) -> str:
         name, took = escaped(bar.name, 200), duration(bar.end - bar.start)

@@ -38,8 +38,17 @@ for _ in range(int(sys.argv[1]) * 10):
 """,
     "work.sh": "for i in $(seq $(($1 * 5))); do head -c 20000000 /dev/zero | md5sum >/dev/null; sleep 0.15; done",
     "becomes.py": "import os, time\ntime.sleep(0.5)\nos.execvp('sh', ['sh', 'work.sh', '6'])\n",
+    "wrapper.py": """
+import subprocess, time
+sidecar = subprocess.Popen(["python", "sidecar.py"])
+for command in ("mpiexec -n 2 python mpi.py 3", "sh work.sh 3"):
+    step = subprocess.Popen(command.split())
+    while step.poll() is None:
+        time.sleep(1)
+sidecar.terminate()
+""",
     "score.py": """
-import http.client, json, os, sys, time
+import concurrent.futures, http.client, json, os, sys, time
 from mpi4py import MPI
 def ask(prompt):
     api = http.client.HTTPConnection("127.0.0.1", int(os.environ["API_PORT"]))
@@ -61,6 +70,13 @@ def to_a_list(prompts):
     for prompt in prompts:
         results.append(ask(prompt))
         time.sleep(0.5)
+def from_a_pool(prompts):
+    def slowly(prompt):
+        answer = ask(prompt)
+        time.sleep(1)
+        return answer
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        list(pool.map(slowly, prompts))
 if MPI.COMM_WORLD.rank == 0:
     globals()[sys.argv[1]]([f"prompt{number}" for number in range(14)])
 MPI.COMM_WORLD.Barrier()
@@ -101,6 +117,21 @@ JOBS = {
     "sidecar beside a lone worker": Healthy(
         "python sidecar.py & python worker.py 4; sleep 3; kill $!", (), _LONE
     ),
+    "sidecar and job in the background": Healthy(
+        "python worker.py 5 & job=$!; python sidecar.py & wait $job; kill $!", _ON_EACH_NODE
+    ),
+    "sidecar and binary in the background": Healthy(
+        "python sidecar.py & sidecar=$!; sh work.sh 5 & wait $!; kill $sidecar", (), _LONE
+    ),
+    "sidecar, then exec": Healthy("timeout 5 python sidecar.py & exec python worker.py 6", _ON_EACH_NODE),
+    "detached sidecar": Healthy(
+        "(python sidecar.py & echo $! >$$); sh work.sh 4; python mpi.py 1; kill $(cat $$)",
+        _ON_EACH_NODE,
+    ),
+    "wait for the launcher": Healthy("mpiexec -n 2 python mpi.py 4 & wait"),
+    "tail of a quiet job": Healthy("python worker.py 5 >log & tail -f log --pid $!", (), _LONE),
+    "filter in a pipeline": Healthy('sh work.sh 5 | python -c "import sys; sys.stdin.read()"', _ON_EACH_NODE),
+    "polling wrapper": Healthy("python wrapper.py  # It runs mpiexec"),
     "probe": Healthy(f"{_PROBE} || echo fallback; python worker.py 4", (), _LONE),
     "probe, then a binary": Healthy(f"{_PROBE} || sh work.sh 5", (), _LONE),
     "probe on each node": Healthy(f"{_PROBE} || echo fallback; python mpi.py 3", _ON_EACH_NODE),
@@ -113,7 +144,7 @@ JOBS = {
     "becomes a binary": Healthy("mpiexec -n 2 python becomes.py"),
     **{
         f"results {place.replace('_', ' ')}": Healthy(f"mpiexec -n 2 python score.py {place}")
-        for place in ("to_an_open_file", "to_a_reopened_file", "to_a_list")
+        for place in ("to_an_open_file", "to_a_reopened_file", "to_a_list", "from_a_pool")
     },
 }
 

@@ -69,10 +69,10 @@ def test_every_output_tells_of_a_stall_in_the_same_words(jobs, source):
     "script",
     [
         "python -c 'raise ValueError(7)'; exit $?",
-        "python -c 'raise ValueError(7)'; status=$?; sh work.sh 2; exit $status",
+        "python -c 'import time; time.sleep(1); raise ValueError(7)' & while kill -0 $!; do sleep 1; done; wait $!",
         "python -c 'raise ValueError(7)' || sleep 600",
     ],
-    ids=["ends", "cleans up first", "stays for debugging"],
+    ids=["ends", "polls it", "stays for debugging"],
 )
 def test_a_failure_that_the_script_does_not_handle_is_the_jobs(jobs, script):
     job = healthy.start(jobs, Healthy(script, options=("--world-size", 1)))
@@ -83,6 +83,31 @@ def test_a_failure_that_the_script_does_not_handle_is_the_jobs(jobs, script):
         [0],
         False,
     )
+
+
+def test_a_handled_probe_is_only_a_note_when_the_command_fails_later(jobs):
+    script = "python -c 'import no_such_package' 2>/dev/null || sh work.sh 2; exit 1"
+    output = healthy.start(jobs, Healthy(script, options=("--world-size", 1))).finish(1)
+    assert "FAILED: the command exited with status 1" in output
+    assert report(jobs)["findings"][0]["culprits"] == [] and "no_such_package" in report(jobs)["notes"][0]
+
+
+def test_a_step_that_fails_again_and_again_is_logged(jobs):
+    script = "while true; do python -c 'raise ValueError(7)' 2>/dev/null; sleep 0.2; done"
+    job = healthy.start(jobs, Healthy(script, options=("--world-size", 1)), period=600)
+    job.expect("steps have failed, .* raised ValueError: 7")
+
+
+@pytest.mark.parametrize("polls", ["while kill -0 $!; do sleep 1; done", "tail -f /dev/null --pid $!"])
+def test_a_rank_in_the_background_is_blamed_if_its_script_only_polls_it(jobs, polls):
+    job = healthy.start(jobs, Healthy(f"python sidecar.py & {polls}", options=("--world-size", 1)))
+    assert "rank 0 is stuck at sidecar.py" in job.expect("STALLED: .*")[0]
+
+
+@pytest.mark.mpi
+def test_a_busy_sidecar_does_not_excuse_a_rank_that_never_comes(jobs):
+    script = 'if [ "$PMI_RANK" = 1 ]; then sh work.sh 600 & mkfifo pipe; cat pipe; fi; python mpi.py 1'
+    healthy.start(jobs, Healthy(script, ("mpiexec", "-n", 2))).expect("STALLED: rank 1 has never started")
 
 
 @pytest.mark.mpi

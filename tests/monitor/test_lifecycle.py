@@ -100,7 +100,7 @@ class Played:
 
     def start_ranks(self):
         origin = Origin("mpi", f"step {self.pid}")
-        origin.is_inherited = self.chance.random() < 0.4
+        origin.in_script = self.chance.choice(["", "", "foreground", "background"])
         for number in range(2):
             self.pid += 1
             fields = {"pid": self.pid, "session": str(self.pid), "armed_at": self.now, "ancestors": (7,)}

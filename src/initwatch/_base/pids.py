@@ -2,6 +2,8 @@
 
 import os
 
+_INT_AND_QUIT = 0b110  # In a mask of signals.
+
 
 def all_pids() -> list[int]:
     """Raises OSError where there is no /proc."""
@@ -20,3 +22,13 @@ def ancestors(pid: int) -> tuple[int, ...]:
         if not pid or pid in found:
             return tuple(found)
         found.append(pid)
+
+
+def is_in_the_background(pid: int) -> bool:
+    """A shell with no job control starts `command &` with SIGINT and SIGQUIT ignored."""
+    try:
+        with open(f"/proc/{pid}/status", "rb") as file:
+            ignored = int(file.read().partition(b"SigIgn:")[2].split()[0], 16)
+    except (OSError, IndexError):
+        return False
+    return ignored & _INT_AND_QUIT == _INT_AND_QUIT

@@ -146,7 +146,7 @@ class Relatives:
         """A shell or a launcher waits for any child, and the kernel does not say which of them matters.
 
         A child that only keeps the others company is passed over, and none is blamed while another works. One in the
-        background matters only if it is starting, or must become ready, and the script merely bides its time.
+        background matters only if it works, is starting or must become ready, and the script merely bides its time.
         """
         front = [
             child for child in children if not is_left_in_the_background(parent.snapshot, child.snapshot)
@@ -154,14 +154,17 @@ class Relatives:
         if not any(
             child.thread.frames or (child.snapshot.looked_sec and self._has_a_task(child)) for child in front
         ):
-            front += [child for child in children if child not in front and self._is_starting(child)]
+            behind = (child for child in children if child not in front)
+            front += [child for child in behind if self._is_starting(child) or _works(child)]
         main = [child for child in front if not self._only_accompanies(child)] or front
         return (
             [child for child in main if _works(child)] or main or ([] if parent.thread.awaits else children)
         )
 
     def _has_a_task(self, state: ProcessState) -> bool:
-        return not self._only_accompanies(state) and (state.is_stuck or state.progress is not None)
+        """A program that wakes and does nothing, as `tail -f` does, follows some other."""
+        is_blocked = state.is_stuck and not state.thread.wakes
+        return not self._only_accompanies(state) and (is_blocked or state.progress is not None)
 
     def _is_starting(self, state: ProcessState) -> bool:
         is_in_a_step = state.snapshot.phase or (not state.snapshot.role and not state.is_done)

@@ -30,7 +30,8 @@ def _start_clocks(graph: Graph, awaited: set[Node]) -> None:
     """A process that owes nothing by itself can be stuck only for as long as somebody has waited for it."""
 
     def waited_sec(waiter: ProcessState, pid: int) -> float:
-        if waiter.wait.kind in PEER_KINDS:
+        is_polling = waiter.wait.kind == "polling" and waiter.thread.frames  # For any of its children.
+        if waiter.wait.kind in PEER_KINDS or is_polling:
             return waiter.still_sec
         return (waiter.thread.awaited_sec or {}).get(pid, math.inf)
 

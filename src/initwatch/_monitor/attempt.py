@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 from msgspec import structs
 
+from .._base.formatting import clean
 from .._base.origin import Origin
 from .._base.safe_log import SafeLog
-from .._diagnosis.endings import clean_exits, ended
+from .._diagnosis.endings import clean_exits, ended, has_gone_wrong
 from .._model.evidence import Exit, Snapshot
 from .._model.report import Finding, Report
 from .._output.folder.job_folder import JobFolder
@@ -22,6 +23,7 @@ from .world import World
 if TYPE_CHECKING:
     from .job import Job
 
+_TOLD_FAILURES = [4**power for power in range(1, 10)]  # For each rank.
 _NO_RANK = "No rank has started yet."
 
 
@@ -52,6 +54,9 @@ class Attempt(World):
         self.aside: dict[
             str, Snapshot
         ] = {}  # By session: other processes of a rank's script, with its variables.
+        self.worked_at: dict[
+            str, float
+        ] = {}  # By session, of those and of the holders, by their host's clock.
         self.is_one_of_several = False
         self.sealed = False  # It admits no more ranks.
         self.has_outside = False  # Some rank in it is, or was, watched from outside.
@@ -60,6 +65,8 @@ class Attempt(World):
         self._sessions: set[str] = set()
         self._job_folder, self._job = folder, job
         self._is_silenced = False
+        self._failed_steps = 0  # Of its scripts.
+        self._is_restarted = False
         self._repeats_a_failure = False  # Another world tells of the command's failure.
         self.logged_state = ""  # That of its last record, if it has logged any.
         # With no rank heard and no size given, nothing says that there is a rank to wait for.
@@ -102,8 +109,8 @@ class Attempt(World):
     def other_processes(self, now: float) -> list[Snapshot]:
         return self._job.other_processes(self, now)
 
-    def above_real_ranks(self) -> Collection[Key]:
-        return self._job.above_real_ranks(self)
+    def above_busy_ranks(self) -> Collection[Key]:
+        return self._job.above_busy_ranks(self)
 
     def has_other_worlds(self) -> bool:
         return self._job.has_worlds_beside(self)
@@ -128,6 +135,21 @@ class Attempt(World):
     def take(self, snapshot: Snapshot, now: float) -> None:
         if snapshot.session not in self.aside:
             super().take(snapshot, now)
+            if snapshot.exit and snapshot.rank in self.roster.unproven and has_gone_wrong(snapshot):
+                self._count_failed_step(snapshot)
+
+    def _count_failed_step(self, step: Snapshot) -> None:
+        """A script that retries for ever handles each failure, and gets nowhere."""
+        self._failed_steps += 1
+        if self._failed_steps in (count * self.roster.size for count in _TOLD_FAILURES):
+            line = f"initwatch: {self._failed_steps} steps have failed, and no rank has joined a group. The latest: "
+            self._log.say(clean(line + outcome.how_it_failed(step)), None)
+
+    def _may_be_handled(self, failure: Report) -> bool:
+        """An unproven rank's failure shows only once its script has had its chance."""
+        has_had_its_chance = not self.roster.unproven.isdisjoint(failure.findings[0].culprits)
+        is_under_a_command = self._ready_by != "ranks" and self.judge.host_error is None
+        return is_under_a_command and not self.is_serving and (self._is_restarted or not has_had_its_chance)
 
     def is_real(self, rank: Snapshot) -> bool:
         holder = self.holder(rank.rank)
@@ -167,6 +189,7 @@ class Attempt(World):
     def forget(self, rank: int) -> None:
         self._sessions.discard(self.roster.remove(rank).session)
         self._thread_witnessed.forget(rank)
+        self.worked_at = {session: at for session, at in self.worked_at.items() if session in self._sessions}
 
     def evict(self, rendezvous: str) -> list[Snapshot]:
         """Removes and returns the ranks that name this rendezvous address."""
@@ -184,7 +207,7 @@ class Attempt(World):
 
     def give_up(self, now: float) -> None:
         """Ends this world, because its launcher has begun another attempt."""
-        self.judge.scripts.is_restarted = True
+        self.judge.scripts.is_too_late = self._is_restarted = True
         self.close(now)
         self.move("ends")
         self.move("is_replaced")
@@ -216,9 +239,9 @@ class Attempt(World):
         elif not self.over and self.number:
             self.end_with_note(f"The command {ended(end)}, but not every rank was heard to end.", now)
 
-    def recall_failure(self, end: Exit, now: float) -> None:
+    def recall_failure(self, now: float) -> None:
         """The command has failed, so a failure that it seemed to handle may be why: a script may clean up first."""
-        self.judge.scripts.bad_end = end
+        self.judge.scripts.is_too_late = True
         failure = self.judge.handled_failure
         if failure is not None and self.state == "ranks_gone" and now - self._failed_at < scripts.HANDLED_SEC:
             self.move("fails")

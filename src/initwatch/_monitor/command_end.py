@@ -52,7 +52,7 @@ class CommandEnd:
         was_stopped, has_succeeded = self._was_stopped(end, now), end.is_clean and not url
         for world in current:
             if not (was_stopped or has_succeeded):
-                world.recall_failure(end, now)
+                world.recall_failure(now)
             world.close(now)
             world.confirm_failure(now)
         if was_stopped:

@@ -22,6 +22,7 @@ from .command_end import CommandEnd
 from .outcome import ReadyBy
 from .placement import Placement
 from .processes import Key, ProcessTable, ancestors_of
+from .scripts import is_at_work
 from .transport.messages import Processes
 from .world import Listener
 
@@ -77,9 +78,11 @@ class Job:
         foreign = (rank for other in self._beside(world) for rank in other.roster.held())
         return self._processes.of_world(world.roster.held(), foreign, world.roster.began, now)
 
-    def above_real_ranks(self, world: Attempt) -> set[Key]:
-        ranks = ((other, rank) for other in self._beside(world) for rank in other.roster.held())
-        return ancestors_of(rank for other, rank in ranks if rank.exit is None and other.is_real(rank))
+    def above_busy_ranks(self, world: Attempt) -> set[Key]:
+        living = (
+            (other, rank) for other in self._beside(world) for rank in other.roster.held() if not rank.exit
+        )
+        return ancestors_of(rank for other, rank in living if other.is_real(rank) or is_at_work(rank))
 
     def has_worlds_beside(self, world: Attempt) -> bool:
         """A world that has become ready may run on unwatched, even after a later one has superseded it."""

@@ -38,8 +38,8 @@ class Surroundings:
         """Those that are not ranks."""
         return []
 
-    def above_real_ranks(self) -> Collection[Key]:
-        """The ancestors of other worlds' ranks."""
+    def above_busy_ranks(self) -> Collection[Key]:
+        """The ancestors of those ranks of other worlds that are real, or at work."""
         return ()
 
     def has_other_worlds(self) -> bool:
@@ -68,6 +68,7 @@ class Judge:
         self.host_is_ready = False
         self.host_error: Finding | None = None
         self.handled_failure: Report | None = None  # The ranks have failed, and the command has gone on.
+        self._needed_ranks_at = roster.began  # Only since then is the rest of the command waited for.
         self._is_running = False  # It has been seen past its startup, though it has not said ready.
 
     @property
@@ -84,9 +85,19 @@ class Judge:
         roster, scripts = self._roster, self.scripts
         elapsed, ranks = now - roster.began, roster.snapshots(now, self._job.unsearched_sec(now))
         others = self._job.other_processes(now)
-        above_real_ranks = self._job.above_real_ranks() if roster.unproven else ()
-        scripts.vacate(ranks, roster.unproven, others, above_real_ranks, elapsed)
+        above_busy_ranks = self._job.above_busy_ranks() if roster.unproven else ()
+        was_stalled = bool(self.last_stall.findings)
+        scripts.vacate(
+            ranks,
+            roster.unproven,
+            others,
+            above_busy_ranks,
+            elapsed,
+            was_stalled=was_stalled,
+        )
         others = adopt_workers(ranks, others)
+        if not (self.have_ranks_gone or self._owes_no_rank):
+            self._needed_ranks_at = now
         notes = [*self.notes, *map(outcome.handled_note, scripts.handled[:3])]
         report = Report("starting", elapsed, roster.size, [], ranks, notes, others)
         self.has_lapsed |= 0 < self._period <= elapsed
@@ -139,6 +150,10 @@ class Judge:
         expects_ranks = roster.entries or roster.given_size or not others
         ranks = report.snapshots if expects_ranks and not (self.have_ranks_gone or self._owes_no_rank) else ()
 
+        if self.have_ranks_gone or self._owes_no_rank:
+            owed_sec = now - self._needed_ranks_at
+            others = [structs.replace(other, looked_sec=min(other.looked_sec, owed_sec)) for other in others]
+
         def find(*, every_rank: bool) -> list[Finding]:
             return diagnose(
                 [*ranks, *others],
@@ -189,6 +204,7 @@ class Judge:
     def _judge_the_command(self, report: Report, now: float) -> None:
         """No rank owes work. The command's next step may stick, unless that is another world."""
         roster = self._roster
+        report.state = "progressing" if self._is_running else "starting"
         if roster.all_done:
             report.notes.append(outcome.still_awaited(self._ready_by, len(roster.ready), len(roster.exited)))
         is_anothers = any(process.is_shared for process in report.processes)

@@ -59,11 +59,11 @@ def classify_exit(snapshot: Snapshot, ready_by: ReadyBy, *, is_stalled: bool) ->
 
 def how_it_failed(rank: Snapshot) -> str:
     what = f"raised {rank.failure.message}" if rank.failure else ended(rank.exit) if rank.exit else "failed"
-    return f"a Python process in the place of rank {rank.rank} (pid {rank.pid}) {what}"
+    return f"a Python step of rank {rank.rank} (pid {rank.pid}) {what}"
 
 
 def handled_note(rank: Snapshot) -> str:
-    return f"The command has gone on after {how_it_failed(rank)}."
+    return f"The command has gone on after a failure: {how_it_failed(rank)}."
 
 
 def still_awaited(ready_by: ReadyBy, ready: int, exited: int) -> str:

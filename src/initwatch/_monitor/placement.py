@@ -19,6 +19,7 @@ from . import scripts
 from .attempt import Attempt, exited_cleanly
 
 _MOST_DISMISSED = 50_000
+_LEAD_SEC = 1.0  # Two that both work differ by less in when they were last seen to.
 _LATE_SEC = 10.0  # For this long after a world has ended, a rank that it lacks is not taken for a new world.
 
 
@@ -63,23 +64,28 @@ class Placement:
     def _share_a_place(self, world: Attempt, snapshot: Snapshot, now: float) -> bool:
         """Of the processes of one script, the likeliest holds the rank, and the others stand aside.
 
-        That is the one that has joined a group, or else the latest, since a script starts its sidecars first.
-        Returns whether it has dealt with this snapshot.
+        That is one that has joined a group, or else one in the foreground, or else the last to have worked. At first
+        it is the latest, since a script starts its sidecars first. Returns whether it has dealt with this snapshot.
         """
-        holder = world.holder(snapshot.rank)
-        world.aside.pop(snapshot.session, None)
+        holder, is_new = world.holder(snapshot.rank), world.aside.pop(snapshot.session, None) is None
+        if not world.is_real(snapshot):
+            earlier = world.worked_at.get(snapshot.session, snapshot.armed_at)
+            world.worked_at[snapshot.session] = max(earlier, scripts.worked_at(snapshot))
         if holder is not None and holder.session == snapshot.session:
             return snapshot.exit is not None and self._pass_the_place_on(world, snapshot, now)
-        if holder is None or holder.pid == snapshot.pid or not scripts.share_a_script(holder, snapshot):
+        if holder is None or holder.host != snapshot.host or holder.pid == snapshot.pid:
             return False
-        is_real, holds_really = world.is_real(snapshot), world.is_real(holder)
-        if is_real and holds_really:
+        ours, theirs = ((world.is_real(one), not scripts.is_in_background(one)) for one in (snapshot, holder))
+        if ours[0] and theirs[0]:
             return False
         world.second_claims.pop(snapshot.rank, None)
-        if not holds_really and (is_real or holder.exit is not None or snapshot.pid > holder.pid):
+        lead_sec = world.worked_at.get(snapshot.session, 0.0) - world.worked_at.get(holder.session, 0.0)
+        is_likelier = snapshot.pid > holder.pid if is_new else lead_sec > _LEAD_SEC
+        if not theirs[0] and (holder.exit is not None or ours > theirs or (ours == theirs and is_likelier)):
+            last_worked = world.worked_at.get(holder.session, holder.armed_at)
             world.forget(holder.rank)
             world.admit(holder, Origin.parse(holder.world))
-            world.aside[holder.session] = holder
+            world.aside[holder.session], world.worked_at[holder.session] = holder, last_worked
         elif snapshot.exit is None:
             world.aside[snapshot.session] = snapshot
         else:
@@ -96,7 +102,11 @@ class Placement:
             return False
         self.dismiss(gone.session)
         world.forget(gone.rank)
-        world.take(world.aside.pop(max(waiting, key=lambda other: other.pid).session), now)
+        successor = world.aside.pop(max(waiting, key=lambda other: other.pid).session)
+        beside_sec = gone.armed_at + gone.elapsed_sec - max(gone.armed_at, successor.armed_at)
+        if scripts.is_in_background(successor) and beside_sec > scripts.patience(world.period) / 2:
+            world.judge.scripts.note_sidecar(successor.session)
+        world.take(successor, now)
         return True
 
     def dismiss(self, session: str) -> None:

@@ -4,7 +4,8 @@ A launcher may start a script, and then every Python program in it inherits a ra
 prepares data, a sidecar, and the real rank. Until such a process joins a group it is `unproven`. Its place in the
 world counts as vacant
 
-- while it runs beside the real ranks, or in the background, and the script does not wait for it;
+- while other parts of its script work, unless the script waits for it alone;
+- after that, for as long as the script leaves it in the background;
 - once it has exited and the script has gone on to other work;
 - for a while after it has failed, since the script may handle that.
 
@@ -13,33 +14,35 @@ A rank that has yet to come is not late while its script works.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 
 from msgspec import Struct, structs
 
-from .._base.origin import Origin
+from .._base.origin import BACKGROUND, Origin
 from .._diagnosis.endings import has_gone_wrong
 from .._diagnosis.relatives import is_left_in_the_background
-from .._model.evidence import Exit, Snapshot
+from .._model.evidence import Snapshot
 from .processes import Key
 
 HANDLED_SEC = 60.0  # The longest that a script is given to go on after a failure.
 LINGER_SEC = 5.0  # No script can go on while the ranks of a failed step still run.
 _JOINING = frozenset({"init_process_group", "MPI_Init"})
 _NOTICED_SEC = 1.0  # A busy witness may notice an exit this much later.
-_NEAR = 2  # Ancestors: a script, and the subshell that it may have made.
+_SETTLING_SEC = 1.0  # A script is still busy with starting a process for this long.
+
+
+def is_in_a_script(snapshot: Snapshot) -> bool:
+    return bool(Origin.parse(snapshot.world).in_script)
 
 
 def is_unproven(snapshot: Snapshot) -> bool:
     has_joined = snapshot.all_joined or not _JOINING.isdisjoint((*snapshot.phase, *snapshot.passed))
-    return snapshot.automatic and not has_joined and Origin.parse(snapshot.world).is_inherited
+    return snapshot.automatic and not has_joined and is_in_a_script(snapshot)
 
 
-def share_a_script(one: Snapshot, other: Snapshot) -> bool:
-    return one.host == other.host and any(
-        not set(first.ancestors[:1]).isdisjoint(second.ancestors[:_NEAR])
-        for first, second in ((one, other), (other, one))
-    )
+def is_in_background(snapshot: Snapshot) -> bool:
+    return Origin.parse(snapshot.world).in_script == BACKGROUND
 
 
 def patience(period: float) -> float:
@@ -50,6 +53,20 @@ def _work_ages(process: Snapshot) -> list[float]:
     return [
         signal.age for signal in process.progress if signal.kind != "unmeasured" and not signal.is_unawaited
     ]
+
+
+def worked_at(process: Snapshot) -> float:
+    """When it was last seen at work, by its host's clock."""
+    return (
+        process.armed_at
+        + process.elapsed_sec
+        - process.sample_age
+        - min(_work_ages(process), default=float("inf"))
+    )
+
+
+def is_at_work(process: Snapshot) -> bool:
+    return any(age < patience(process.period) / 2 for age in _work_ages(process))
 
 
 def ended_at(gone: Snapshot) -> float:
@@ -64,17 +81,17 @@ def has_gone_on(gone: Snapshot, others: Iterable[Snapshot]) -> bool | None:
     A `sleep` may come before a retry, or keep a failed container alive, so it is no work.
     """
     since = ended_at(gone)
-    script = gone.ancestors[0] if gone.ancestors and Origin.parse(gone.world).is_inherited else None
+    script = (
+        gone.ancestors[0] if gone.ancestors and is_in_a_script(gone) and not is_in_background(gone) else None
+    )
     answer: bool | None = False
     for process in others:
         if process.host != gone.host or {process.pid, *process.ancestors}.isdisjoint(gone.ancestors):
             continue
-        seen_at = process.armed_at + process.elapsed_sec - process.sample_age
         # A script that waits for its step starts nothing else meanwhile.
         is_next_step = script in process.ancestors and process.armed_at > gone.armed_at
         if process.armed_at < since and not is_next_step:
-            is_ancestor = process.pid in gone.ancestors
-            if is_ancestor and any(seen_at - age > since + LINGER_SEC for age in _work_ages(process)):
+            if process.pid in gone.ancestors and worked_at(process) > since + LINGER_SEC:
                 return True
         elif not process.threads:
             answer = None
@@ -83,22 +100,19 @@ def has_gone_on(gone: Snapshot, others: Iterable[Snapshot]) -> bool | None:
     return answer
 
 
-def _wait_for_scripts(ranks: list[Snapshot], by_pid: Mapping[Key, Snapshot]) -> None:
-    """Only the first process of a script is asked: it shows the work of its foreground, and not that of a sidecar."""
-    for script in by_pid.values():
-        number = script.script_of
-        if number is None or number >= len(ranks) or ranks[number].liveness != "unseen":
-            continue
-        parents = (by_pid.get((script.host, pid)) for pid in script.ancestors[:1])
-        if not any(parent and parent.script_of == number for parent in parents):
-            ages = (ranks[number].silent_sec, script.looked_sec, *_work_ages(script))
-            ranks[number] = structs.replace(ranks[number], silent_sec=min(ages))
+def _first(script: Sequence[Snapshot]) -> Snapshot:
+    """The first process of a script shows the work of its foreground, and not that of a sidecar."""
+    return min(script, key=lambda process: (process.armed_at, process.pid))
+
+
+def _absent_sec(missing: Snapshot, script: Sequence[Snapshot]) -> float:
+    return min(missing.silent_sec, _first(script).looked_sec, *_work_ages(_first(script)))
 
 
 class _Place(Struct):
     """What is remembered of one unproven process. Times are the world's."""
 
-    is_beside_ranks: bool = False
+    was_beside_work: bool = False
     is_aside: bool = False
     aside_at: float | None = None  # When it was last seen to be needed by nobody.
     vacant_since: float = 0.0
@@ -110,10 +124,7 @@ class Scripts:
         self._period, self._owes_readiness = period, owes_readiness
         self._is_under_a_command = is_under_a_command
         self._places: dict[str, _Place] = {}  # By session.
-        self.bad_end: Exit | None = None  # The command's, once it has failed.
-        self.is_restarted = (
-            False  # The launcher has begun another attempt, so no script has handled anything.
-        )
+        self.is_too_late = False  # The command has failed, or the launcher has begun another attempt.
         self.are_all_vacant = False  # No rank that has been heard is both alive and needed.
         self.handled: list[Snapshot] = []  # Failures after which the script has gone on.
         self.pending: list[Snapshot] = []  # Those after which it still may.
@@ -123,26 +134,33 @@ class Scripts:
         ranks: list[Snapshot],
         unproven: Collection[int],
         others: Sequence[Snapshot],
-        above_real_ranks: Collection[Key],
+        above_busy_ranks: Collection[Key],
         elapsed: float,
+        *,
+        was_stalled: bool,
     ) -> None:
         """Changes `ranks`, so that a vacant place shows a rank that has yet to come."""
         known, self._places, self.handled, self.pending = self._places, {}, [], []
-        by_pid = {(process.host, process.pid): process for process in others}
+        by_rank: dict[int | None, list[Snapshot]] = defaultdict(list)
+        for process in others:
+            by_rank[0 if len(ranks) == 1 else process.script_of].append(process)
         real = [rank for rank in ranks if rank.pid and rank.rank not in unproven]
         have_all_exited = all(rank.stage in ("exited", "ready") for rank in ranks)
-        needed = len(real)
-        for rank in (ranks[number] for number in unproven if number < len(ranks)):
+        is_urgent = self.is_too_late or was_stalled or any(map(has_gone_wrong, real if unproven else ()))
+        seen_hosts, needed = {process.host for process in others}, len(real)
+        for rank in [ranks[number] for number in unproven if number < len(ranks)]:
             place = self._places[rank.session] = known.get(rank.session) or _Place()
+            script = [process for process in by_rank.get(rank.rank, ()) if process.host == rank.host]
             if rank.exit is None and rank.failure is None:
-                self._follow_the_living(rank, place, by_pid, above_real_ranks, elapsed)
+                ranks[rank.rank] = self._follow_the_living(rank, place, script, above_busy_ranks, elapsed)
                 is_vacant = place.is_aside
                 needed += not is_vacant
-                if place.aside_at is not None:  # Its clock starts when the script begins to wait for it.
-                    looked_sec = min(rank.looked_sec, elapsed - place.aside_at)
-                    ranks[rank.rank] = structs.replace(rank, looked_sec=looked_sec)
             else:
-                is_vacant = self._follow_the_gone(rank, place, real, others, elapsed)
+                # Where no process is watched, only a real rank that is kept waiting shows that nothing goes on.
+                can_tell = bool(real) or rank.host in seen_hosts or not self._is_under_a_command
+                is_vacant = place.is_aside or self._follow_the_gone(
+                    rank, place, script, elapsed, is_urgent, can_tell
+                )
                 is_vacant &= place.is_aside or not have_all_exited
             if is_vacant:
                 absent_sec = elapsed - place.vacant_since
@@ -150,61 +168,67 @@ class Scripts:
                     rank.rank, liveness="unseen", period=self._period, silent_sec=absent_sec
                 )
         self.are_all_vacant = bool(self._places) and not needed
-        if any(Origin.parse(rank.world).is_inherited for rank in real[:1]) or unproven:
-            _wait_for_scripts(ranks, by_pid)
+        for number, script in by_rank.items() if unproven or any(map(is_in_a_script, real[:1])) else ():
+            if number is not None and number < len(ranks) and ranks[number].liveness == "unseen":
+                ranks[number] = structs.replace(ranks[number], silent_sec=_absent_sec(ranks[number], script))
 
     def _follow_the_living(
         self,
         rank: Snapshot,
         place: _Place,
-        by_pid: dict[Key, Snapshot],
-        above_real_ranks: Collection[Key],
+        script: list[Snapshot],
+        above_busy_ranks: Collection[Key],
         elapsed: float,
-    ) -> None:
-        near = [by_pid[rank.host, pid] for pid in rank.ancestors[:_NEAR] if (rank.host, pid) in by_pid]
-        awaited = {pid for script in near[:1] for thread in script.threads[:1] for pid in thread.awaits}
-        place.is_beside_ranks |= any((rank.host, pid) in above_real_ranks for pid in rank.ancestors[:1])
-        # A script may start its server in the background, and then poll it.
-        may_be_polled = rank.phase or self._owes_readiness
-        is_left = not may_be_polled and any(is_left_in_the_background(script, rank) for script in near)
+    ) -> Snapshot:
+        """Returns the rank with its clock set: that starts when nothing else in its script is seen to work."""
+        lineage = {rank.pid, *rank.ancestors}
+        shells = [process for process in script if process.pid in rank.ancestors and process.threads]
+        awaited = [set(shell.threads[0].awaits) for shell in shells]
+        is_awaited = (
+            all(pids and pids <= lineage for pids in awaited) if shells else not is_in_background(rank)
+        )
+        is_beside_ranks = any(
+            (rank.host, pid) in above_busy_ranks
+            for pid in (*rank.ancestors[:1], *(part.pid for part in script))
+        )
+        has_work = any(
+            is_at_work(part) and worked_at(part) > rank.armed_at + _SETTLING_SEC for part in script
+        )
+        is_beside_work = not is_awaited and (is_beside_ranks or has_work)
+        place.was_beside_work |= is_beside_work
+        is_left = any(is_left_in_the_background(shell, rank) for shell in shells) or not (
+            shells or is_awaited
+        )
+        may_be_polled = rank.phase or self._owes_readiness  # A script may start its server, and then poll it.
         was_aside = place.is_aside
-        place.is_aside = is_left or (place.is_beside_ranks and awaited != {rank.pid})
+        place.is_aside = is_beside_work or (place.was_beside_work and is_left and not may_be_polled)
         if place.is_aside:
-            place.aside_at = elapsed
-            place.vacant_since = place.vacant_since if was_aside else elapsed
+            place.aside_at, place.vacant_since = elapsed, place.vacant_since if was_aside else elapsed
+        limits = [rank.looked_sec, float("inf") if place.aside_at is None else elapsed - place.aside_at]
+        limits += [_first(script).looked_sec] if script and not is_awaited else []
+        return structs.replace(rank, looked_sec=min(limits))
 
     def _follow_the_gone(
         self,
         rank: Snapshot,
         place: _Place,
-        real: Sequence[Snapshot],
-        others: Sequence[Snapshot],
+        script: list[Snapshot],
         elapsed: float,
+        is_urgent: bool,
+        can_tell: bool,
     ) -> bool:
-        """Returns whether its place is vacant."""
-        if place.is_aside:
-            return True
-        of_its_script = (other for other in others if other.script_of in (None, rank.rank))
-        goes_on = rank.exit is not None and has_gone_on(rank, of_its_script)
+        """Returns whether its place is vacant. With `is_urgent`, a failure is given no more time."""
+        goes_on, ago = rank.exit is not None and has_gone_on(rank, script), rank.ending_sec or 0.0
         place.has_gone_on |= bool(goes_on)
-        place.vacant_since = elapsed - (rank.ending_sec or 0.0)
-        is_unknown = goes_on is None and self.bad_end is None and not self.is_restarted
+        place.vacant_since = elapsed - ago
         if not has_gone_wrong(rank):
-            return place.has_gone_on or is_unknown
-        if is_vacant := is_unknown or self._may_be_handled(rank, place, real, others):
+            return place.has_gone_on or goes_on is None
+        is_overdue = can_tell and goes_on is not None and ago >= patience(self._period)
+        is_unhandled = is_urgent or (ago >= LINGER_SEC if rank.exit is None else is_overdue)
+        if place.has_gone_on or not is_unhandled:
             (self.handled if place.has_gone_on else self.pending).append(rank)
-        return is_vacant
+        return place.has_gone_on or not is_unhandled
 
-    def _may_be_handled(
-        self, failed: Snapshot, place: _Place, real: Sequence[Snapshot], others: Sequence[Snapshot]
-    ) -> bool:
-        ago = failed.ending_sec or 0.0
-        if place.has_gone_on:  # A script may clean up, and then exit with the status of the step that failed.
-            return self.bad_end is None or self.bad_end != failed.exit or ago > HANDLED_SEC
-        if self.bad_end is not None or self.is_restarted or any(map(has_gone_wrong, real)):
-            return False
-        if failed.exit is None:
-            return ago < LINGER_SEC
-        # On a host whose processes are not watched, only a real rank that is kept waiting shows that nothing goes on.
-        can_tell = real or not self._is_under_a_command or any(other.host == failed.host for other in others)
-        return not can_tell or ago < patience(self._period)
+    def note_sidecar(self, session: str) -> None:
+        """This process has stood beside the one that held its place until now."""
+        self._places[session] = _Place(was_beside_work=True, is_aside=True)

@@ -351,11 +351,8 @@ class World(Surroundings):
         return self.over or is_certain
 
     def _may_be_handled(self, failure: Report) -> bool:
-        """An unproven rank's failure shows only once its script has had its chance."""
-        has_had_its_chance = not self.roster.unproven.isdisjoint(failure.findings[0].culprits)
-        has_had_its_chance &= not self.judge.scripts.is_restarted
-        is_under_a_command = self._ready_by != "ranks" and self.judge.host_error is None
-        return is_under_a_command and not (self.is_serving or has_had_its_chance)
+        """Only a command can handle one."""
+        return False
 
     def _follow_the_command(self, now: float) -> None:
         """For a world that is down."""

@@ -33,6 +33,7 @@ def _may_depend_on(awaited: list[ProcessCounters], worker: ProcessCounters, pare
     """An awaited process may wait for `worker` in its turn: on a pipe of the two, on a socket, or by polling."""
     pipes = {target for target in worker.files.values() if target.startswith("pipe:")}
     pipes -= {parent.files.get(descriptor, "") for descriptor in (0, 1, 2)}
+    pipes -= {name for descriptor, name in worker.files.items() if parent.files.get(descriptor) == name}
     inherited = set(parent.files.values())
 
     def leads_there(name: str) -> bool:

@@ -78,6 +78,10 @@ class Turns(Source):
                 look.history.advanced("answered", thread.tid, look.now, target=wait.target)
         elif wait.kind in _BETWEEN_TURNS and (thread.lead or not thread.is_periodic):
             work = _work_of_innermost_loop(look, frames)
+            # A pool's task that has woken from its only sleep has ended, and the thread has taken the next.
+            is_a_task = is_pool_worker(thread.frames) and not is_library(thread.frames[-1].file)
+            if is_a_task and thread.blocked == "sleep" and not loop_of_the_job(look, frames).header:
+                work = "each_turn"
             has_written = (
                 thread.tid in look.counters.meter.wrote and not look.loops.get(thread.tid, NO_LOOP).logs
             )

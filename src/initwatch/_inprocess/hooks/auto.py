@@ -18,7 +18,8 @@ from types import SimpleNamespace
 
 from ..._base import identify
 from ..._base.identify import CLAIM
-from ..._base.origin import Origin
+from ..._base.origin import BACKGROUND, FOREGROUND, Origin
+from ..._base.pids import is_in_the_background
 from .. import api, recorder
 from ..marks import note_all_joined, phase
 from . import imports
@@ -57,15 +58,18 @@ def _starter() -> str:
     return f"{socket.gethostname()} pid {pid}"
 
 
-def _has_inherited_its_rank() -> bool:
-    """Whether its parent is a part of the job that began with the same rank, and so may run other programs too."""
+def _place_in_script() -> str:
+    """As `Origin.in_script`. A script is a part of the job that began with the same rank, and runs programs."""
+    parent, place = os.getppid(), BACKGROUND if is_in_the_background(os.getpid()) else FOREGROUND
     try:
-        with open(f"/proc/{os.getppid()}/environ", "rb") as file:
+        with open(f"/proc/{parent}/environ", "rb") as file:
             environ = dict(os.fsdecode(entry).partition("=")[::2] for entry in file.read().split(b"\0"))
     except OSError:
-        return False
-    is_of_the_job = environ.get("INITWATCH_AUTO") == os.environ.get("INITWATCH_AUTO")
-    return is_of_the_job and identify.rank_and_size(environ) == identify.rank_and_size(os.environ)
+        environ = {}
+    if environ.get("INITWATCH_AUTO") != os.environ.get("INITWATCH_AUTO"):
+        # The shell that put it in the background has gone, as after `( command & )`.
+        return place if place == BACKGROUND and not is_in_the_background(parent) else ""
+    return place if identify.rank_and_size(environ) == identify.rank_and_size(os.environ) else ""
 
 
 def _arm(rank: int, size: int | None, origin: Origin) -> None:
@@ -101,7 +105,7 @@ def arm_from_variables(lone: bool = False) -> None:
         _leave_claim(_LAUNCHER)
     else:
         origin = identify.origin(os.environ, _starter())
-        origin.is_inherited = _has_inherited_its_rank()
+        origin.in_script = _place_in_script()
         _arm(rank, size, origin)
 
 

@@ -32,6 +32,7 @@ _CALLS = {
     "futex": ((202,), (98,)),
     "child": ((61,), (260,)),
     "child_by_id": ((247,), (95,)),
+    "any_signal": ((130,), (133,)),  # This is how dash and `timeout` wait for their children.
     "connect": ((42,), (203,)),
     "accept": ((43, 288), (202, 242)),
 }
@@ -45,7 +46,7 @@ _CHANNELS = (
     (r"lock_inode_wait|lock_file_wait|fcntl_setlk", "file_lock"),
     (r"futex", "futex"),
     (r"nanosleep", "sleep"),
-    (r"do_wait", "child"),
+    (r"do_wait|sigsuspend", "child"),
     (r"poll|select", "poll"),
 )  # fmt: skip
 _POLLIN, _POLLOUT = 1, 4
@@ -123,6 +124,8 @@ def _polled_descriptor(
 def _without_target(call: str, first_argument: int) -> tuple[str, str]:
     if call == "poll" and first_argument == 0:
         return "sleep", ""  # Before Python 3.11, time.sleep() is a select() on no descriptors.
+    if call == "any_signal":
+        return "child", "any"
     if call in ("child", "child_by_id"):  # For any child: waitpid(0 or -1), or waitid(P_ALL).
         return "child", "any" if first_argument & _INT in (0, _INT) else ""
     return "poll" if call == "pollfds" else call, ""
@@ -146,7 +149,7 @@ def awaited_child(pid: int, tid: int) -> int | None:
         return arguments[0] & _INT if arguments[0] & _INT <= _INT // 2 else 0
     if call == "child_by_id":
         return arguments[1] & _INT if arguments[0] & _INT == _P_PID else 0
-    return None
+    return 0 if call == "any_signal" else None
 
 
 def awaited_descriptors(pid: int, tid: int) -> tuple[list[int], bool]:

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Collection
 from contextlib import suppress
 
-from ..._base.pids import ancestors
+from ..._base.pids import ancestors, is_in_the_background
 from . import blocked, procfs, sockets
 
 _SHOW_PEER, _PEER = 4, 2  # UDIAG_SHOW_PEER and UNIX_DIAG_PEER.
@@ -38,7 +38,7 @@ def awaited(pid: int, tid: int, files: dict[int, str], among: Collection[int]) -
     if (child := blocked.awaited_child(pid, tid)) is not None:
         children = [other for other in procfs.children(pid) if other in among and child in (other, 0)]
         # A shell asks for any child. While it has one in the foreground, that is the one that it waits for.
-        return tuple([other for other in children if not procfs.is_in_the_background(other)] or children)
+        return tuple([other for other in children if not is_in_the_background(other)] or children)
     descriptors, is_writing = blocked.awaited_descriptors(pid, tid)
     names = {files.get(descriptor, "") for descriptor in descriptors}
     ends = {name for name in names if name.startswith("pipe:")}

@@ -23,7 +23,6 @@ _TICK = 1 / os.sysconf("SC_CLK_TCK") if hasattr(os, "sysconf") else 0.01
 _MOST_THREADS = 1024
 _MOST_DESCRIPTORS = 4096
 _MOST_DESCENDANTS = 256
-_INT_AND_QUIT = 0b110
 _OF_THE_SYSTEM = (
     "/usr/lib/locale/",
     "/usr/share/",
@@ -267,14 +266,6 @@ def descendants(
             found[child] = descent
             pending += [(grandchild, descent) for grandchild in children(child)]
     return found
-
-
-def is_in_the_background(pid: int) -> bool:
-    """A shell with no job control starts `command &` with SIGINT and SIGQUIT ignored."""
-    with suppress(OSError):
-        if ignored := re.search(rb"SigIgn:\s*([0-9a-f]+)", read(f"/proc/{pid}/status")):
-            return int(ignored[1], 16) & _INT_AND_QUIT == _INT_AND_QUIT
-    return False
 
 
 def is_witness(pid: int) -> bool:

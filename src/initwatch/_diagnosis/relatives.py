@@ -162,9 +162,7 @@ class Relatives:
         )
 
     def _has_a_task(self, state: ProcessState) -> bool:
-        """A program that wakes and does nothing, as `tail -f` does, follows some other."""
-        is_blocked = state.is_stuck and not state.thread.wakes
-        return not self._only_accompanies(state) and (is_blocked or state.progress is not None)
+        return not self._only_accompanies(state) and (state.is_stuck or state.progress is not None)
 
     def _is_starting(self, state: ProcessState) -> bool:
         is_in_a_step = state.snapshot.phase or (not state.snapshot.role and not state.is_done)

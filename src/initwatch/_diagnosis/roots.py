@@ -26,20 +26,25 @@ _SEVERITY = {cause: order for order, cause in enumerate(CAUSES)}
 _MOST_OF_A_CAUSE = 12  # Findings. The last of them holds all that remain.
 
 
+def _waited_sec(waiter: ProcessState, state: ProcessState) -> float:
+    is_polling = waiter.wait.kind == "polling" and waiter.thread.frames  # For any of its children.
+    if waiter.wait.kind in PEER_KINDS or is_polling:
+        return waiter.still_sec
+    ages = [(waiter.thread.awaited_sec or {}).get(state.snapshot.pid, math.inf)]
+    if not state.thread.frames and state.thread.blocked in ("", "poll"):
+        # Such a program may only follow its sibling, as `tail -f` does.
+        ages += (signal.age for signal in waiter.snapshot.progress if signal.kind == "child")
+    return min(ages)
+
+
 def _start_clocks(graph: Graph, awaited: set[Node]) -> None:
     """A process that owes nothing by itself can be stuck only for as long as somebody has waited for it."""
-
-    def waited_sec(waiter: ProcessState, pid: int) -> float:
-        is_polling = waiter.wait.kind == "polling" and waiter.thread.frames  # For any of its children.
-        if waiter.wait.kind in PEER_KINDS or is_polling:
-            return waiter.still_sec
-        return (waiter.thread.awaited_sec or {}).get(pid, math.inf)
-
     for state in awaited if graph.job.coverage.progress else ():
         if isinstance(state, ProcessState) and state.is_stuck and state.liveness in ("alive", "unseen"):
-            waits = (waited_sec(waiter, state.snapshot.pid) for waiter in graph.direct_waiters(state))
-            if not any(sec >= state.stall_after for sec in waits):
-                waits = (waited_sec(waiter, state.snapshot.pid) for waiter in graph.direct_waiters(state))
+            if not any(
+                _waited_sec(waiter, state) >= state.stall_after for waiter in graph.direct_waiters(state)
+            ):
+                waits = (_waited_sec(waiter, state) for waiter in graph.direct_waiters(state))
                 state.still_sec = max(waits, default=0.0)
 
 

@@ -20,7 +20,7 @@ from collections.abc import Collection, Iterable, Sequence
 from msgspec import Struct, structs
 
 from .._base.origin import BACKGROUND, Origin
-from .._diagnosis.endings import has_gone_wrong
+from .._diagnosis.endings import REQUESTS_TO_END, has_gone_wrong
 from .._diagnosis.relatives import is_left_in_the_background
 from .._model.evidence import Snapshot
 from .processes import Key
@@ -102,7 +102,8 @@ def has_gone_on(gone: Snapshot, others: Iterable[Snapshot]) -> bool | None:
 
 def _first(script: Sequence[Snapshot]) -> Snapshot:
     """The first process of a script shows the work of its foreground, and not that of a sidecar."""
-    return min(script, key=lambda process: (process.armed_at, process.pid))
+    pids = {process.pid for process in script}
+    return min(script, key=lambda process: (not pids.isdisjoint(process.ancestors), process.armed_at))
 
 
 def _absent_sec(missing: Snapshot, script: Sequence[Snapshot]) -> float:
@@ -155,6 +156,8 @@ class Scripts:
                 ranks[rank.rank] = self._follow_the_living(rank, place, script, above_busy_ranks, elapsed)
                 is_vacant = place.is_aside
                 needed += not is_vacant
+            elif place.was_beside_work and rank.exit is not None and rank.exit.signal in REQUESTS_TO_END:
+                is_vacant = True  # The script has ended its sidecar.
             else:
                 # Where no process is watched, only a real rank that is kept waiting shows that nothing goes on.
                 can_tell = bool(real) or rank.host in seen_hosts or not self._is_under_a_command

@@ -1,9 +1,11 @@
 """Who is a rank, and what shows as a phase. Shell scripts stand in for launchers here."""
 
+import pickle
 import re
 
 import pytest
 
+import initwatch
 from initwatch._monitor.session import Session
 from tests.integrations.watched import (
     HOLD,
@@ -39,6 +41,13 @@ def two_ranks(jobs, *programs, **options):
 )
 def test_the_rank_comes_from_the_launchers_variables(jobs, env, options, rank):
     assert run(jobs, PYTHON, "-c", SAY, period=60, env=env, options=options).finish() == f"{rank}\n"
+
+
+@pytest.mark.parametrize("name", ["arm", "checkpoint", "HangDetector", "ray_setup_hook", "file_lock"])
+def test_a_public_name_can_be_unpickled_before_the_package_is_imported(jobs, name):
+    pickled = pickle.dumps(getattr(initwatch, name))
+    source = f"import pickle; found = pickle.loads({pickled!r}); import initwatch; assert found is initwatch.{name}"
+    assert run(jobs, PYTHON, "-c", source, period=60).finish() == ""
 
 
 def test_a_ranks_helpers_are_not_ranks_but_what_it_execs_is(jobs):

@@ -72,6 +72,12 @@ def load(name: str) -> Any:
     return sys.modules[name]
 
 
+def _is_half_imported() -> bool:
+    """Unpickling one of our functions imports its module first, and the package cannot take names from that yet."""
+    ours = (module for name, module in sys.modules.copy().items() if name.startswith("initwatch."))
+    return any(getattr(module.__spec__, "_initializing", False) for module in ours if module is not None)
+
+
 def finish_package_on_import() -> None:
     """Makes the job's own `import initwatch` load `arm`, `checkpoint` and the rest, as it does without `run`.
 
@@ -85,7 +91,7 @@ def finish_package_on_import() -> None:
     class Unfinished(plain):  # type: ignore[misc, valid-type]
         @property
         def _initializing(self) -> bool:  # Python reads this at each import of a loaded module.
-            if not _thread.is_loading:
+            if not (_thread.is_loading or _is_half_imported()):
                 spec.__class__ = plain
                 spec.loader.exec_module(package)
             return False

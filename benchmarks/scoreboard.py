@@ -93,17 +93,17 @@ def raises_an_alarm(name: str) -> bool:
 
 
 def healthy_rows(seed: int, runs: int) -> int:
-    false_alarms = 0
-    with busy_cores(), ProcessPoolExecutor(2) as pool:
-        for row in ROWS:
-            if CAUSES[row.hang.cause] == "progressing":
-                stalled = sum(pool.map(is_called_stalled, [row.name] * runs, range(seed, seed + runs)))
-                print(f"{row.name:<22} called stalled in {stalled} of {runs} runs", flush=True)
-                false_alarms += stalled
-        for name in healthy.JOBS:
-            alarms = sum(pool.map(raises_an_alarm, [name] * runs))
-            print(f"{name:<30} an alarm in {alarms} of {runs} runs", flush=True)
+    rows = [row.name for row in ROWS if CAUSES[row.hang.cause] == "progressing"]
+    seeds = range(seed, seed + runs)
+    with busy_cores(), ProcessPoolExecutor(4) as pool:
+        started = {name: [pool.submit(is_called_stalled, name, one) for one in seeds] for name in rows}
+        started |= {name: [pool.submit(raises_an_alarm, name) for _ in seeds] for name in healthy.JOBS}
+        false_alarms = 0
+        for name, results in started.items():
+            alarms = sum(result.result() for result in results)
+            print(f"{name:<40} an alarm in {alarms} of {runs} runs", flush=True)
             false_alarms += alarms
+    print(f"\nan alarm in {false_alarms} of {len(started) * runs} runs")
     return false_alarms
 
 

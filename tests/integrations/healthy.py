@@ -123,6 +123,9 @@ JOBS = {
     "sidecar and binary in the background": Healthy(
         "python sidecar.py & sidecar=$!; sh work.sh 5 & wait $!; kill $sidecar", (), _LONE
     ),
+    "one node finishes first": Healthy(
+        "python sidecar.py & python worker.py $((2 + 4 * PMI_RANK)); kill $!", _ON_EACH_NODE
+    ),
     "sidecar, then exec": Healthy("timeout 5 python sidecar.py & exec python worker.py 6", _ON_EACH_NODE),
     "detached sidecar": Healthy(
         "(python sidecar.py & echo $! >$$); sh work.sh 4; python mpi.py 1; kill $(cat $$)",

@@ -163,10 +163,9 @@ class Judge:
                 is_hooked=self._job.is_hooked,
             )
 
-        # A step that one node runs alone has no peers to miss, unless it is stuck.
-        may_be_a_step = (
-            roster.lacks_ranks and not roster.given_size and len(roster.unproven) == len(roster.entries) > 0
-        )
+        # A step that one node runs alone, or finishes last, has no peers to miss unless it is stuck.
+        lacks_peers = self.scripts.has_a_vacancy or (roster.lacks_ranks and not roster.given_size)
+        may_be_a_step = lacks_peers and len(roster.unproven) == len(roster.entries) > 0
         if may_be_a_step and state_of(found := find(every_rank=False)) != "stalled":
             return found
         return find(every_rank=True)

@@ -105,7 +105,7 @@ class Placement:
         successor = world.aside.pop(max(waiting, key=lambda other: other.pid).session)
         beside_sec = gone.armed_at + gone.elapsed_sec - max(gone.armed_at, successor.armed_at)
         if scripts.is_in_background(successor) and beside_sec > scripts.patience(world.period) / 2:
-            world.judge.scripts.note_sidecar(successor.session)
+            world.judge.scripts.note_sidecar(successor.session, now - world.roster.began)
         world.take(successor, now)
         return True
 

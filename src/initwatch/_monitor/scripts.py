@@ -126,6 +126,7 @@ class Scripts:
         self._is_under_a_command = is_under_a_command
         self._places: dict[str, _Place] = {}  # By session.
         self.is_too_late = False  # The command has failed, or the launcher has begun another attempt.
+        self.has_a_vacancy = False
         self.are_all_vacant = False  # No rank that has been heard is both alive and needed.
         self.handled: list[Snapshot] = []  # Failures after which the script has gone on.
         self.pending: list[Snapshot] = []  # Those after which it still may.
@@ -170,6 +171,9 @@ class Scripts:
                 ranks[rank.rank] = Snapshot(
                     rank.rank, liveness="unseen", period=self._period, silent_sec=absent_sec
                 )
+        self.has_a_vacancy = any(
+            ranks[number].liveness == "unseen" for number in unproven if number < len(ranks)
+        )
         self.are_all_vacant = bool(self._places) and not needed
         for number, script in by_rank.items() if unproven or any(map(is_in_a_script, real[:1])) else ():
             if number is not None and number < len(ranks) and ranks[number].liveness == "unseen":
@@ -232,6 +236,6 @@ class Scripts:
             (self.handled if place.has_gone_on else self.pending).append(rank)
         return place.has_gone_on or not is_unhandled
 
-    def note_sidecar(self, session: str) -> None:
+    def note_sidecar(self, session: str, elapsed: float) -> None:
         """This process has stood beside the one that held its place until now."""
-        self._places[session] = _Place(was_beside_work=True, is_aside=True)
+        self._places[session] = _Place(was_beside_work=True, is_aside=True, vacant_since=elapsed)

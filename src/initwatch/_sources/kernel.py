@@ -71,9 +71,16 @@ class SystemCalls(ThreadSource):
     subject = "its system calls"
     covers = ("returns",)
 
+    def __init__(self) -> None:
+        self._slept = False  # At the look before, for a program with no Python stack.
+
     def look_at(self, look: Look, thread: Thread) -> None:
         counters = look.counters
         thread.blocked, target = counters.blocked_in(thread.tid, thread.name)
+        if not thread.frames and thread.tid == look.pid:
+            # A `sleep` that is caught as it wakes and exits is not stuck in something unknown.
+            slept, self._slept = self._slept, thread.blocked == "sleep"
+            thread.blocked = thread.blocked or ("sleep" if slept else "")
         thread.target = look.shown(target)
         if thread.blocked == "poll" and any(socket.listening for socket in counters.sockets.values()):
             polled, _ = look.attempt(

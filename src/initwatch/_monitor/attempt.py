@@ -51,12 +51,10 @@ class Attempt(World):
         self.rendezvous_addresses: set[str] = set()  # Those that its ranks name.
         self.attempts: dict[str, int] = {}  # By host, since each host's torchrun counts restarts for itself.
         self.second_claims: dict[int, Snapshot] = {}  # By rank: another process that says it is that rank.
-        self.aside: dict[
-            str, Snapshot
-        ] = {}  # By session: other processes of a rank's script, with its variables.
-        self.worked_at: dict[
-            str, float
-        ] = {}  # By session, of those and of the holders, by their host's clock.
+        # By session: the other processes of a rank's script, which have its variables but do not hold its place.
+        self.aside: dict[str, Snapshot] = {}
+        # By session: when each unproven process was last seen at work, by its host's clock.
+        self.worked_at: dict[str, float] = {}
         self.is_one_of_several = False
         self.sealed = False  # It admits no more ranks.
         self.has_outside = False  # Some rank in it is, or was, watched from outside.
@@ -102,9 +100,8 @@ class Attempt(World):
 
     def _serve(self, ready: Report, now: float) -> None:
         super()._serve(ready, now)
-        self.judge.notes = [
-            note for note in self.judge.notes if note != _NO_RANK
-        ]  # A server need not have any.
+        # A server need not have any rank.
+        self.judge.notes = [note for note in self.judge.notes if note != _NO_RANK]
 
     def other_processes(self, now: float) -> list[Snapshot]:
         return self._job.other_processes(self, now)

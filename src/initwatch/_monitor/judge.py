@@ -96,7 +96,7 @@ class Judge:
             was_stalled=was_stalled,
         )
         others = adopt_workers(ranks, others)
-        if not (self.have_ranks_gone or self._owes_no_rank):
+        if not self._is_past_its_ranks:
             self._needed_ranks_at = now
         notes = [*self.notes, *map(outcome.handled_note, scripts.handled[:3])]
         report = Report("starting", elapsed, roster.size, [], ranks, notes, others)
@@ -143,14 +143,19 @@ class Judge:
             self.scripts.are_all_vacant and (self._roster.given_size or 1) == 1
         )
 
+    @property
+    def _is_past_its_ranks(self) -> bool:
+        """Only the rest of the command can be holding the job up."""
+        return self.have_ranks_gone or self._owes_no_rank
+
     def _findings(self, report: Report, now: float, provisional_after: float | None = None) -> list[Finding]:
         if self.serving is not None:
             return self.serving.stalls(report, now, provisional_after)
         roster, others = self._roster, [process for process in report.processes if process.rank < 0]
         expects_ranks = roster.entries or roster.given_size or not others
-        ranks = report.snapshots if expects_ranks and not (self.have_ranks_gone or self._owes_no_rank) else ()
-
-        if self.have_ranks_gone or self._owes_no_rank:
+        ranks = report.snapshots if expects_ranks else ()
+        if self._is_past_its_ranks:
+            ranks = ()
             owed_sec = now - self._needed_ranks_at
             others = [structs.replace(other, looked_sec=min(other.looked_sec, owed_sec)) for other in others]
 
@@ -207,7 +212,7 @@ class Judge:
         if roster.all_done:
             report.notes.append(outcome.still_awaited(self._ready_by, len(roster.ready), len(roster.exited)))
         is_anothers = any(process.is_shared for process in report.processes)
-        if (self.have_ranks_gone or self._owes_no_rank) and report.processes and not is_anothers:
+        if self._is_past_its_ranks and report.processes and not is_anothers:
             found = self._findings(report, now)
             if state_of(found) == "stalled" and found[0].processes:
                 report.state = "stalled"

@@ -19,6 +19,7 @@ from ..model import Diagnosis, Group, JobState, ProcessState, blame, by_rank, ra
 from ..phrases import Words, by_wait, in_wait, line_of, members_of, names, says, who
 
 _FIND_THE_BRANCH = "find the branch that only these ranks took"
+_ISSUE_IN_ONE_ORDER = f"{_FIND_THE_BRANCH}: every member must issue every collective, in one order"
 _MOST_PARTIES = 4
 
 
@@ -269,9 +270,7 @@ def say_skipped(found: Diagnosis, job: JobState) -> Words:
         f"it is in {now}, in {line_of(first)}",
         f"{says(ranks_of(found.related), 'has', 'have')} finished that collective before this one",
     ]
-    return Words(
-        summary, evidence, f"{_FIND_THE_BRANCH}: every member must issue every collective, in one order"
-    )
+    return Words(summary, evidence, _ISSUE_IN_ONE_ORDER)
 
 
 def _step_in_words(state: ProcessState, position: int) -> str:
@@ -297,9 +296,7 @@ def say_other_step(found: Diagnosis, job: JobState) -> Words:
         f"the ranks' collectives are alike up to their number {found.position}, counted over all groups",
         f"{names(found.subjects[:1])} is now in {line_of(found.subjects[0])}",
     ]
-    return Words(
-        summary, evidence, f"{_FIND_THE_BRANCH}: every member must issue every collective, in one order"
-    )
+    return Words(summary, evidence, _ISSUE_IN_ONE_ORDER)
 
 
 def say_absent(found: Diagnosis, job: JobState) -> Words:
